@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-all export readme
+
+demo: .venv/ready  ## Train a small model on the embedded data
+	$(BIN)/diffusion-kit demo
+
+test: .venv/ready  ## Lint, types, every API notebook and the quick tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy diffusion_kit
+	$(BIN)/pytest -m "not slow"
+
+test-all: test  ## The same, then the slow suites; these download a model
+	$(BIN)/pytest -m slow
+
+export: .venv/ready  ## Tidy the notebooks and write the package from them
+	$(BIN)/ruff format --quiet .
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+readme: .venv/ready  ## Write README.md from nbs/index.ipynb
+	@command -v quarto >/dev/null || { echo "Install Quarto (quarto.org) and put it on PATH."; exit 1; }
+	$(BIN)/nbdev-readme
+
+# torch goes first, so that no other package picks its build.
+.venv/ready: settings.ini constraints.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt torch
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
