@@ -1,0 +1,74 @@
+"""A notebook-first toolkit for diffusion training research.
+
+This file is written by hand; the modules are exported from `nbs/`. Names load on first use,
+because importing torch and diffusers takes seconds.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .addons.tread import Tread
+    from .core.errors import UserError
+    from .core.family import Family
+    from .core.hooks import after_block, before_block, tap
+    from .core.parts import Addon, Callback, Objective
+    from .core.types import Batch, Prompt, Sample, Step, Stream
+    from .data.chain import chain
+    from .data.sampler import BucketSampler
+    from .data.source import source
+    from .evaluate.grid import grid
+    from .evaluate.held_out import held_out_loss
+    from .evaluate.prompts import read_prompts
+    from .evaluate.validate import Validate
+    from .models.load import load
+    from .models.sit import SiT
+    from .objectives.denoise import Denoise
+    from .optim.ema import Ema
+    from .optim.groups import param_groups
+    from .train.fit import fit
+    from .train.run import Run
+
+__all__ = [
+    "Addon", "Batch", "BucketSampler", "Callback", "Denoise", "Ema", "Family", "Objective", "Prompt", "Run",
+    "Sample", "SiT", "Step", "Stream", "Tread", "UserError", "Validate", "after_block", "before_block", "chain",
+    "fit", "grid", "held_out_loss", "load", "param_groups", "read_prompts", "source", "tap",
+]
+
+_MODULES = {
+    "addons.tread": ["Tread"],
+    "core.errors": ["UserError"],
+    "core.family": ["Family"],
+    "core.hooks": ["after_block", "before_block", "tap"],
+    "core.parts": ["Addon", "Callback", "Objective"],
+    "core.types": ["Batch", "Prompt", "Sample", "Step", "Stream"],
+    "data.chain": ["chain"],
+    "data.sampler": ["BucketSampler"],
+    "data.source": ["source"],
+    "evaluate.grid": ["grid"],
+    "evaluate.held_out": ["held_out_loss"],
+    "evaluate.prompts": ["read_prompts"],
+    "evaluate.validate": ["Validate"],
+    "models.load": ["load"],
+    "models.sit": ["SiT"],
+    "objectives.denoise": ["Denoise"],
+    "optim.ema": ["Ema"],
+    "optim.groups": ["param_groups"],
+    "train.fit": ["fit"],
+    "train.run": ["Run"],
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("diffusion-kit")
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f".{module}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
