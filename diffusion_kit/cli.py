@@ -24,10 +24,10 @@ _DEMO = {
     "ema": {"decay": 0.95},
     "validation": {
         "prompts": [{"label": label, "num_inference_steps": 16} for label in range(10)],
-        "every": 300,
+        "every": 400,
         "seeds": 5,
     },
-    "steps": 900,
+    "steps": 800,
     "batch_size": 64,
 }
 

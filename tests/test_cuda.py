@@ -1,0 +1,81 @@
+"""What only a GPU can show."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import diffusion_kit as dk
+from diffusion_kit.testing import randomize, tiny_sit, tiny_table, tiny_unet
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def lora_unet():
+    model = dk.load(tiny_unet(), lora={"rank": 2, "targets": ["conv1", "to_v"]})
+    randomize(model.denoiser)
+    return model
+
+
+@pytest.mark.parametrize(("make", "addons"), [(tiny_sit, ["tread"]), (lora_unet, [])])
+def test_a_gpu_trains_and_samples_as_the_cpu_does(make, addons):
+    options = dict(steps=4, batch_size=3, accumulate=2, optimizer={"name": "sgd", "lr": 0.05}, addons=addons)
+    prompt = {"num_inference_steps": 3}
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        cpu, gpu = (dk.fit(make(), tiny_table(7), cpu=cpu, ema={"decay": 0.5}, **options) for cpu in (True, False))
+        pictures = [np.array(run.sample(prompt)[0], dtype=int) for run in (cpu, gpu)]
+    assert (cpu.model.device.type, gpu.model.device.type) == ("cpu", "cuda")
+    start, ours = make().denoiser.state_dict(), gpu.model.denoiser.state_dict()
+    for name, weight in cpu.model.denoiser.state_dict().items():
+        assert (ours[name].cpu() - weight).norm() <= 1e-3 * (weight - start[name]).norm(), name
+    assert np.abs(pictures[0] - pictures[1]).max() <= 1
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_half_precision_learns_and_exports(precision, dtype, tmp_path):
+    data, seen = dk.source(tiny_table(64), holdout=0.2), set()
+    model = dk.load("sit-nano", data, depth=3, width=32, heads=2)
+    model.denoiser.out_proj.register_forward_hook(lambda layer, args, out: seen.add((layer.training, out.dtype)))
+    options = dict(addons=["tread"], ema={"decay": 0.8}, validation={"every": 100}, workers=2, out=tmp_path)
+    dk.fit(model, data, steps=200, optimizer={"lr": 5e-3}, precision=precision, **options)
+
+    assert seen == {(True, dtype), (False, torch.float32)}
+    assert {p.dtype for p in model.denoiser.parameters()} == {torch.float32}
+    dark, light = map(np.mean, dk.load(tmp_path).sample("dark", "light"))
+    assert dark < 64 and light > 190
+
+
+def test_an_fp16_overflow_skips_the_update_and_is_logged():
+    class Steep(dk.Addon):
+        def losses(self, model, step):
+            return {"steep": 1000 * step.prediction.float().square().mean()}
+
+    options = dict(precision="fp16", addons=[Steep()], ema={"decay": 0.5})
+    first = dk.fit(tiny_sit(), tiny_table(4), steps=1, **options)
+    assert first.history[0]["skipped"] == 1
+    assert_close(first.model.denoiser.state_dict(), tiny_sit().to("cuda").denoiser.state_dict(), atol=0, rtol=0)
+    assert "skipped" not in dk.fit(tiny_sit(), tiny_table(4), steps=30, **options).history[-1]
+
+
+def test_dropout_on_a_gpu_follows_the_seed():
+    def losses():
+        torch.rand(1, device="cuda")
+        outside = torch.cuda.get_rng_state()
+        run = dk.fit(tiny_unet(dropout=0.5), tiny_table(4), steps=3, optimizer={"name": "sgd", "lr": 0})
+        assert torch.equal(torch.cuda.get_rng_state(), outside)
+        return [row["loss"] for row in run.history]
+
+    assert losses() == pytest.approx(losses(), rel=1e-6)
+
+
+def test_more_processes_than_gpus_are_refused():
+    with pytest.raises(dk.UserError, match="cpu=True"):
+        dk.fit(tiny_sit(), tiny_table(4), steps=1, devices=torch.cuda.device_count() + 1)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_gpus_equal_one_that_accumulates():
+    options = dict(steps=4, batch_size=3, optimizer={"name": "sgd", "lr": 0.05}, addons=["tread"])
+    one = dk.fit(tiny_sit(), tiny_table(7), accumulate=2, **options)
+    two = dk.fit(tiny_sit(), tiny_table(7), devices=2, **options)
+    assert_close(two.model.denoiser.state_dict(), one.model.denoiser.state_dict(), check_device=False)

@@ -1,0 +1,182 @@
+"""Real processes: results, failures, launchers and the installed command."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import diffusion_kit as dk
+from diffusion_kit.testing import randomize, tiny_sit, tiny_table, tiny_unet
+
+COMMAND = Path(sys.executable).with_name("diffusion-kit")
+SGD = {"name": "sgd", "lr": 0.05}
+
+
+class Witness(dk.Callback):
+    """Leaves each rank's process id and last weights in a folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def before_fit(self, run):
+        (self.folder / f"{run.rank}.pid").write_text(str(os.getpid()))
+
+    def after_fit(self, run):
+        print(f"rank {run.rank} of {torch.distributed.get_world_size()}")
+        torch.save(run.model.denoiser.state_dict(), self.folder / f"{run.rank}.pt")
+
+
+def pids(folder):
+    return [int(file.read_text() or 0) for file in folder.glob("*.pid")]
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def lora_unet():
+    model = dk.load(tiny_unet(dropout=0.2), lora={"rank": 2, "targets": ["conv1", "to_v"]})
+    randomize(model.denoiser)
+    return model
+
+
+def test_two_ranks_that_accumulate_equal_one(tmp_path, capsys):
+    """With LoRA, dropout layers, an EMA, a schedule, workers and uneven buckets."""
+    data = [dk.source(tiny_table(5)), dk.source(tiny_table(2), resolution=(4, 8), repeats=2)]
+    options = dict(epochs=3, batch_size=3, optimizer=SGD, schedule="cosine", ema={"decay": 0.5}, cpu=True)
+    one = dk.fit(lora_unet(), data, accumulate=4, **options)
+    two = dk.fit(
+        lora_unet(), data, accumulate=2, devices=2, workers=1, callbacks=[Witness(tmp_path)], out=tmp_path, **options
+    )
+
+    start, ours = lora_unet().denoiser.state_dict(), two.model.denoiser.state_dict()
+    for name, weight in one.model.denoiser.state_dict().items():
+        change = (weight - start[name]).norm()
+        assert (change > 0) == ("lora_" in name) and (ours[name] - weight).norm() <= 1e-3 * change, name
+    for rank in (0, 1):
+        assert_close(torch.load(tmp_path / f"{rank}.pt"), ours, atol=0, rtol=0)
+    assert_close(two.ema.weights, one.ema.weights)
+    assert two.step == 3 and two.history == [pytest.approx(row, rel=1e-5) for row in one.history]
+    assert [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()] == two.history
+    assert len({*pids(tmp_path), os.getpid()}) == 3 and "rank 1 of 2" in capsys.readouterr().out
+    prompt = {"num_inference_steps": 2}
+    assert dk.load(tmp_path).sample(prompt) == two.sample(prompt)
+
+
+@pytest.mark.parametrize(
+    ("fail", "kind", "message"),
+    [
+        (lambda: 1 / 0, RuntimeError, "(?s)Process 1 failed.*ZeroDivisionError"),
+        (lambda: dk.source("nowhere"), dk.UserError, "^There is no data at"),
+        pytest.param(lambda: psutil.Process().kill(), RuntimeError, "Process 1 died", marks=pytest.mark.slow),
+    ],
+    ids=["bug", "mistake", "killed"],
+)
+def test_one_failing_rank_stops_all_with_its_error(tmp_path, fail, kind, message):
+    class Fail(dk.Callback):
+        def after_step(self, run):
+            if run.rank == 1:
+                fail()
+
+    with pytest.raises(kind, match=message):
+        dk.fit(tiny_sit(), tiny_table(4), steps=10**6, devices=2, cpu=True, callbacks=[Witness(tmp_path), Fail()])
+    assert len(pids(tmp_path)) == 2 and not any(map(alive, pids(tmp_path)))
+
+
+def test_a_run_that_cannot_be_sent_says_why(tmp_path):
+    with pytest.raises(dk.UserError, match="before_fit"):
+        dk.fit(tiny_sit(), tiny_table(4), steps=1, devices=2, cpu=True, callbacks=[Witness(threading.Lock())])
+
+
+@pytest.mark.slow
+def test_ranks_exit_when_an_unguarded_script_is_killed(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, pathlib, diffusion_kit as dk\n"
+        "from diffusion_kit.testing import tiny_sit, tiny_table\n"
+        "class Pid(dk.Callback):\n"
+        "    def before_fit(self, run): pathlib.Path(f'{run.rank}.pid').write_text(str(os.getpid()))\n"
+        "dk.fit(tiny_sit(), tiny_table(4), steps=10**6, devices=2, cpu=True, callbacks=[Pid()])\n"
+    )
+    with subprocess.Popen(
+        [sys.executable, "script.py"], cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}
+    ) as script:
+        try:
+            wait_for(lambda: len(pids(tmp_path)) == 2 and all(pids(tmp_path)))
+        finally:
+            script.kill()
+    wait_for(lambda: not any(map(alive, pids(tmp_path))))
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A folder as a user would have it: captioned photos, a config, and a module of their own."""
+    (tmp_path / "photos").mkdir()
+    for i, size in enumerate([(40, 20), (40, 20), (30, 30), (20, 45), (64, 64)]):
+        Image.effect_noise(size, 40).convert("RGB").save(tmp_path / f"photos/{i}.jpg")
+        (tmp_path / f"photos/{i}.txt").write_text(f"noise {i}")
+    (tmp_path / "mine.py").write_text(
+        "import diffusion_kit as dk\n"
+        "class Ranks(dk.Callback):\n"
+        "    def __init__(self, scale): self.doubled = 2 * scale\n"
+        "    def after_step(self, run): run.log(ranks=run.world_size * self.doubled)\n"
+    )
+    (tmp_path / "prompts.csv").write_text("prompt,height,width,num_inference_steps\nnoise,10,18,2\nmore,,,2\n")
+    (tmp_path / "run.yaml").write_text(
+        "model: {name: sit-nano, depth: 2}\n"
+        "data: [{path: photos, resolution: 16}]\n"
+        "optimizer: {name: sgd, lr: 1e-1}\n"
+        "callbacks: [{name: mine.Ranks, scale: 0.5}]\n"
+        "validation: {prompts: [prompts.csv]}\n"
+        "steps: 3\nbatch_size: 2\ncpu: true\nout: run\n"
+    )
+    return tmp_path
+
+
+def shell(*command, code=0, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == code and "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def last_row(folder):
+    return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def test_train_then_sample_from_the_shell(project):
+    result = shell(COMMAND, "train", project / "run.yaml", "devices=2")
+    assert result.stderr.count("ignores captions") == 1 and "3/3" in result.stderr
+    assert last_row(project / "run")["ranks"] == 2
+    assert "scale: 0.5" in (project / "run/config.yaml").read_text()
+
+    shell(sys.executable, "-m", "diffusion_kit", "sample", "run", "--prompts=prompts.csv", "--out=new", cwd=project)
+    assert [Image.open(file).size for file in sorted((project / "new").iterdir())] == [(18, 10), (24, 12)]
+    assert "already holds a run" in shell(COMMAND, "train", project / "run.yaml", code=2).stderr
+
+
+@pytest.mark.slow
+def test_ranks_under_torchrun_train_together(project):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    shell(*torchrun, "--nproc-per-node=2", "-m", "diffusion_kit", "train", "run.yaml", cwd=project)
+    shell(COMMAND, "train", "run.yaml", "accumulate=2", "out=alone", cwd=project)
+    assert last_row(project / "run")["ranks"] == 2
+    assert_close(*(load_file(project / run / "final/diffusion_pytorch_model.safetensors") for run in ("run", "alone")))
