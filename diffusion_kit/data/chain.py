@@ -28,7 +28,8 @@ class Chain:
         self.sources = [replace(s, channels=self.channels) for s in sources]
         own = dict.fromkeys(name for s in sources for name in s.classes)
         self.classes = list(own if classes is None else classes)
-        self._numbers = {name: number for number, name in enumerate(self.classes)}
+        places = list(enumerate(self.classes))
+        self._numbers = {str(n): n for n, _ in places} | {name: n for n, name in places}  # unnamed ones go by number
         self._ends = list(accumulate(len(s) * s.settings["repeats"] for s in sources))
 
     @property
@@ -88,14 +89,14 @@ def for_model(data: Any, model: Family) -> Chain:
 
 
 def _classes(of_data: list[str], of_model: list[str] | None) -> list[str]:
-    "The model's classes, each under the name that the data gives it."
+    "The model's classes. If it has only numbers for them, they take the data's names."
     if of_model is None:
         return of_data
     if not of_model or set(of_data) <= set(of_model):
         return of_model
     unnamed = [[str(number) for number in range(len(names))] == names for names in (of_data, of_model)]
     if any(unnamed) and len(of_data) <= len(of_model):  # one side has only numbers, so go by number
-        return of_data + of_model[len(of_data) :]
+        return of_model if unnamed[0] else of_data + of_model[len(of_data) :]
     raise UserError(
         f"The data has classes that the model lacks: {listing(name for name in of_data if name not in of_model)}. "
         "Build the model with load(name, data=data), or rename the labels."

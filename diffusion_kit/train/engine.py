@@ -101,17 +101,24 @@ class Engine:
         return self._checked(gather_object([({name: mean.item() for name, mean in means.items()}, keys)]))
 
     def _checked(self, ranks: list[tuple[dict[str, float], list[str]]]) -> dict[str, float]:
-        losses: dict[str, float] = defaultdict(float)
-        for means, keys in ranks:
+        "Sum the ranks' terms, and refuse an update that would teach nothing or ruin the weights."
+        run, losses = self.run, defaultdict[str, float](float)
+        for means, _ in ranks:
             for name, mean in means.items():
-                if not math.isfinite(mean):
-                    raise UserError(
-                        f"The loss term {name!r} is {mean} at step {self.run.step + 1}, on {listing(keys, 8)}. "
-                        "That update was not made. Try a lower rate, a warm-up, or a higher precision."
-                    )
                 losses[name] += mean
-        gradients = (p.grad for p in self.run.model.denoiser.parameters())
-        if self.run.step == 0 and not any(gradient is not None and gradient.any() for gradient in gradients):
+        gradients = [p.grad.to_dense() for p in run.model.denoiser.parameters() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients).item()
+        watched = {f"loss term {name!r}": loss for name, loss in losses.items()}
+        if run.settings.precision != "fp16":  # there, the loss scaler deals with overflowing gradients
+            watched["gradient"] = norm
+        for name, value in watched.items():
+            if not math.isfinite(value):
+                keys = listing((key for _, keys in ranks for key in keys), 8)
+                raise UserError(
+                    f"The {name} is {value} at step {run.step + 1}, on {keys}. That update was not made. "
+                    "Try a lower rate, a warm-up, or a higher precision."
+                )
+        if run.step == 0 and norm == 0:
             raise _no_gradient("on the first update, every gradient is zero or missing")
         return losses
 

@@ -52,8 +52,6 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     ready, world_size = _meet(model, data), max(launched, settings.devices)
     batches = (settings.epochs or 0) * len(BucketSampler(ready.shapes, settings.batch_size))
     steps = settings.steps or math.ceil(batches / (settings.accumulate * world_size))
-    if settings.schedule["warmup"] >= steps:
-        model.say_once(f"The run ends after {steps} steps, within its warm-up, so it never reaches its full rate.")
     run = Run(model, ready, settings, steps, rank=int(os.environ["RANK"]) if launched > 1 else 0, world_size=world_size)
 
     if on_cpu(run) and settings.precision == "fp16":
@@ -63,6 +61,15 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     if any(p.requires_grad and p.dtype != torch.float32 for p in model.denoiser.parameters()):
         raise UserError("Trainable weights must be float32. Call float() on the module, and set `precision` instead.")
     return run
+
+
+def _advise(run: Run) -> None:
+    "Point out settings that are made for a longer run."
+    settings, say = run.settings, run.model.say_once
+    if settings.schedule["warmup"] >= run.steps:
+        say(f"The run ends after {run.steps} steps, within its warm-up, so it never reaches its full rate.")
+    if settings.ema and (start := settings.ema["decay"] ** run.steps) > 0.05:
+        say(f"After {run.steps} steps, the EMA is still {start:.0%} initial weights. Lower ema.decay, or train longer.")
 
 
 def _set_up(run: Run) -> None:
@@ -112,6 +119,7 @@ def fit(
     try:
         run = _new_run(model, data, settings)
         _set_up(run)
+        _advise(run)
         with run_folder(run), progress_bar(run) as report:
             _forget_origin(model)
             (launch if run.world_size > int(os.environ.get("WORLD_SIZE", 1)) else train)(run, report)

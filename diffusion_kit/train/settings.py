@@ -16,7 +16,7 @@ from ..core.errors import UserError, gather
 from ..core.parts import Addon, Callback, Objective
 from ..core.registry import build, resolve
 from ..core.settings import check
-from ..optim.ema import Ema
+from ..optim.ema import DECAY, Ema
 from ..optim.optimizers import optimizer_settings
 from ..optim.schedule import Schedule
 
@@ -54,6 +54,10 @@ def _schedule(spec: Any) -> dict[str, Any]:
     return asdict(Schedule(**check(Schedule, {"name": spec} if isinstance(spec, str) else spec or {}, "schedule")))
 
 
+def _ema(spec: Any) -> dict[str, Any] | None:
+    return None if spec is None else check(Ema, {"decay": DECAY, **spec}, "ema", supplied=["module"])
+
+
 def _parts(base: type, specs: Any, where: str) -> list[Any]:
     return gather(*(partial(build, base, spec, f"{where}.{i}") for i, spec in enumerate(specs)))
 
@@ -71,7 +75,7 @@ def build_sections(arguments: Mapping[str, Any]) -> dict[str, Any]:
         "length": lambda: _length(get("steps"), get("epochs")),
         "optimizer": lambda: optimizer_settings(get("optimizer")),
         "schedule": lambda: _schedule(get("schedule")),
-        "ema": lambda: None if get("ema") is None else check(Ema, arguments["ema"], "ema", supplied=["module"]),
+        "ema": lambda: _ema(get("ema")),
         "objective": lambda: build(Objective, objective, "objective"),
         "addons": lambda: _parts(Addon, get("addons", ()), "addons"),
         "callbacks": lambda: _parts(Callback, get("callbacks", ()), "callbacks"),
