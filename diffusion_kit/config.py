@@ -86,7 +86,7 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
     "Make the paths in a file's `config` relative to its `folder`."
 
     def moved(path: Any) -> Any:
-        return str(folder / Path(path).expanduser()) if isinstance(path, str) and path != DEMO_DATA else path
+        return str(folder / Path(path).expanduser()) if isinstance(path, str) and path not in ("", DEMO_DATA) else path
 
     for section, key in [(config, "out"), *((item, "path") for item in config.get("data") or [])]:
         if key in section:
@@ -108,6 +108,8 @@ def override(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
         path, equals, value = text.partition("=")
         if not equals or not all(keys := path.split(".")):
             raise UserError(f"Cannot read the override {text!r}. Write key=value, as in optimizer.lr=1e-4.")
+        if path in ("steps", "epochs") and _yaml(value, text) is not None:
+            config |= {"steps": None, "epochs": None}  # a new length replaces the old one, in either unit
         node: Any = config
         for depth, name in enumerate(keys):
             key: Any = name

@@ -47,7 +47,6 @@ def tiny_sit(**options: Any) -> Family:
     options = {"depth": 3, "width": 24, "heads": 2} | options
     model = load("sit-nano", tiny_table(2), **options)
     randomize(model.denoiser)
-    model.recipe = None
     return model
 
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -49,9 +50,14 @@ def test_public_names_and_signatures_are_pinned():
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_a_part_imports_only_those_below_it(package):
     for file in (ROOT / "diffusion_kit" / package).glob("*.py"):
-        imports = [node for node in ast.parse(file.read_text("utf-8")).body if isinstance(node, ast.ImportFrom)]
-        others = {node.module.split(".")[0] for node in imports if node.level == 2}
-        assert others <= MAY_IMPORT[package] | {"core"}, file
+        body = [node for node in ast.parse(file.read_text("utf-8")).body if "TYPE_CHECKING:" not in ast.unparse(node)]
+        imports = [node for top in body for node in ast.walk(top) if isinstance(node, ast.ImportFrom)]
+        paths = [
+            resolve_name("." * node.level + node.module, f"diffusion_kit.{package}").split(".") for node in imports
+        ]
+        assert {path[1] for path in paths if path[0] == "diffusion_kit"} <= MAY_IMPORT[package] | {"core", package}, (
+            file
+        )
 
 
 def test_importing_and_help_leave_torch_alone():

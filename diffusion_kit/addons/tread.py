@@ -60,6 +60,8 @@ class Tread(Addon):
             step, (batch, count, width) = model.step, tokens.shape
             extra = step.extra_tokens if step else 0
             skipping = int(self.ratio * (count - extra))
+            if not model.denoiser.training and tokens.requires_grad:
+                model.say_once("Tread routes nothing in eval mode. To train with it, call train() on the model.")
             if not model.denoiser.training or not skipping:
                 return tokens
             scores = torch.rand(batch, count, generator=step.generator if step else None)

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from PIL import Image
-from safetensors.torch import save_model
 from torch import Tensor, nn
 
 from .errors import UserError, log
+from .identity import weights_id
 from .noising import make_scheduler, prediction_of
 from .registry import resolve
 from .types import Step
@@ -31,6 +31,8 @@ class Family:
     any_size = True  # whether the denoiser takes other sizes too
     reads_text = False
     has_tokens = False  # whether blocks take and return one (batch, tokens, width) tensor
+    condition_dropout = 0.0  # the share of samples that train with no condition, by default
+    built_as: type | None = None  # the class that `load` builds from a saved config
     lora_targets: Sequence[str] = ()  # patterns; none means every linear and convolution layer
 
     def __init__(self, denoiser: nn.Module, scheduler: Any = None) -> None:
@@ -42,9 +44,23 @@ class Family:
         self.guided = False  # whether it learns to work with no condition, which guidance needs
         self.addons: list[Addon] = []  # those that it cannot be sampled without
         self.step: Step | None = None  # the forward pass in progress, for hooks
-        self.recipe: dict[str, Any] | None = None  # the arguments of `load` that give these weights, if any do
-        self.base: dict[str, Any] | None = None  # the same for the weights under a LoRA
+        self._origin: tuple[dict[str, Any], str] | None = None  # `recipe`, and the state that it gave
+        self._base: dict[str, Any] | None = None  # for a LoRA, where its base is stored and that base's digest
+        self._seeds: frozenset[int] = frozenset()  # those that it has been trained with
         self._said: set[str] = set()
+
+    def _state(self) -> str:
+        weights = list(self.denoiser.parameters())
+        return f"{weights_id(weights)} {[p.requires_grad for p in weights]} {self.denoiser} {self.scheduler}"
+
+    @property
+    def recipe(self) -> dict[str, Any] | None:
+        "The arguments of `load` that give this model, unless it has changed since."
+        return self._origin[0] if self._origin and self._origin[1] == self._state() else None
+
+    @recipe.setter
+    def recipe(self, arguments: dict[str, Any] | None) -> None:
+        self._origin = None if arguments is None else (arguments, self._state())
 
     @property
     def device(self) -> torch.device:
@@ -102,8 +118,8 @@ class Family:
         return step.prediction
 
     def write(self, folder: Path) -> None:
-        "Write the weights in the family's own layout. Users call `save`, which adds what `load` needs."
-        save_model(self.denoiser, str(folder / "model.safetensors"))
+        "Write the weights in the layout that `built_as` loads. Users call `save`, which adds the rest."
+        raise NotImplementedError
 
     def save(self, folder: str | Path) -> Path:
         "Export the model to a new folder."

@@ -43,14 +43,14 @@ def after_block(model: Family, index: int, edit: Callable[[Tensor], Tensor]) -> 
 
 
 def tap(model: Family, index: int) -> RemovableHandle:
-    "Keep a block's own output, before any edit, in `step.taps` under its number from 0."
-    index = block_index(model, index)
+    "Keep a block's own output, before any edit, in `step.taps` under `index` and under its number from 0."
+    number = block_index(model, index)
 
     def keep(block: nn.Module, args: Any, tokens: Tensor) -> None:
         if model.step is not None:
-            model.step.taps[index] = tokens
+            model.step.taps[index] = model.step.taps[number] = tokens
 
-    return model.blocks[index].register_forward_hook(keep, prepend=True)
+    return model.blocks[number].register_forward_hook(keep, prepend=True)
 
 # %% ../../nbs/api/core/hooks.ipynb #dc1eba49
 @contextmanager

@@ -22,7 +22,7 @@ _LONGEST_RANGE = 10_000
 
 def _numbers(token: str) -> str:
     "`[8-10]` as `(?:8|9|10)`; any other token as it is."
-    ranges = token.replace(" ", "")
+    ranges = token.replace(" ", "").replace("|", ",")
     if not _RANGES.fullmatch(ranges):
         return token
     numbers: list[int] = []

@@ -12,6 +12,8 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from .errors import UserError
+
 # %% ../../nbs/api/core/pixels.ipynb #849986e7
 def to_tensor(image: Image.Image) -> Tensor:
     "The pixels of an 8-bit grey or RGB image."
@@ -21,5 +23,10 @@ def to_tensor(image: Image.Image) -> Tensor:
 
 def to_image(pixels: Tensor) -> Image.Image:
     "The image for `pixels`, clipped to its range."
+    if pixels.ndim != 3 or len(pixels) not in (1, 3, 4) or not pixels.is_floating_point():
+        raise UserError(
+            f"Cannot draw a {pixels.dtype} tensor of {tuple(pixels.shape)}. "
+            "Give each picture as floats of (channels, height, width), with 1, 3 or 4 channels."
+        )
     levels = ((pixels.detach().float().cpu() / 2 + 0.5).clamp(0, 1) * 255).round().byte()
     return Image.fromarray(rearrange(levels, "c h w -> h w c").squeeze(2).numpy())

@@ -18,6 +18,12 @@ from .errors import UserError, suggest
 # %% ../../nbs/api/core/settings.ipynb #508b3ecf
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_ELSEWHERE = {
+    "lr": "Set optimizer.lr.",
+    "learning_rate": "Set optimizer.lr.",
+    "prediction": "Set model.prediction.",
+    "prediction_type": "Set model.prediction.",
+}
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -54,7 +60,7 @@ def check(
                 reasons = dict.fromkeys(e["msg"].removeprefix("Input ") for e in error.errors())
                 problems.append(f"{prefix}{key} is {value!r:.80}, but {', or '.join(reasons)}.")
         elif not (takes_more and isinstance(key, str)):
-            problems.append(f"Unknown key '{prefix}{key}'. {suggest(key, named)}")
+            problems.append(f"Unknown key '{prefix}{key}'. {_ELSEWHERE.get(key) or suggest(key, named)}")
     missing = [name for name, p in named.items() if p.default is p.empty and name not in given]
     problems += [f"'{prefix}{name}' is required. Add it." for name in missing]
     if problems:

@@ -8,6 +8,7 @@ __all__ = ['read_text', 'read_json']
 # %% ../../nbs/api/core/text.ipynb #756fb972
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def _encodings(raw: bytes) -> list[str]:
         return ["utf-32"]
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return ["utf-16"]
-    if b"\0" in raw:  # UTF-16 with no mark: the zero is the high byte of a Latin letter
+    if 4 * raw.count(0) > len(raw):  # UTF-16 with no mark: the zero is the high byte of a Latin letter
         return ["utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"]
     return ["utf-8-sig", "cp1252"]
 
@@ -35,8 +36,9 @@ def read_text(path: Path) -> str:
             text = raw.decode(encoding)
         except UnicodeDecodeError:
             continue
+        text = re.sub(r"\0+$", "", text.replace("\r\n", "\n").replace("\r", "\n"), flags=re.MULTILINE)  # padding
         if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
+            return text
     raise UserError(f"{path} is not text in an encoding that we know. Save it as UTF-8.")
 
 # %% ../../nbs/api/core/text.ipynb #0d9361ce

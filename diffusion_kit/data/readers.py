@@ -57,9 +57,10 @@ def _files(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
 
-    found, seen = [], set()
+    found, seen = [], set[str]()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # a link back to a folder that was read
+        real, is_run = os.path.realpath(parent), {"config.yaml", "metrics.jsonl"} <= set(names)
+        if real in seen or (is_run and seen):  # a link back to a folder that was read, or our own plots and grids
             folders.clear()
             continue
         seen.add(real)

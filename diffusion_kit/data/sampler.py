@@ -8,7 +8,8 @@ __all__ = ['BucketSampler']
 # %% ../../nbs/api/data/sampler.ipynb #5270ae16
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,15 +26,18 @@ class BucketSampler:
     @checked
     def __init__(
         self,
-        shapes: Iterable[Iterable[int]],  # one per sample
+        shapes: Any,  # one per sample
         batch_size: PositiveInt,
         seed: int = 0,
         rank: NonNegativeInt = 0,
         world_size: PositiveInt = 1,
     ) -> None:
         members = defaultdict(list)
-        for index, shape in enumerate(shapes):
-            members[tuple(shape)].append(index)
+        try:
+            for index, shape in enumerate(shapes):
+                members[tuple(map(int, shape))].append(index)
+        except (TypeError, ValueError):
+            raise UserError("Cannot read the shapes. Give a tuple of whole numbers for each sample.") from None
         if not members:
             raise UserError("There is nothing to sample. Give one shape for each sample.")
         if rank >= world_size:

@@ -90,6 +90,8 @@ def _read(path: Any, columns: Any) -> Index:
     if path == DEMO_DATA:
         with as_file(files("diffusion_kit.data") / "fashion-mnist.parquet") as file:
             return read_parquet(file, "fashion-mnist", columns)
+    if path == "":
+        raise UserError("The data's path is empty. Give a folder, or '.' for the working folder.")
     path = Path(path).expanduser()
     if not path.exists():
         raise UserError(f"There is no data at {path.absolute()}. Check the path: it must be a folder or parquet file.")

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['read_table', 'read_parquet']
 
-# %% ../../nbs/api/data/tables.ipynb #ee06323a
+# %% ../../nbs/api/data/tables.ipynb #432780dc
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from io import BytesIO
@@ -42,7 +43,10 @@ def _column(features: Mapping[str, Any], role: str, chosen: Mapping[str, str | N
 
 
 def _open_row(table: Any, column: str, row: int) -> Image.Image:
-    value = table[row][column]
+    item = table[row]
+    if column not in item:
+        raise UserError(f"The data's transform drops the column {column!r}. Make it return PIL images there.")
+    value = item[column]
     if isinstance(value, dict):
         value = BytesIO(value["bytes"]) if value.get("bytes") else value.get("path")
     if value is None:
@@ -57,7 +61,9 @@ def _labels(values: Sequence[Any], feature: Any) -> tuple[list[int | None], list
     present = [value for value in values if value is not None and value != -1]
     if all(isinstance(value, int) for value in present) and min(present, default=0) >= 0:
         names = getattr(feature, "names", None) or range(max(present, default=-1) + 1)
-        return [None if value in (None, -1) else int(value) for value in values], [str(name) for name in names]
+        uses = Counter(names)  # classes are joined by name, and ImageNet has two called "crane"
+        unique = [str(name) if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
+        return [None if value in (None, -1) else int(value) for value in values], unique
     if all(isinstance(value, str) for value in present):
         numbers = {name: number for number, name in enumerate(sorted(set(present)))}
         return [numbers.get(value) for value in values], list(numbers)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['held_out_loss']
 
-# %% ../../nbs/api/evaluate/held_out.ipynb #30ee4573
+# %% ../../nbs/api/evaluate/held_out.ipynb #0b054eda
+import copy
 from typing import Any
 
 import torch
@@ -30,6 +31,9 @@ def held_out_loss(
     "The mean denoising loss of `model` on `data`."
     model, objective = adapt(model), Denoise(condition_dropout=0)
     data = for_model(data, model)
+    if model.classes is None:  # a plain module gets the labels that `fit` gave it
+        model = copy.copy(model)
+        model.classes = data.classes
     batches, total = MicroBatches(data.held_out or data, batch_size), 0.0
     with evaluating(model):
         for number in range(batches.per_epoch):

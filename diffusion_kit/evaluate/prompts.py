@@ -49,9 +49,14 @@ def _prompt(item: Any, where: str) -> Prompt:
         raise UserError(f"{where}: {error}") from None
 
 
+def _lines(path: Path) -> list[str]:
+    "The file's lines, with the code fence of a pasted answer blanked out."
+    return ["\n" if line.startswith("```") else line for line in io.StringIO(read_text(path))]
+
+
 def _table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     "Rows by line number. The header is the line, under any title, where a separator gives the most known columns."
-    lines = io.StringIO(read_text(path)).readlines()
+    lines = _lines(path)
     candidates = [
         (sum(_field(cell.strip().strip('"')) in _FIELDS for cell in line.split(separator)), number, separator)
         for number, line in enumerate(lines[:20])
@@ -87,7 +92,7 @@ def _file(path: Path) -> Iterator[Prompt]:
         for number, item in enumerate(items if isinstance(items, list) else [items], 1):
             yield _prompt(item, f"{path}, item {number}")
     else:
-        for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
+        for number, line in enumerate(map(str.strip, _lines(path)), 1):
             if line and not line.startswith("#"):
                 try:
                     yield _prompt(json.loads(line) if suffix == ".jsonl" else line, f"{path}, line {number}")

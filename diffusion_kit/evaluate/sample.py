@@ -23,8 +23,8 @@ from ..core.sampling import integrate
 from ..core.types import Prompt, Step, Stream
 from .prompts import read_prompts
 
-# %% ../../nbs/api/evaluate/sample.ipynb #efaed17f
-def _label(model: Family, prompt: Prompt) -> int | None:
+# %% ../../nbs/api/evaluate/sample.ipynb #3b29776c
+def _class_name(model: Family, prompt: Prompt) -> str | None:
     classes, label = model.classes or [], prompt.label
     if label is None and classes and not model.reads_text:
         label = prompt.prompt or None
@@ -34,12 +34,11 @@ def _label(model: Family, prompt: Prompt) -> int | None:
         return None
     if not classes:
         raise UserError(f"A prompt has the label {label!r}, and this model has no classes. Leave the label out.")
-    if isinstance(label, str):
-        if found := [name for name in classes if name.casefold() == label.casefold()]:
-            return classes.index(label if label in found else found[0])
-        label = int(label.removesuffix(".0")) if label.removesuffix(".0").isdecimal() else label
-    if isinstance(label, int) and 0 <= label < len(classes):
-        return label
+    text = str(label)
+    if found := [name for name in classes if name.casefold() == text.casefold()]:
+        return text if text in found else found[0]
+    if (number := text.removesuffix(".0")).isdecimal() and int(number) < len(classes):
+        return classes[int(number)]
     raise UserError(
         f"The model has no class {label!r}. Give a `label` from 0 to {len(classes) - 1}, or a name. "
         + suggest(label, classes)
@@ -47,7 +46,7 @@ def _label(model: Family, prompt: Prompt) -> int | None:
 
 
 def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
-    "`prompts` with every default filled in and labels as numbers, checked against `model`."
+    "`prompts` with every default filled in and labels as names, checked against `model`."
     result = []
     for place, p in enumerate(prompts):
         height, width = model.size or (None, None)
@@ -63,7 +62,7 @@ def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
             model.say_once("This model was trained without condition dropout, so it ignores guidance_scale.")
             scale = 1.0
         seed = place if p.seed is None else p.seed
-        result.append(Prompt(p.prompt, _label(model, p), height, width, seed, scale, steps))
+        result.append(Prompt(p.prompt, _class_name(model, p), height, width, seed, scale, steps))
     model.notice([p.prompt for p in prompts if p.label is not None or not model.classes])
     return result
 
@@ -72,7 +71,8 @@ def _draw(model: Family, prompts: Sequence[Any]) -> Tensor:
     "Pixels for completed prompts that differ only in text, label and seed."
     first, count = prompts[0], len(prompts)
     shapes = {name: shape for addon in model.addons for name, shape in addon.stream_shapes(model).items()}
-    condition = model.condition([p.prompt for p in prompts], [p.label for p in prompts])
+    labels = [None if p.label is None else (model.classes or []).index(p.label) for p in prompts]
+    condition = model.condition([p.prompt for p in prompts], labels)
     nothing = model.condition([""] * count, [None] * count) if first.guidance_scale != 1 else None
 
     def forward(state: dict[str, Tensor], t: Tensor, condition: Any) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Validate(Callback):
         self.every, self.seeds = every, seeds
 
     def _completed(self, model: Family) -> list[Prompt]:
-        by_class = [Prompt(label=label) for label in range(min(len(model.classes or []), _COLUMNS))]
+        by_class = [Prompt(label=name) for name in (model.classes or [])[:_COLUMNS]]
         return complete(model, self.prompts or by_class or [Prompt()] * 8)
 
     def before_fit(self, run: Run) -> None:
@@ -48,8 +48,8 @@ class Validate(Callback):
     def after_step(self, run: Run) -> None:
         if not run.is_main or (run.step % self.every and run.step < run.steps):
             return
-        prompts, classes = self._completed(run.model), run.model.classes or []
-        names = [classes[p.label] if isinstance(p.label, int) else p.prompt or f"seed {p.seed}" for p in prompts]
+        prompts = self._completed(run.model)
+        names = [p.label or p.prompt or f"seed {p.seed}" for p in prompts]
         cells = [
             (replace(p, seed=(p.seed or 0) + row * len(prompts)), "" if row else name)
             for row in range(self.seeds)

@@ -20,6 +20,7 @@ from ..core.noising import make_scheduler, timestep
 class DDPMFamily(Family):
     "A stock `UNet2DModel`."
 
+    built_as = UNet2DModel
     any_size = False
     lora_targets = ("attentions", "resnets.*.conv[12]")
 

@@ -7,6 +7,7 @@ __all__ = ['adapt', 'load', 'check_load']
 
 # %% ../../nbs/api/models/load.ipynb #f47348b8
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from diffusers import DiffusionPipeline, ModelMixin, UNet2DModel
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from pydantic import NonNegativeInt, PositiveInt
+from safetensors.torch import load_model
 from torch import nn
 
-from ..core.errors import UserError, listing, suggest
+from ..core.errors import UserError, listing, log, suggest
 from ..core.family import Family
 from ..core.noising import Prediction, make_scheduler, prediction_of
 from ..core.patterns import unwrap
@@ -25,8 +27,8 @@ from ..core.seeds import seeded
 from ..core.settings import check, checked
 from ..core.text import read_json
 from .ddpm import DDPMFamily
-from .export import apply_card, read_card, scheduler_from
-from .lora import add_lora, load_lora
+from .export import OWN_WEIGHTS, apply_card, read_card, scheduler_from
+from .lora import add_lora, base_id, load_lora
 from .sit import PRESETS, SiT
 from .sit_family import SiTFamily
 
@@ -52,6 +54,8 @@ def adapt(model: Any, scheduler: Any = None) -> Family:
     if not isinstance(model, nn.Module):
         raise UserError(f"The model is {model!r:.80}. Make one with load(name), or give a torch module.")
     module = unwrap(model)
+    if hasattr(model, "_orig_mod"):
+        log.warning("The model is used without its torch.compile wrapper, so it is not compiled.")
     for kind, family in _FAMILIES.items():
         if isinstance(module, kind):
             return family(module, scheduler)
@@ -69,7 +73,8 @@ def _preset(
     width: PositiveInt | None = None,
     heads: PositiveInt | None = None,
     patch_size: PositiveInt | None = None,
-) -> Family:
+) -> tuple[Family, dict[str, Any]]:
+    "The model, and the arguments that build it with no data."
     data = None if data is None else resolve("function", "chain")(data)
     if classes is None:
         classes = data.classes if data else 0
@@ -79,8 +84,7 @@ def _preset(
     channels = channels or (data.channels if data else 3)
     model = SiTFamily(SiT(channels, len(names), **shape))
     model.classes, model.size = names, data.usual_size if data else None
-    model.recipe = {"name": name, "channels": channels, "classes": names, **shape}
-    return model
+    return model, {"name": name, "channels": channels, "classes": names, **shape}
 
 
 def _config(name: str, file: str, revision: str | None) -> dict[str, Any] | None:
@@ -103,41 +107,68 @@ def _stock(name: str, revision: str | None, variant: str | None) -> Family:
     if config is None:
         raise UserError(
             f"Found no model's config.json in {name}. Give a diffusers model, or a run that has finished; for a "
-            "Hub id, check the connection. A plain module's model.safetensors loads into your own class."
+            "Hub id, check the connection."
         )
     kind = next((kind for kind in _FAMILIES if kind.__name__ == config.get("_class_name")), None)
     if kind is None:
         raise _unknown(f"{name}, a {config.get('_class_name', 'model from outside diffusers')}")
-    denoiser, report = kind.from_pretrained(
-        name,
-        subfolder="unet" if nested else None,
-        revision=revision,
-        variant=variant,
-        output_loading_info=True,
-    )
-    if report["missing_keys"]:
-        raise UserError(f"{name} lacks the weights {listing(report['missing_keys'], 3)}. Replace its files.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # passed by diffusers, not the user
+        denoiser, report = kind.from_pretrained(
+            name, subfolder="unet" if nested else None, revision=revision, variant=variant, output_loading_info=True
+        )
+    if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
+        raise UserError(f"The weights in {name} do not match its config, at {listing(odd, 3)}. Replace its files.")
     noise = _config(name, "scheduler/scheduler_config.json", revision) or _config(
         name, "scheduler_config.json", revision
     )
     return adapt(denoiser, noise and scheduler_from(noise))
 
 
-def _pretrained(name: str, revision: str | None = None, variant: str | None = None) -> Family:
-    path, card = Path(name).expanduser(), None
-    if path.is_dir():
-        path = (path / "final" if (path / "final").is_dir() else path).absolute()
-        name, card = str(path), read_card(path)
-    elif path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+def _own(folder: Path, into: Any) -> Family:
+    if into is None:
+        raise UserError(f"{folder} holds a network of your own making. Build it, and call load(folder, into=module).")
+    model = adapt(into)
+    try:
+        load_model(model.denoiser, folder / OWN_WEIGHTS)
+    except (RuntimeError, OSError) as error:
+        raise UserError(f"The weights in {folder} do not fit `into`. Build it as it was trained. {error}") from None
+    return model
+
+
+def _adapted(folder: Path, base: dict[str, Any], into: Any) -> Family:
+    name = str(folder / "base") if base["name"] == "base" else base["name"]
+    try:
+        model = _pretrained(name, base.get("revision"), base.get("variant"), into)
+    except UserError as error:
+        raise UserError(f"{folder} is a LoRA, whose base is named in its diffusion_kit.json. {error}") from error
+    if base_id(model.denoiser) != base["weights"]:
+        raise UserError(
+            f"{name} has changed since the LoRA in {folder} was trained on it. Restore it, or point `base` in "
+            "that folder's diffusion_kit.json to the original."
+        )
+    model._base = None if base["name"] == "base" else base
+    load_lora(model, folder)
+    return model
+
+
+def _located(name: str | Path) -> str:
+    "A folder by its full path, and a run by that of its export."
+    path = Path(name).expanduser()
+    return str((path / "final" if (path / "final").is_dir() else path).absolute() if path.is_dir() else name)
+
+
+def _pretrained(name: str, revision: str | None = None, variant: str | None = None, into: Any = None) -> Family:
+    path = Path(name)
+    if not path.is_dir() and (path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)):
         raise UserError(f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}")
-    if card and card["base"]:
-        base = dict(card["base"], name=path / "base") if card["base"]["name"] == "base" else card["base"]
-        try:
-            model = load(**base)
-        except UserError as error:
-            raise UserError(f"{name} is a LoRA, whose base is named in its diffusion_kit.json. {error}") from error
-        model.base = model.recipe
-        load_lora(model, path)
+    card = read_card(path)
+    if card and card["layout"] == "lora":
+        model = _adapted(path, card["base"], into)
+    elif card and card["layout"] == "own":
+        model = _own(path, into)
+    elif into is not None:
+        raise UserError(f"{name} builds its own network. Leave `into` out.")
     else:
         try:
             model = _stock(name, revision, variant)
@@ -146,7 +177,6 @@ def _pretrained(name: str, revision: str | None = None, variant: str | None = No
             raise UserError(f"Cannot load {name!r} from a folder or the Hub. Check the name. ({reason})") from error
     if card:
         apply_card(model, card, path)
-    model.recipe = {"name": name, "revision": revision, "variant": variant}
     return model
 
 
@@ -167,26 +197,27 @@ def load(
     *,
     lora: dict[str, Any] | None = None,  # rank, alpha, targets
     prediction: Prediction | None = None,  # by default what it was trained for; flow, if it is new
-    **options: Any,  # a preset's overrides, or `revision` and `variant`
+    **options: Any,  # a preset's overrides, or `revision`, `variant` and `into`
 ) -> Family:
     "Build or load a model."
     lora, options = _options(name, lora, options)
+    recipe = stored = None
     with seeded(seed, "model"):
         if isinstance(name, str) and name in PRESETS:
-            model = _preset(name, data, **options)
+            model, recipe = _preset(name, data, **options)
         elif isinstance(name, str | Path):
-            model = _pretrained(str(name), **options)
+            recipe = stored = {"name": _located(name), **options}
+            model = _pretrained(**stored)
         else:
             model = adapt(name)
         if prediction and prediction != prediction_of(model.scheduler):
             model.scheduler = make_scheduler(prediction, like=model.scheduler)
-        recipe = model.recipe and model.recipe | {"seed": seed, "prediction": prediction_of(model.scheduler)}
         if lora is not None:
             add_lora(model, **lora)
-            # Only stored weights can stand for the base: a preset's depend on the version of torch.
-            model.base = model.recipe if model.recipe and model.recipe["name"] not in PRESETS else None
-    built_here = isinstance(name, str | Path)
-    model.recipe = recipe | {"lora": lora} if recipe and built_here else None
+            if stored and "into" not in stored:  # not a preset, whose weights depend on the version of torch
+                model._base = stored | {"weights": base_id(model.denoiser)}
+    if recipe:
+        model.recipe = recipe | {"seed": seed, "prediction": prediction_of(model.scheduler), "lora": lora}
     return model
 
 

@@ -19,7 +19,9 @@ class SiTFamily(Family):
     "Our SiT, on pixels."
 
     denoiser: SiT
+    built_as = SiT
     has_tokens = True
+    condition_dropout = 0.1
     lora_targets = ("attn", "ff")
 
     def __init__(self, denoiser: SiT, scheduler: Any = None) -> None:

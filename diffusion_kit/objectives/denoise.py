@@ -28,15 +28,19 @@ class Denoise(Objective):
         super().__init__()
         self.condition_dropout = condition_dropout
 
+    def _rate(self, model: Family) -> float:
+        return model.condition_dropout if self.condition_dropout is None else self.condition_dropout
+
     def setup(self, model: Family) -> None:
-        if self.condition_dropout is not None and (model.classes or model.reads_text):
-            model.guided = self.condition_dropout > 0
+        guided = self._rate(model) > 0 and bool(model.classes or model.reads_text)
+        if guided:
+            model.condition([""], [None])  # a model that cannot go without refuses now, not at the first dropped sample
+        model.guided = guided
 
     def prepare(self, model: Family, batch: Batch, generator: torch.Generator, t: Tensor | None = None) -> Step:
         "Noise a batch, at random times unless `t` is given."
-        rate = 0.1 * model.guided if self.condition_dropout is None else self.condition_dropout
         times, chances = torch.rand(2, len(batch), generator=generator)
-        dropped = (chances < rate).tolist()
+        dropped = (chances < self._rate(model)).tolist()
         captions = ["" if drop else caption for caption, drop in zip(batch.captions, dropped, strict=True)]
         labels = [None if drop else label for label, drop in zip(batch.labels, dropped, strict=True)]
 

@@ -7,6 +7,7 @@ __all__ = ['ParamGroups', 'parse_rule', 'param_groups']
 
 # %% ../../nbs/api/optim/groups.ipynb #d135bec5
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from numbers import Real
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import nn
 
 from ..core.errors import UserError, listing, log
+from ..core.family import Family
 from ..core.patterns import compile_pattern, plain_name, select, unwrap
 from ..core.registry import resolve
 from ..core.settings import checked
@@ -39,6 +41,7 @@ class ParamGroups(list[dict[str, Any]]):
 
 
 _OWN_KEYS = ("params", "name")
+_SLIPS = {"learning_rate": "lr", "LR": "lr", "frozen": "freeze", "trainable": "freeze", "wd": "weight_decay"}
 
 
 def parse_rule(rule: Any) -> dict[str, Any]:
@@ -52,6 +55,9 @@ def parse_rule(rule: Any) -> dict[str, Any]:
             raise UserError(f"The rule {rule['match']!r} has {key}={rule[key]!r}. Give a number, 0 or more.")
     if not isinstance(rule.get("freeze", False), bool):
         raise UserError(f"The rule {rule['match']!r} has freeze={rule['freeze']!r}. Give true or false.")
+    for key in rule.keys() - set(_SLIPS.values()):  # an optimizer would ignore these
+        if meant := _SLIPS.get(key) or next(iter(get_close_matches(str(key), _SLIPS.values(), 1, 0.9)), None):
+            raise UserError(f"The rule {rule['match']!r} has the key {key!r}. Did you mean {meant!r}?")
     compile_pattern(rule["match"])
     return dict(rule)
 
@@ -100,7 +106,7 @@ def _heights(module: nn.Module) -> dict[nn.Parameter, int]:
 
 @checked
 def param_groups(
-    module: nn.Module,
+    module: nn.Module | Family,
     rules: Sequence[Any] = (),
     lr: NonNegativeFloat | None = None,  # where no rule gives one; None leaves it to the optimizer
     weight_decay: NonNegativeFloat | None = None,  # likewise; norms and biases get none
@@ -108,6 +114,7 @@ def param_groups(
     heads: Mapping[str, nn.Module] | None = None,  # more modules to train, each under a name
 ) -> ParamGroups:
     "Sort the trainable parameters of `module` into groups for an optimizer."
+    module = module.denoiser if isinstance(module, Family) else module
     roots = {"": module} | {f"{name}.": head for name, head in (heads or {}).items()}
     parameters = {
         prefix + plain_name(root, name): p

@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
 from torch import nn
 from torch.optim import Optimizer
 
@@ -38,8 +39,8 @@ def optimizer_settings(spec: Any) -> dict[str, Any]:
     if not callable(maker := _maker(name)):
         raise UserError(f"optimizer is {name!r}. Give a name, a class, or a function of the groups.")
     takes = inspect.signature(maker).parameters
-    if isinstance(maker, type):
-        given = {key: value for key, value in [("lr", 1e-4), ("weight_decay", 0.0)] if key in takes} | given
+    if isinstance(name, str) and "." not in name:
+        given = {"lr": 1e-4, "weight_decay": 0.0} | given
     if not any(p.kind is p.VAR_KEYWORD for p in takes.values()):
         known = [*_GROUPING, *list(takes)[1:]]
         if unknown := [key for key in given if key not in known]:
@@ -58,7 +59,7 @@ def make_optimizer(module: nn.Module, spec: Any = None, heads: Mapping[str, nn.M
         options["lr"] = grouping["lr"]
     try:
         optimizer = maker(groups, **options)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError) as error:
         raise UserError(f"The optimizer refused its settings: {error}. Change them under `optimizer`.") from error
     if wanted != {p for group in getattr(optimizer, "param_groups", []) for p in group["params"]}:
         raise UserError("The optimizer does not hold the model's parameters. Build it from the groups it is given.")
@@ -68,4 +69,7 @@ def make_optimizer(module: nn.Module, spec: Any = None, heads: Mapping[str, nn.M
     ]:
         for key in rule.keys() - {"match", "freeze", "name", *optimizer.defaults}:  # torch would ignore it
             raise UserError(f"{type(optimizer).__name__} has no setting {key!r}. {suggest(key, optimizer.defaults)}")
+        for key, value in rule.items():
+            if isinstance(usual := optimizer.defaults.get(key), tuple) and numpy.shape(value) != numpy.shape(usual):
+                raise UserError(f"A rule has {key}={value!r}. Give {len(usual)} numbers, as in {usual}.")
     return optimizer

@@ -97,6 +97,8 @@ class Engine:
                 accelerator.backward(loss * (share * run.world_size))  # DDP averages over ranks
             for name, term in terms.items():
                 means[name] += term.detach() * share
+                if number == 0 and not term.requires_grad:
+                    run.model.say_once(f"The loss term {name!r} has no gradient, so it trains nothing.")
             keys += batch.keys
         return self._checked(gather_object([({name: mean.item() for name, mean in means.items()}, keys)]))
 
@@ -165,13 +167,20 @@ def _accelerator(run: Run) -> Iterator[Any]:
             state.update(saved)
 
 
+def _frozen(module: nn.Module) -> bool:
+    return {p.requires_grad for p in module.parameters()} == {False}
+
+
 @contextmanager
 def engine_for(run: Run) -> Iterator[Engine]:
     "Set up for training. Afterwards the hooks are off, and modes, frozen flags and random states are as they were."
     with ExitStack() as stack:
         accelerator = stack.enter_context(_accelerator(run))
         stack.enter_context(seeded(run.settings.seed, "fit", device=accelerator.device))
+        asleep = [m for addon in run.settings.addons for m in addon.modules() if not m.training and _frozen(m)]
         stack.enter_context(training_mode(True, run.model.denoiser, *run.settings.addons))
+        for module in asleep:  # a frozen encoder must not get dropout, or new batch statistics
+            module.eval()
         for p in Learner(run).parameters():
             stack.callback(p.requires_grad_, p.requires_grad)
         for addon in run.settings.addons:

@@ -21,7 +21,9 @@ from ..core.seeds import seeded
 from ..core.settings import checked
 from ..data.chain import Chain, chain, for_model
 from ..data.sampler import BucketSampler
+from ..models.export import check_exportable
 from ..models.load import adapt
+from .advice import advise
 from .engine import on_cpu
 from .folder import run_folder
 from .launch import launch
@@ -63,15 +65,6 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     return run
 
 
-def _advise(run: Run) -> None:
-    "Point out settings that are made for a longer run."
-    settings, say = run.settings, run.model.say_once
-    if settings.schedule["warmup"] >= run.steps:
-        say(f"The run ends after {run.steps} steps, within its warm-up, so it never reaches its full rate.")
-    if settings.ema and (start := settings.ema["decay"] ** run.steps) > 0.05:
-        say(f"After {run.steps} steps, the EMA is still {start:.0%} initial weights. Lower ema.decay, or train longer.")
-
-
 def _set_up(run: Run) -> None:
     "Let the parts check the model and build their heads."
     model, settings = run.model, run.settings
@@ -96,7 +89,7 @@ def fit(
     accumulate: PositiveInt = 1,  # micro-batches per update, in each process
     optimizer: Any = None,  # settings, or a function from groups to an optimizer; AdamW at 1e-4 by default
     schedule: str | Mapping[str, Any] | None = None,  # name, warmup
-    ema: Mapping[str, Any] | None = None,  # decay
+    ema: float | Mapping[str, Any] | None = None,  # decay
     objective: Any = None,  # `Denoise()` by default
     addons: Sequence[Any] = (),
     callbacks: Sequence[Any] = (),
@@ -119,19 +112,14 @@ def fit(
     try:
         run = _new_run(model, data, settings)
         _set_up(run)
-        _advise(run)
+        advise(run)
+        if run.out:
+            check_exportable(model)
+        model._seeds |= {seed}
         with run_folder(run), progress_bar(run) as report:
-            _forget_origin(model)
             (launch if run.world_size > int(os.environ.get("WORLD_SIZE", 1)) else train)(run, report)
     except BaseException:
         if run is None or run.step == 0:
             vars(model).update(before)
         raise
     return run
-
-
-def _forget_origin(model: Family) -> None:
-    "Weights that train are no longer the ones that were loaded."
-    model.recipe = None
-    if any(p.requires_grad and "lora_" not in name for name, p in model.denoiser.named_parameters()):
-        model.base = None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ..optim.schedule import Schedule
 from .engine import engine_for
-from .folder import write_results, write_row
+from .folder import recording, write_results
 from .run import Run
 
 # %% ../../nbs/api/train/loop.ipynb #c4bbf002
@@ -29,10 +29,9 @@ def train(run: Run, report: Callable[[dict[str, float]], None]) -> None:
 
             row = {"step": run.step, "loss": sum(losses.values()), "lr": lr}
             row |= {f"loss/{name}": value for name, value in losses.items()} | notes
-            with run._recording(row):
+            with recording(run, row):
                 for callback in callbacks:
                     callback.after_step(run)
-            write_row(run)
             report(row)
 
         write_results(run)

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../../nbs/api/train/run.ipynb #4465a260
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+# %% ../../nbs/api/train/run.ipynb #8104f15a
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,15 +50,6 @@ class Run:
     def is_main(self) -> bool:
         "Whether this is the one process that writes files."
         return self.rank == 0
-
-    @contextmanager
-    def _recording(self, row: dict[str, float]) -> Iterator[None]:
-        self.history.append(row)
-        self._record = row
-        try:
-            yield
-        finally:
-            self._record = None
 
     def log(self, **values: float) -> None:
         "Add numbers to this update's row of the history."

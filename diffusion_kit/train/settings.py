@@ -55,6 +55,7 @@ def _schedule(spec: Any) -> dict[str, Any]:
 
 
 def _ema(spec: Any) -> dict[str, Any] | None:
+    spec = {"decay": spec} if isinstance(spec, float) else spec
     return None if spec is None else check(Ema, {"decay": DECAY, **spec}, "ema", supplied=["module"])
 
 
