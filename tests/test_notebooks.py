@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from nbdev.test import test_nb as run_notebook
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +26,8 @@ def _run(path, log):
 @pytest.fixture(scope="session")
 def processes():
     """Each notebook gets a process of its own, forked from one that has paid for the imports and run nothing."""
+    if torch.cuda.is_available():  # those imports touch CUDA, which a fork then cannot use
+        return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["diffusion_kit.config", "diffusion_kit.testing", "nbdev.test", "pytest"])
     return context
@@ -42,6 +45,10 @@ def test_notebook(path, processes, tmp_path):
     process.join()
     if process.exitcode:
         pytest.fail((tmp_path / "log").read_text(), pytrace=False)
+
+
+def test_stored_outputs_hold_no_local_paths():
+    assert [path.name for path in NOTEBOOKS if "site-packages" in path.read_text("utf-8")] == []
 
 
 def _modules(root):
