@@ -19,15 +19,15 @@ from .core.errors import UserError
 _DEMO = {
     "model": {"name": "sit-nano"},
     "data": [{"path": "demo:fashion-mnist"}],
-    "optimizer": {"name": "adamw", "lr": 2e-3},
+    "optimizer": {"name": "adamw", "lr": 3e-3},
     "schedule": {"name": "linear", "warmup": 30},
     "ema": {"decay": 0.95},
     "validation": {
         "prompts": [{"label": label, "num_inference_steps": 16} for label in range(10)],
-        "every": 400,
+        "every": 325,
         "seeds": 5,
     },
-    "steps": 800,
+    "steps": 650,
     "batch_size": 64,
 }
 

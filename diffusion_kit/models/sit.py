@@ -97,8 +97,10 @@ class SiT(ModelMixin, ConfigMixin):
         for name, weight in self.named_parameters():
             if name.endswith("bias") or "modulation" in name or name.startswith("out_proj"):
                 nn.init.zeros_(weight)
-            elif name.startswith(("time_embed", "class_embed")):
+            elif name.startswith("time_embed"):
                 nn.init.normal_(weight, std=0.02)
+            elif name.startswith("class_embed"):
+                nn.init.normal_(weight, std=0.3)  # with DiT's 0.02, a short run is slow to tell classes apart
             else:
                 nn.init.xavier_uniform_(weight)
 
