@@ -4,7 +4,6 @@ project:
 format:
   html:
     theme: cosmo
-    css: styles.css
     toc: true
     keep-md: true
   commonmark: default
