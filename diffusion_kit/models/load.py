@@ -119,9 +119,10 @@ def _stock(name: str, revision: str | None, variant: str | None) -> Family:
         )
     if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise UserError(f"The weights in {name} do not match its config, at {listing(odd, 3)}. Replace its files.")
-    noise = _config(name, "scheduler/scheduler_config.json", revision) or _config(
-        name, "scheduler_config.json", revision
-    )
+    noise = _config(name, "scheduler/scheduler_config.json", revision)
+    noise = noise or _config(name, "scheduler_config.json", revision)
+    if "scheduler" in index and noise is None:  # guessing could train for the wrong target
+        raise UserError(f"{name} lists a scheduler, and its scheduler_config.json is missing. Restore or download it.")
     return adapt(denoiser, noise and scheduler_from(noise))
 
 
