@@ -104,11 +104,10 @@ def _stock(name: str, revision: str | None, variant: str | None) -> Family:
         raise _unknown(f"{name}, a {index.get('_class_name')}")
     nested = _config(name, "unet/config.json", revision)
     config = nested or _config(name, "config.json", revision)
+    if config is None and Path(name).is_dir():
+        raise UserError(f"Found no model's config.json in {name}. Give a diffusers model, or a run that has finished.")
     if config is None:
-        raise UserError(
-            f"Found no model's config.json in {name}. Give a diffusers model, or a run that has finished; for a "
-            "Hub id, check the connection."
-        )
+        raise UserError(f"There is no folder {name}, nor such a model on the Hub. Check the name and the connection.")
     kind = next((kind for kind in _FAMILIES if kind.__name__ == config.get("_class_name")), None)
     if kind is None:
         raise _unknown(f"{name}, a {config.get('_class_name', 'model from outside diffusers')}")
