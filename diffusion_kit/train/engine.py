@@ -73,8 +73,8 @@ class Engine:
         self.learner, self.optimizer = accelerator.prepare(learner, run.optimizer)
         self.optimizer.zero_grad()  # the model may come with gradients from the user's own backward
 
-        self.batches, self.span = MicroBatches(run.data, settings.batch_size, settings.seed), settings.accumulate
-        self.span *= run.world_size
+        self.batches = MicroBatches(run.data, settings.batch_size, settings.seed)
+        self.span = settings.accumulate * run.world_size  # micro-batches per update
         own = range(run.step * self.span + run.rank, run.steps * self.span, run.world_size)
         self.loaded = self.batches.load(own, settings.workers)
 
@@ -183,8 +183,9 @@ def engine_for(run: Run) -> Iterator[Engine]:
             module.eval()
         for p in Learner(run).parameters():
             stack.callback(p.requires_grad_, p.requires_grad)
+        run.model.to(accelerator.device)
         for addon in run.settings.addons:
-            stack.enter_context(addon.hooked(run.model.to(accelerator.device)))
+            stack.enter_context(addon.hooked(run.model))
         engine = Engine(run, accelerator)
         stack.callback(engine.optimizer.zero_grad)
         stack.callback(engine.loaded.close)

@@ -19,7 +19,7 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..core.seeds import seeded
 from ..core.settings import checked
-from ..data.chain import Chain, chain, for_model
+from ..data.chain import Chain, for_model
 from ..data.sampler import BucketSampler
 from ..models.export import check_exportable
 from ..models.load import adapt
@@ -35,14 +35,13 @@ from .settings import Settings, build_sections
 # %% ../../nbs/api/train/fit.ipynb #22206541
 def _meet(model: Family, data: Any) -> Chain:
     "Fit the data to the model, and tell the model about its data."
-    given = chain(data)
-    ready = for_model(given, model)
-    labelled = any(s.index.labels[row] is not None for s in given.sources for row in s.rows)
+    ready = for_model(data, model)
+    labelled = any(s.index.labels[row] is not None for s in ready.sources for row in s.rows)
     if model.classes and not labelled:
         raise UserError("The model has classes, and the data no labels. Add labels, or use load(name, data=data).")
     if labelled and model.classes == []:
         model.say_once("This model has no classes, so it ignores labels.")
-    model.notice([caption for s in given.sources for caption in s.index.captions])
+    model.notice([caption for s in ready.sources for caption in s.index.captions])
     model.channels, model.classes, model.size = ready.channels, ready.classes, ready.usual_size
     return ready
 
@@ -52,7 +51,7 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     if launched > 1 and settings.devices not in (1, launched):
         raise UserError(f"devices is {settings.devices}, but a launcher started {launched}. Leave `devices` out.")
     ready, world_size = _meet(model, data), max(launched, settings.devices)
-    batches = (settings.epochs or 0) * len(BucketSampler(ready.shapes, settings.batch_size))
+    batches = settings.epochs * len(BucketSampler(ready.shapes, settings.batch_size)) if settings.epochs else 0
     steps = settings.steps or math.ceil(batches / (settings.accumulate * world_size))
     run = Run(model, ready, settings, steps, rank=int(os.environ["RANK"]) if launched > 1 else 0, world_size=world_size)
 
