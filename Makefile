@@ -29,5 +29,5 @@ readme: .venv/ready  ## Write README.md from nbs/index.ipynb
 .venv/ready: settings.ini constraints.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,jxl]"
 	touch $@

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .addons.tread import Tread
+    from .core.encoders import Encoder
     from .core.errors import UserError
     from .core.family import Family
     from .core.hooks import after_block, before_block, tap
     from .core.parts import Addon, Callback, Objective
     from .core.types import Batch, Prompt, Sample, Step, Stream
+    from .data.cache import Cache
     from .data.chain import chain
+    from .data.loader import batches
     from .data.sampler import BucketSampler
     from .data.source import source
     from .evaluate.grid import grid
@@ -30,19 +33,22 @@ if TYPE_CHECKING:
     from .train.run import Run
 
 __all__ = [
-    "Addon", "Batch", "BucketSampler", "Callback", "Denoise", "Ema", "Family", "Objective", "Prompt", "Run",
-    "Sample", "SiT", "Step", "Stream", "Tread", "UserError", "Validate", "after_block", "before_block", "chain",
-    "fit", "grid", "held_out_loss", "load", "param_groups", "read_prompts", "source", "tap",
+    "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Denoise", "Ema", "Encoder", "Family", "Objective",
+    "Prompt", "Run", "Sample", "SiT", "Step", "Stream", "Tread", "UserError", "Validate", "after_block", "batches",
+    "before_block", "chain", "fit", "grid", "held_out_loss", "load", "param_groups", "read_prompts", "source", "tap",
 ]
 
 _MODULES = {
     "addons.tread": ["Tread"],
+    "core.encoders": ["Encoder"],
     "core.errors": ["UserError"],
     "core.family": ["Family"],
     "core.hooks": ["after_block", "before_block", "tap"],
     "core.parts": ["Addon", "Callback", "Objective"],
     "core.types": ["Batch", "Prompt", "Sample", "Step", "Stream"],
+    "data.cache": ["Cache"],
     "data.chain": ["chain"],
+    "data.loader": ["batches"],
     "data.sampler": ["BucketSampler"],
     "data.source": ["source"],
     "evaluate.grid": ["grid"],

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Family']
 
-# %% ../../nbs/api/core/family.ipynb #f366ace6
+# %% ../../nbs/api/core/family.ipynb #ff4f3c16
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,21 +14,23 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from .encoders import Encoder
 from .errors import UserError, log
 from .identity import weights_id
 from .noising import make_scheduler, prediction_of
 from .registry import resolve
-from .types import Step
+from .types import Batch, Step
 
 if TYPE_CHECKING:
     from diffusion_kit.core.parts import Addon
 
-# %% ../../nbs/api/core/family.ipynb #19db0878
+# %% ../../nbs/api/core/family.ipynb #a53a4208
 class Family:
     "A denoiser, and how to train and sample it."
 
     size_multiple = 1  # pictures are resized to multiples of this
     any_size = True  # whether the denoiser takes other sizes too
+    frame_multiple: int | None = 1  # clips get this many times k, plus 1, frames; None: it takes only stills
     reads_text = False
     has_tokens = False  # whether blocks take and return one (batch, tokens, width) tensor
     condition_dropout = 0.0  # the share of samples that train with no condition, by default
@@ -42,6 +44,8 @@ class Family:
         self.classes: list[str] | None = None  # None: as the data has them; empty: unconditional
         self.size: tuple[int, int] | None = None  # of samples, unless a prompt says otherwise
         self.guided = False  # whether it learns to work with no condition, which guidance needs
+        self.vae: Any = None  # an `Encoder` with `latents`, `decode`, `channels` and `scale`, for a latent model
+        self.text_encoder: Encoder | None = None
         self.addons: list[Addon] = []  # those that it cannot be sampled without
         self.step: Step | None = None  # the forward pass in progress, for hooks
         self._origin: tuple[dict[str, Any], str] | None = None  # `recipe`, and the state that it gave
@@ -81,17 +85,34 @@ class Family:
         "The layer whose output is the first tokens, and the one whose input is the last."
         raise UserError(f"{type(self.denoiser).__name__} has no tokens that we know of. Use a transformer.")
 
+    def use(self, vae: Any, text_encoder: Encoder | None) -> None:
+        "Take the encoders that the denoiser was built for."
+        self.vae, self.text_encoder, self.reads_text = vae, text_encoder, text_encoder is not None
+
     def encode(self, pixels: Tensor) -> Tensor:
-        "Pixels to what the denoiser works on."
-        return pixels
+        "Pixels to what the denoiser works on. With a VAE, that is the mean of its distribution."
+        if self.vae is None:
+            return pixels
+        return torch.stack([self.vae.latents(fields) for fields in self.vae(pixels, self.device)])
+
+    def clean(self, batch: Batch, generator: torch.Generator) -> Tensor:
+        "What the denoiser learns to draw for `batch`. With a VAE, that is a draw from its distribution."
+        if "latents" in batch.encoded:
+            return self.vae.latents(batch.encoded["latents"], generator)
+        assert batch.pixels is not None
+        if self.vae is None or batch.precomputed:
+            return batch.pixels if batch.precomputed else self.encode(batch.pixels)
+        return torch.stack([self.vae.latents(fields, generator) for fields in self.vae(batch.pixels, self.device)])
 
     def decode(self, clean: Tensor) -> Tensor:
         "The inverse of `encode`."
-        return clean
+        return clean if self.vae is None else self.vae.decode(clean)
 
     def shape(self, height: int, width: int) -> tuple[int, ...]:
         "The shape that `encode` gives one picture of this size."
-        return (self.channels or 3, height, width)
+        if self.vae is None:
+            return self.channels or 3, height, width
+        return self.vae.channels, height // self.vae.scale, width // self.vae.scale
 
     def condition(self, captions: Sequence[str], labels: Sequence[int | None]) -> Any:
         "What the denoiser is told about each sample. An empty caption and a label of `None` tell it nothing."
@@ -142,8 +163,9 @@ class Family:
     def __repr__(self) -> str:
         total = sum(p.numel() for p in self.denoiser.parameters())
         trainable = sum(p.numel() for p in self.denoiser.parameters() if p.requires_grad)
-        classes = f"{len(self.classes)} classes" if self.classes else "unconditional"
+        told = [f"{len(self.classes)} classes"] if self.classes else []
+        classes = " and ".join(told + ["text"] * self.reads_text) or "unconditional"
         return (
             f"{type(self.denoiser).__name__}: {total:,} parameters, {trainable:,} trainable; "
-            f"{prediction_of(self.scheduler)} prediction; {classes}"
+            f"{prediction_of(self.scheduler)} prediction; {classes}{'; on latents' if self.vae else ''}"
         )

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from .errors import UserError, suggest
 from .settings import check
 
-# %% ../../nbs/api/core/registry.ipynb #8189ef4d
+# %% ../../nbs/api/core/registry.ipynb #5e104044
 _T = TypeVar("_T")
 
 _SHORT_NAMES = {
@@ -24,6 +24,7 @@ _SHORT_NAMES = {
     "optimizer": {"adamw": "torch.optim.AdamW", "adam": "torch.optim.Adam", "sgd": "torch.optim.SGD"},
     "function": {
         "adapt": "diffusion_kit.models.load.adapt",
+        "show": "diffusion_kit.evaluate.show.show",
         "chain": "diffusion_kit.data.chain.chain",
         "save": "diffusion_kit.models.export.save",
         "sample": "diffusion_kit.evaluate.sample.sample",

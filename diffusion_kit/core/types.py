@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Sample', 'Batch', 'Stream', 'Step', 'Prompt']
 
-# %% ../../nbs/api/core/types.ipynb #f45dde89
-from collections.abc import Sequence
+# %% ../../nbs/api/core/types.ipynb #94fe3be0
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
@@ -14,34 +14,53 @@ import torch
 from pydantic import Field, FiniteFloat, PositiveInt
 from torch import Tensor
 
-# %% ../../nbs/api/core/types.ipynb #b5286a26
+# %% ../../nbs/api/core/types.ipynb #6da8f450
 @dataclass(frozen=True)
 class Sample:
-    "One picture, as a model gets it."
+    "One picture or clip, as a model gets it."
 
     pixels: Tensor  # float, channels first, -1 to 1
     caption: str = ""
     label: int | None = None
     key: str = ""  # names the sample in messages; for a file, its path
+    paired: dict[str, Tensor] = field(default_factory=dict)  # any of "control", "mask" and "target"
+    precomputed: bool = False  # whether `pixels` holds a stored latent instead
 
 
 @dataclass(frozen=True)
 class Batch:
     "Samples of one shape."
 
-    pixels: Tensor
+    pixels: Tensor | None  # `None` if the cache had all that is made from them, and no part `needs_pixels`
     captions: list[str]
     labels: list[int | None]
     keys: list[str]
+    paired: dict[str, Tensor] = field(default_factory=dict)
+    precomputed: bool = False
+    encoded: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # what each encoder made of the pixels
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Self:
         "Stack `samples`. Serves as a `collate_fn`."
         pixels = torch.stack([s.pixels for s in samples])
-        return cls(pixels, [s.caption for s in samples], [s.label for s in samples], [s.key for s in samples])
+        paired = {role: torch.stack([s.paired[role] for s in samples]) for role in samples[0].paired}
+        captions, labels, keys = [s.caption for s in samples], [s.label for s in samples], [s.key for s in samples]
+        return cls(pixels, captions, labels, keys, paired, samples[0].precomputed)
 
-    def to(self, device: torch.device) -> Self:
-        return replace(self, pixels=self.pixels.to(device))
+    def _each(self, change: Callable[[Tensor], Tensor]) -> Self:
+        encoded = {name: {key: change(value) for key, value in fields.items()} for name, fields in self.encoded.items()}
+        paired = {role: change(value) for role, value in self.paired.items()}
+        return replace(
+            self, pixels=None if self.pixels is None else change(self.pixels), paired=paired, encoded=encoded
+        )
+
+    def to(self, device: torch.device | str) -> Self:
+        return self._each(
+            lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu and torch.device(device).type == "cuda")
+        )
+
+    def pin_memory(self) -> Self:
+        return self._each(Tensor.pin_memory)
 
     def __len__(self) -> int:
         return len(self.keys)

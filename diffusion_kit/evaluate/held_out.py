@@ -5,22 +5,25 @@
 # %% auto #0
 __all__ = ['held_out_loss']
 
-# %% ../../nbs/api/evaluate/held_out.ipynb #0b054eda
+# %% ../../nbs/api/evaluate/held_out.ipynb #24aa7749
 import copy
 from typing import Any
 
 import torch
 from pydantic import PositiveInt
 
-from ..core.parts import evaluating
+from ..core.errors import UserError
+from ..core.parts import encoders_of, evaluating
 from ..core.seeds import generator_for
 from ..core.settings import checked
-from ..data.chain import for_model
-from ..data.loader import MicroBatches
+from ..data.feed import Feed
+from ..data.loader import micro_batches
+from ..data.meeting import for_model
+from ..data.order import Order
 from ..models.load import adapt
 from ..objectives.denoise import Denoise
 
-# %% ../../nbs/api/evaluate/held_out.ipynb #5aab3c0d
+# %% ../../nbs/api/evaluate/held_out.ipynb #0b73bbad
 @checked
 def held_out_loss(
     model: Any,
@@ -34,14 +37,16 @@ def held_out_loss(
     if model.classes is None:  # a plain module gets the labels that `fit` gave it
         model = copy.copy(model)
         model.classes = data.classes
-    batches, total = MicroBatches(data.held_out or data, batch_size), 0.0
+    data, total = data.held_out or data, 0.0
+    if not data.has_epochs:
+        raise UserError("Data with no epochs has no mean loss. Give a source a `holdout`, or measure other data.")
+    order, feed = Order(data, batch_size), Feed(data, encoders_of(model))
     with evaluating(model):
-        for number in range(batches.per_epoch):
-            batch = batches[number].to(model.device)
+        for number, _, batch in micro_batches(order, feed, model.device, range(order.length())):
             for level in range(levels):
                 t = torch.full((len(batch),), (level + 0.5) / levels)
                 step = objective.prepare(model, batch, generator_for("held out", number, level), t)
                 for addon in model.addons:
                     addon.before_forward(model, step)
                 total += objective.losses(model, step)["denoise"].item() * len(batch)
-    return total / (levels * len(batches.data))
+    return total / (levels * len(data))

@@ -5,24 +5,22 @@
 # %% auto #0
 __all__ = ['is_prompt_file', 'read_prompts']
 
-# %% ../../nbs/api/evaluate/prompts.ipynb #b429af8f
-import csv
-import io
-import json
-import re
+# %% ../../nbs/api/evaluate/prompts.ipynb #b6264d53
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import UserError, listing
+from ..core.records import column_name, read_csv, read_jsonl, read_lines
 from ..core.settings import check
-from ..core.text import read_json, read_text
+from ..core.text import read_json
 from ..core.types import Prompt
 
-# %% ../../nbs/api/evaluate/prompts.ipynb #7627b4e6
+# %% ../../nbs/api/evaluate/prompts.ipynb #85bd6eaf
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".txt")
 _FIELDS = [field.name for field in fields(Prompt)]
+_ALIASES = ["caption", "text"]
 
 
 def is_prompt_file(item: Any) -> bool:
@@ -30,8 +28,7 @@ def is_prompt_file(item: Any) -> bool:
 
 
 def _field(name: Any) -> str:
-    name = re.sub(r"[\s-]+", "_", str(name).strip().lower())
-    return "prompt" if name in ("caption", "text") else name
+    return "prompt" if column_name(name) in _ALIASES else column_name(name)
 
 
 def _prompt(item: Any, where: str) -> Prompt:
@@ -49,55 +46,20 @@ def _prompt(item: Any, where: str) -> Prompt:
         raise UserError(f"{where}: {error}") from None
 
 
-def _lines(path: Path) -> list[str]:
-    "The file's lines, with the code fence of a pasted answer blanked out."
-    return ["\n" if line.startswith("```") else line for line in io.StringIO(read_text(path))]
-
-
-def _table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    "Rows by line number. The header is the line, under any title, where a separator gives the most known columns."
-    lines = _lines(path)
-    candidates = [
-        (sum(_field(cell.strip().strip('"')) in _FIELDS for cell in line.split(separator)), number, separator)
-        for number, line in enumerate(lines[:20])
-        for separator in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")
-    ]
-    known, start, separator = max(candidates, key=lambda candidate: candidate[0], default=(0, 0, ""))
-    if not known:
-        raise UserError(f"{path} has no header row. Start it with some of: {listing(_FIELDS)}.")
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        header = [name.strip() for name in next(reader)]
-        for row in reader:
-            cells = [(header[i] if i < len(header) else "", cell) for i, cell in enumerate(row) if cell.strip()]
-            if "" in dict(cells) or len(dict(cells)) < len(cells):
-                raise csv.Error("a cell has no column of its own")
-            if cells:
-                yield start + reader.line_num, dict(cells)
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {start + reader.line_num}: {error}. Name each column once, and put "
-            f"text that holds {separator!r} in double quotes."
-        ) from None
-
-
 def _file(path: Path) -> Iterator[Prompt]:
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
         raise UserError(f"Cannot read prompts from {path}. Use one of: {listing(_SUFFIXES)}.")
     if suffix in (".csv", ".tsv"):
-        yield from (_prompt(row, f"{path}, line {number}") for number, row in _table(path))
+        yield from (_prompt(row, f"{path}, line {number}") for number, row in read_csv(path, _FIELDS + _ALIASES))
     elif suffix == ".json":
         items = read_json(path)
         for number, item in enumerate(items if isinstance(items, list) else [items], 1):
             yield _prompt(item, f"{path}, item {number}")
+    elif suffix == ".jsonl":
+        yield from (_prompt(item, f"{path}, line {number}") for number, item in read_jsonl(path))
     else:
-        for number, line in enumerate(map(str.strip, _lines(path)), 1):
-            if line and not line.startswith("#"):
-                try:
-                    yield _prompt(json.loads(line) if suffix == ".jsonl" else line, f"{path}, line {number}")
-                except json.JSONDecodeError as error:
-                    raise UserError(f"{path}, line {number}: {error.msg}. Put one JSON object on each line.") from None
+        yield from (Prompt(line) for line in map(str.strip, read_lines(path)) if line and not line.startswith("#"))
 
 
 def read_prompts(*files_or_dicts: Any) -> list[Prompt]:

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Validate']
 
-# %% ../../nbs/api/evaluate/validate.ipynb #2916021c
+# %% ../../nbs/api/evaluate/validate.ipynb #1f2e6dd7
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from pydantic import PositiveInt
 
-from ..core.family import Family
+from ..core.errors import UserError
 from ..core.parts import Callback
 from ..core.settings import checked
 from ..core.types import Prompt
@@ -21,7 +22,7 @@ from .prompts import read_prompts
 from .sample import complete
 from ..train.run import Run
 
-# %% ../../nbs/api/evaluate/validate.ipynb #6d3235f7
+# %% ../../nbs/api/evaluate/validate.ipynb #de996d09
 _COLUMNS = 10
 
 
@@ -31,24 +32,33 @@ class Validate(Callback):
     @checked
     def __init__(
         self,
-        prompts: Any = None,  # as `read_prompts` takes them; by default the first ten classes, or eight seeds
+        prompts: Any = None,  # as `read_prompts` takes them; by default ten classes, or eight captions or seeds
         every: PositiveInt = 250,
         seeds: PositiveInt = 1,  # pictures per prompt
     ) -> None:
         self.prompts = [] if prompts is None else read_prompts(prompts)
         self.every, self.seeds = every, seeds
 
-    def _completed(self, model: Family) -> list[Prompt]:
+    def _completed(self, run: Run) -> list[Prompt]:
+        model, parts = run.model, run.data.sources
+        spread = [(s, [s.index.captions[row] for row in s.rows[:: max(1, len(s.rows) // 8)]]) for s in parts]
+        rules = [(replace(s.preparation.captions, shuffle_tags=False), texts) for s, texts in spread]
+        captions = dict.fromkeys(caption for rule, texts in rules for caption in rule.versions(texts))
         by_class = [Prompt(label=name) for name in (model.classes or [])[:_COLUMNS]]
-        return complete(model, self.prompts or by_class or [Prompt()] * 8)
+        by_text = [Prompt(text) for text in islice(captions, 8)] if model.reads_text else []
+        return complete(model, self.prompts or by_class or by_text or [Prompt()] * 8)
 
     def before_fit(self, run: Run) -> None:
-        self._completed(run.model)  # a bad prompt stops the run now, not hours in
+        if run.model.vae is None and all(source.precomputed for source in run.data.sources):
+            raise UserError(
+                "Validation cannot draw latents. Give the model the VAE that made them: load(name, vae=...)."
+            )
+        self._completed(run)  # a bad prompt stops the run now, not hours in
 
     def after_step(self, run: Run) -> None:
         if not run.is_main or (run.step % self.every and run.step < run.steps):
             return
-        prompts = self._completed(run.model)
+        prompts = self._completed(run)
         names = [p.label or p.prompt or f"seed {p.seed}" for p in prompts]
         cells = [
             (replace(p, seed=(p.seed or 0) + row * len(prompts)), "" if row else name)

@@ -16,12 +16,13 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..core.noising import make_scheduler, timestep
 
-# %% ../../nbs/api/models/ddpm.ipynb #3be381dd
+# %% ../../nbs/api/models/ddpm.ipynb #9beeb2eb
 class DDPMFamily(Family):
     "A stock `UNet2DModel`."
 
     built_as = UNet2DModel
     any_size = False
+    frame_multiple = None
     lora_targets = ("attentions", "resnets.*.conv[12]")
 
     def __init__(self, denoiser: UNet2DModel, scheduler: Any = None) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OWN_WEIGHTS', 'check_exportable', 'save', 'read_card', 'scheduler_from', 'apply_card']
 
-# %% ../../nbs/api/models/export.ipynb #b15645f1
+# %% ../../nbs/api/models/export.ipynb #ae45db60
 import copy
 import json
 import os
@@ -18,14 +18,17 @@ import torch
 from safetensors.torch import load_model, save_model
 from torch import nn
 
+from ..core.encoders import DTYPES
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.identity import weights_id
 from ..core.parts import Addon
 from ..core.registry import build, describe
 from ..core.text import read_json
 from .lora import base_id, has_lora, lora_settings, save_lora, without_lora
+from .presets import LOADERS
 
-# %% ../../nbs/api/models/export.ipynb #2e2471c3
+# %% ../../nbs/api/models/export.ipynb #6830ab6e
 _FORMAT = 1
 _CARD = "diffusion_kit.json"
 _HEADS = "addons.safetensors"
@@ -55,15 +58,36 @@ def check_exportable(model: Family) -> None:
             ) from None
 
 
+def _write_encoder(encoder: Any, folder: Path) -> dict[str, Any]:
+    "The settings that load `encoder` again. A copy goes into the export, unless the Hub has these very weights."
+    weights, origin = weights_id(encoder.module.state_dict().values()), encoder.origin
+    if origin and not Path(origin["name"]).is_absolute() and weights == encoder.origin_weights:
+        return origin | {"weights": weights}
+    dtype = next(name for name, kind in DTYPES.items() if kind == encoder.dtype)
+    return {"name": folder.name, "dtype": dtype, **encoder.write(folder)}
+
+
+def _read_encoder(role: str, spec: dict[str, Any], folder: Path) -> Any:
+    settings = {key: value for key, value in spec.items() if key != "weights"}
+    encoder = LOADERS[role](**settings | ({} if "weights" in spec else {"name": folder / spec["name"]}))
+    if spec.get("weights", encoder.origin_weights) != encoder.origin_weights:
+        raise UserError(
+            f"{spec['name']} has changed since the model in {folder} was trained with it. Set its `revision` in "
+            "that folder's diffusion_kit.json to the original."
+        )
+    return encoder
+
+
 def _write(model: Family, folder: Path) -> None:
     scheduler = json.loads(model.scheduler.to_json_string())
     card: dict[str, Any] = {"format": _FORMAT, "classes": model.classes, "size": model.size, "guided": model.guided}
     card |= {"channels": model.channels, "scheduler": scheduler, "addons": [describe("addon", a) for a in model.addons]}
+    card["encoders"] = {role: _write_encoder(e, folder / role) for role in LOADERS if (e := getattr(model, role))}
     if has_lora(model.denoiser):
         save_lora(model, folder)
         weights = base_id(model.denoiser)
         bare = copy.copy(model)
-        bare.denoiser, bare.addons = without_lora(model.denoiser), []
+        bare.denoiser, bare.addons, bare.vae, bare.text_encoder = without_lora(model.denoiser), [], None, None
         stored = model._base if model._base and model._base["weights"] == weights and _rebuildable(bare) else None
         card |= {"layout": "lora", "base": stored or {"name": "base", "weights": weights}}
         if not stored:
@@ -117,6 +141,8 @@ def scheduler_from(config: dict[str, Any]) -> Any:
 
 def apply_card(model: Family, card: dict[str, Any], folder: Path) -> None:
     "Give a freshly loaded `model` the rest of what was saved."
+    if encoders := {role: _read_encoder(role, spec, folder) for role, spec in card.get("encoders", {}).items()}:
+        model.use(encoders.get("vae"), encoders.get("text_encoder"))
     model.classes, model.guided, model.size = card["classes"], card["guided"], card["size"] and tuple(card["size"])
     model.channels, model.scheduler = card["channels"], scheduler_from(card["scheduler"])
     model.addons = [build(Addon, spec, f"{_CARD}: addons.{i}") for i, spec in enumerate(card["addons"])]

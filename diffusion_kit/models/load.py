@@ -5,16 +5,11 @@
 # %% auto #0
 __all__ = ['adapt', 'load', 'check_load']
 
-# %% ../../nbs/api/models/load.ipynb #f47348b8
-import re
-import warnings
+# %% ../../nbs/api/models/load.ipynb #553cd9f2
 from pathlib import Path
 from typing import Any
 
 from diffusers import DiffusionPipeline, ModelMixin, UNet2DModel
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
-from pydantic import NonNegativeInt, PositiveInt
 from safetensors.torch import load_model
 from torch import nn
 
@@ -22,15 +17,15 @@ from ..core.errors import UserError, listing, log, suggest
 from ..core.family import Family
 from ..core.noising import Prediction, make_scheduler, prediction_of
 from ..core.patterns import unwrap
-from ..core.registry import resolve
 from ..core.seeds import seeded
 from ..core.settings import check, checked
-from ..core.text import read_json
 from .ddpm import DDPMFamily
 from .export import OWN_WEIGHTS, apply_card, read_card, scheduler_from
 from .lora import add_lora, base_id, load_lora
+from .presets import encoder_settings, preset
 from .sit import PRESETS, SiT
 from .sit_family import SiTFamily
+from .stored import is_stored, loading, read_config
 
 # %% ../../nbs/api/models/load.ipynb #cf763811
 _FAMILIES = {SiT: SiTFamily, UNet2DModel: DDPMFamily}
@@ -63,47 +58,14 @@ def adapt(model: Any, scheduler: Any = None) -> Family:
         raise _unknown(f"a {type(module).__name__}")
     return Family(module, scheduler)
 
-# %% ../../nbs/api/models/load.ipynb #7287206b
-def _preset(
-    name: str,
-    data: Any,
-    channels: PositiveInt | None = None,
-    classes: NonNegativeInt | list[str] | None = None,
-    depth: PositiveInt | None = None,
-    width: PositiveInt | None = None,
-    heads: PositiveInt | None = None,
-    patch_size: PositiveInt | None = None,
-) -> tuple[Family, dict[str, Any]]:
-    "The model, and the arguments that build it with no data."
-    data = None if data is None else resolve("function", "chain")(data)
-    if classes is None:
-        classes = data.classes if data else 0
-    names = [str(number) for number in range(classes)] if isinstance(classes, int) else list(classes)
-    shape = {"depth": depth, "width": width, "heads": heads, "patch_size": patch_size}
-    shape = {key: value or PRESETS[name][key] for key, value in shape.items()}
-    channels = channels or (data.channels if data else 3)
-    model = SiTFamily(SiT(channels, len(names), **shape))
-    model.classes, model.size = names, data.usual_size if data else None
-    return model, {"name": name, "channels": channels, "classes": names, **shape}
-
-
-def _config(name: str, file: str, revision: str | None) -> dict[str, Any] | None:
-    "A JSON file of a folder or Hub repository, if it has that file."
-    if Path(name).is_dir():
-        return read_json(Path(name, file)) if Path(name, file).exists() else None
-    try:
-        return read_json(Path(hf_hub_download(name, file, revision=revision)))
-    except EntryNotFoundError:
-        return None
-
-
+# %% ../../nbs/api/models/load.ipynb #d9d6ca99
 def _stock(name: str, revision: str | None, variant: str | None) -> Family:
     "Read part by part, since early DDPM repositories keep every file at the top and newer ones use subfolders."
-    index = _config(name, "model_index.json", revision) or {}
+    index = read_config(name, "model_index.json", revision) or {}
     if {key for key, value in index.items() if isinstance(value, list)} - {"unet", "scheduler"}:
         raise _unknown(f"{name}, a {index.get('_class_name')}")
-    nested = _config(name, "unet/config.json", revision)
-    config = nested or _config(name, "config.json", revision)
+    nested = read_config(name, "unet/config.json", revision)
+    config = nested or read_config(name, "config.json", revision)
     if config is None and Path(name).is_dir():
         raise UserError(f"Found no model's config.json in {name}. Give a diffusers model, or a run that has finished.")
     if config is None:
@@ -111,15 +73,13 @@ def _stock(name: str, revision: str | None, variant: str | None) -> Family:
     kind = next((kind for kind in _FAMILIES if kind.__name__ == config.get("_class_name")), None)
     if kind is None:
         raise _unknown(f"{name}, a {config.get('_class_name', 'model from outside diffusers')}")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # passed by diffusers, not the user
-        denoiser, report = kind.from_pretrained(
-            name, subfolder="unet" if nested else None, revision=revision, variant=variant, output_loading_info=True
-        )
+    denoiser, report = kind.from_pretrained(
+        name, subfolder="unet" if nested else None, revision=revision, variant=variant, output_loading_info=True
+    )
     if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise UserError(f"The weights in {name} do not match its config, at {listing(odd, 3)}. Replace its files.")
-    noise = _config(name, "scheduler/scheduler_config.json", revision)
-    noise = noise or _config(name, "scheduler_config.json", revision)
+    noise = read_config(name, "scheduler/scheduler_config.json", revision)
+    noise = noise or read_config(name, "scheduler_config.json", revision)
     if "scheduler" in index and noise is None:  # guessing could train for the wrong target
         raise UserError(f"{name} lists a scheduler, and its scheduler_config.json is missing. Restore or download it.")
     return adapt(denoiser, noise and scheduler_from(noise))
@@ -160,7 +120,7 @@ def _located(name: str | Path) -> str:
 
 def _pretrained(name: str, revision: str | None = None, variant: str | None = None, into: Any = None) -> Family:
     path = Path(name)
-    if not path.is_dir() and (path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)):
+    if not is_stored(name):
         raise UserError(f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}")
     card = read_card(path)
     if card and card["layout"] == "lora":
@@ -170,11 +130,8 @@ def _pretrained(name: str, revision: str | None = None, variant: str | None = No
     elif into is not None:
         raise UserError(f"{name} builds its own network. Leave `into` out.")
     else:
-        try:
+        with loading(name, "a model"):
             model = _stock(name, revision, variant)
-        except (OSError, HfHubHTTPError) as error:
-            reason = str(error).strip().splitlines()[0]
-            raise UserError(f"Cannot load {name!r} from a folder or the Hub. Check the name. ({reason})") from error
     if card:
         apply_card(model, card, path)
     return model
@@ -183,7 +140,8 @@ def _pretrained(name: str, revision: str | None = None, variant: str | None = No
 def _options(name: Any, lora: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     "`lora` and `options`, checked against what this kind of `name` takes."
     if isinstance(name, str | Path):
-        options = check(_preset if name in PRESETS else _pretrained, options, "model", supplied=["name", "data"])
+        options = check(preset if name in PRESETS else _pretrained, options, "model", supplied=["name", "data"])
+        encoder_settings(options)
     elif options:
         raise UserError(f"A model that is already built takes no {listing(options)}. Leave that out.")
     return None if lora is None else check(add_lora, lora, "model.lora", supplied=["model"]), options
@@ -204,7 +162,7 @@ def load(
     recipe = stored = None
     with seeded(seed, "model"):
         if isinstance(name, str) and name in PRESETS:
-            model, recipe = _preset(name, data, **options)
+            model, recipe = preset(name, data, **options)
         elif isinstance(name, str | Path):
             recipe = stored = {"name": _located(name), **options}
             model = _pretrained(**stored)

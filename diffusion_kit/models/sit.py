@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from ..core.errors import UserError
 
-# %% ../../nbs/api/models/sit.ipynb #66898e8b
+# %% ../../nbs/api/models/sit.ipynb #1823796f
 def _waves(values: Tensor, width: int) -> Tensor:
     "Cosines and sines of `values`, at `width // 2` frequencies."
     frequencies = 10_000 ** -(torch.arange(width // 2, device=values.device) / (width // 2))
@@ -43,7 +43,7 @@ class PatchEmbed(nn.Module):
 
 
 class Attention(nn.Module):
-    "Self-attention, with diffusers' layer names so that the same patterns work here."
+    "Attention to the tokens themselves or to others, with diffusers' layer names so that the same patterns work."
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -51,29 +51,36 @@ class Attention(nn.Module):
         self.to_q, self.to_v, self.to_out = (nn.Linear(width, width) for _ in range(3))
         self.to_k = nn.Linear(width, width, bias=False)  # a bias would shift all of a query's scores alike
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        layers = (self.to_q, self.to_k, self.to_v)
-        q, k, v = (rearrange(layer(tokens), "b n (h d) -> b h n d", h=self.heads) for layer in layers)
-        return self.to_out(rearrange(F.scaled_dot_product_attention(q, k, v), "b h n d -> b n (h d)"))
+    def forward(self, tokens: Tensor, others: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        others = tokens if others is None else others
+        parts = (self.to_q(tokens), self.to_k(others), self.to_v(others))
+        q, k, v = (rearrange(part, "b n (h d) -> b h n d", h=self.heads) for part in parts)
+        return self.to_out(rearrange(F.scaled_dot_product_attention(q, k, v, mask), "b h n d -> b n (h d)"))
 
 
 class Block(nn.Module):
-    "Attention, then a feed-forward layer, each steered by `context`."
+    "Attention, then a feed-forward layer, each steered by `context`. Between them, it may read text."
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, reads_text: bool = False) -> None:
         super().__init__()
         self.modulation = nn.Linear(width, 6 * width)
         self.attn = Attention(width, heads)
+        if reads_text:
+            self.cross_attn = Attention(width, heads)
         self.ff = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
-    def forward(self, tokens: Tensor, context: Tensor) -> Tensor:
+    def forward(
+        self, tokens: Tensor, context: Tensor, text: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
         shift, scale, gate, ff_shift, ff_scale, ff_gate = self.modulation(context).chunk(6, dim=-1)
         tokens = tokens + gate * self.attn(_modulate(tokens, shift, scale))
+        if text is not None:
+            tokens = tokens + self.cross_attn(F.layer_norm(tokens, tokens.shape[-1:], eps=1e-6), text, mask)
         return tokens + ff_gate * self.ff(_modulate(tokens, ff_shift, ff_scale))
 
-# %% ../../nbs/api/models/sit.ipynb #35b899bb
+# %% ../../nbs/api/models/sit.ipynb #4124a2cb
 class SiT(ModelMixin, ConfigMixin):
-    "A transformer that denoises pictures, unconditionally or by class."
+    "A transformer that denoises pictures, unconditionally, by class or from text."
 
     @register_to_config
     def __init__(
@@ -84,6 +91,7 @@ class SiT(ModelMixin, ConfigMixin):
         width: int = 96,
         heads: int = 3,
         patch_size: int = 4,
+        text_width: int = 0,  # of the text encoder's states, if there is one
     ) -> None:
         super().__init__()
         if width % heads or width % 4:
@@ -91,11 +99,20 @@ class SiT(ModelMixin, ConfigMixin):
         self.patch_embed = PatchEmbed(channels, width, patch_size)
         self.time_embed = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
         self.class_embed = nn.Embedding(num_classes + 1, width) if num_classes else None
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        if text_width:
+            self.text_embed = nn.Sequential(
+                nn.LayerNorm(text_width, elementwise_affine=False), nn.Linear(text_width, width)
+            )
+        self.blocks = nn.ModuleList(Block(width, heads, text_width > 0) for _ in range(depth))
         self.out_modulation = nn.Linear(width, 2 * width)
         self.out_proj = nn.Linear(width, channels * patch_size**2)
         for name, weight in self.named_parameters():
-            if name.endswith("bias") or "modulation" in name or name.startswith("out_proj"):
+            if (
+                name.endswith("bias")
+                or "modulation" in name
+                or "cross_attn.to_out" in name
+                or name.startswith("out_proj")
+            ):
                 nn.init.zeros_(weight)
             elif name.startswith("time_embed"):
                 nn.init.normal_(weight, std=0.02)
@@ -104,19 +121,32 @@ class SiT(ModelMixin, ConfigMixin):
             else:
                 nn.init.xavier_uniform_(weight)
 
-    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        labels: Tensor | None = None,
+        text: Tensor | None = None,
+        text_mask: Tensor | None = None,  # false at padding
+    ) -> Tensor:
         "The prediction for `x` of (batch, channels, height, width), at times `t` from 0 to 1."
+        if (text is None) == bool(self.config.text_width):
+            raise UserError("Give `text` if this SiT has a text_width, and only then.")
         context = self.time_embed(_waves(1000 * t, 256).to(x.dtype))
         if self.class_embed is not None:
             no_class = torch.full(t.shape, self.config.num_classes, device=t.device)
             context = context + self.class_embed(no_class if labels is None else labels)
+        if text is not None:
+            real = torch.ones_like(text[..., 0], dtype=torch.bool) if text_mask is None else text_mask.bool()
+            text, text_mask = self.text_embed(text), real[:, None, None]
+            context = context + (text * real[..., None]).sum(1) / real.sum(1, keepdim=True)
         context = F.silu(context)[:, None]
 
         (height, width), patch = x.shape[-2:], self.config.patch_size
         x = F.pad(x, (0, -width % patch, 0, -height % patch))
         tokens = self.patch_embed(x)
         for block in self.blocks:
-            tokens = block(tokens, context)
+            tokens = block(tokens, context) if text is None else block(tokens, context, text, text_mask)
         patches = self.out_proj(_modulate(tokens, *self.out_modulation(context).chunk(2, dim=-1)))
         x = rearrange(patches, "b (h w) (p q c) -> b c (h p) (w q)", h=x.shape[-2] // patch, p=patch, q=patch)
         return x[..., :height, :width]

@@ -5,24 +5,29 @@
 # %% auto #0
 __all__ = ['SiTFamily']
 
-# %% ../../nbs/api/models/sit_family.ipynb #4e635645
+# %% ../../nbs/api/models/sit_family.ipynb #efa78c72
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from ..core.encoders import Encoder
 from ..core.family import Family
 from .sit import SiT
 
-# %% ../../nbs/api/models/sit_family.ipynb #69bb8ded
+# %% ../../nbs/api/models/sit_family.ipynb #38fbde5e
 class SiTFamily(Family):
-    "Our SiT, on pixels."
+    "Our SiT, on pixels or on a VAE's latents."
 
     denoiser: SiT
     built_as = SiT
     has_tokens = True
+    frame_multiple = None
     condition_dropout = 0.1
-    lora_targets = ("attn", "ff")
+    lora_targets = ("(cross_)?attn", "ff")
 
     def __init__(self, denoiser: SiT, scheduler: Any = None) -> None:
         super().__init__(denoiser, scheduler)
@@ -30,6 +35,25 @@ class SiTFamily(Family):
         self.channels, self.size_multiple = config.channels, config.patch_size
         self.classes = [str(number) for number in range(config.num_classes)]
         self.guided = bool(self.classes)
+
+    def use(self, vae: Any, text_encoder: Encoder | None) -> None:
+        super().use(vae, text_encoder)
+        self.guided = self.guided or self.reads_text
+        if vae:
+            self.channels, self.any_size = vae.module.config.in_channels, False
+            self.size_multiple = vae.scale * self.denoiser.config.patch_size
+
+    def condition(self, captions: Sequence[str], labels: Sequence[int | None]) -> Any:
+        numbers = super().condition(captions, labels)
+        if self.text_encoder is None:
+            return numbers
+        texts = [fields["tokens"].to(self.device).float() for fields in self.text_encoder(captions, self.device)]
+        text, lengths = pad_sequence(texts, batch_first=True), torch.tensor([len(tokens) for tokens in texts])
+        mask = torch.arange(text.shape[1]) < lengths[:, None]
+        return {"labels": numbers, "text": text, "text_mask": mask.to(self.device)}
+
+    def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
+        return self.denoiser(x, t, **condition) if self.reads_text else self.denoiser(x, t, condition)
 
     @property
     def token_layers(self) -> tuple[nn.Module, nn.Module]:

@@ -19,7 +19,7 @@ from ..core.parts import Objective
 from ..core.settings import checked
 from ..core.types import Batch, Step
 
-# %% ../../nbs/api/objectives/denoise.ipynb #490e556d
+# %% ../../nbs/api/objectives/denoise.ipynb #621567b3
 class Denoise(Objective):
     "Predict the model's target from a noisy picture."
 
@@ -33,7 +33,7 @@ class Denoise(Objective):
 
     def setup(self, model: Family) -> None:
         guided = self._rate(model) > 0 and bool(model.classes or model.reads_text)
-        if guided:
+        if guided and not model.reads_text:
             model.condition([""], [None])  # a model that cannot go without refuses now, not at the first dropped sample
         model.guided = guided
 
@@ -44,7 +44,7 @@ class Denoise(Objective):
         captions = ["" if drop else caption for caption, drop in zip(batch.captions, dropped, strict=True)]
         labels = [None if drop else label for label, drop in zip(batch.labels, dropped, strict=True)]
 
-        clean = model.encode(batch.pixels)
+        clean = model.clean(batch, generator)
         t = (times if t is None else t).to(clean.device)
         noise = torch.randn(clean.shape, generator=generator).to(clean)
         noisy, target = add_noise(model.scheduler, clean, noise, t)
@@ -52,4 +52,13 @@ class Denoise(Objective):
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         assert step.target is not None
-        return {"denoise": F.mse_loss(model.forward(step).float(), step.target.float())}
+        prediction, target = model.forward(step).float(), step.target.float()
+        paired = step.batch.paired if step.batch else {}
+        if unused := [role for role in paired if role != "mask"]:
+            model.say_once(
+                f"The data has a {unused[0]} picture for each sample, which the denoising loss does not use."
+            )
+        if "mask" not in paired:
+            return {"denoise": F.mse_loss(prediction, target)}
+        mask = paired["mask"][:, :, None] if paired["mask"].ndim < target.ndim else paired["mask"]
+        return {"denoise": (F.interpolate(mask, target.shape[2:], mode="area") * (prediction - target) ** 2).mean()}

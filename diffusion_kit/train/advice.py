@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['advise']
 
-# %% ../../nbs/api/train/advice.ipynb #89f74e3a
+# %% ../../nbs/api/train/advice.ipynb #13731500
 from collections.abc import Iterator
 
-from ..core.parts import Addon, Callback
-from ..data.sampler import BucketSampler
+from ..core.parts import Addon, Callback, encoders_of
+from ..data.order import Order
 from .run import Run
 
-# %% ../../nbs/api/train/advice.ipynb #95463e4a
+# %% ../../nbs/api/train/advice.ipynb #8f0a512b
 _EVENTS = {Addon: ("hooks", "before_forward", "losses"), Callback: ("before_fit", "after_step", "after_fit")}
 
 
@@ -24,12 +24,15 @@ def _doubts(run: Run) -> Iterator[str]:
         yield f"After {steps} steps, the EMA is still {start:.0%} initial weights. Lower ema.decay, or train longer."
     if settings.seed in run.model._seeds:
         yield f"The model was trained with seed {settings.seed} before, so batches and noise repeat. Give another seed."
-    sampler = BucketSampler(run.data.shapes, settings.batch_size)
-    if (mean := len(run.data) / len(sampler)) < min(settings.batch_size, len(run.data)) / 2:
+    order = Order(run.data, settings.batch_size, settings.seed)
+    counts, sizes = order.counts(), [bucket.batch_size for bucket in order.buckets]
+    if (batches := order.length()) > 2 * max(1, (counts / sizes).sum()):
         yield (
-            f"The pictures fall into {len(sampler.buckets)} sizes, so a batch holds {mean:.1f} on average, not "
-            f"{settings.batch_size}. Fix the size with resolution=(height, width), or raise `accumulate`."
+            f"The pictures fall into {len(sizes)} buckets, so a batch holds {counts.sum() / batches:.1f} on average. "
+            "For fewer and fuller ones, raise the source's bucket_step, or list its `buckets`."
         )
+    if settings.cache and not encoders_of(run.model, settings.addons):
+        yield "This model has no VAE or text encoder, so there is nothing to cache."
     for part in [*settings.addons, *settings.callbacks]:
         base = Addon if isinstance(part, Addon) else Callback
         if all(getattr(getattr(part, name), "__func__", None) is getattr(base, name) for name in _EVENTS[base]):

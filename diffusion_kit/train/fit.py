@@ -5,78 +5,25 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/api/train/fit.ipynb #a45ebae2
-import math
-import os
+# %% ../../nbs/api/train/fit.ipynb #db15a742
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from ..core.errors import UserError
-from ..core.family import Family
-from ..core.seeds import seeded
 from ..core.settings import checked
-from ..data.chain import Chain, for_model
-from ..data.sampler import BucketSampler
 from ..models.export import check_exportable
 from ..models.load import adapt
-from .advice import advise
-from .engine import on_cpu
 from .folder import run_folder
 from .launch import launch
 from .loop import train
+from .planning import plan_run
 from .progress import progress as progress_bar
 from .run import Run
-from .settings import Settings, build_sections
+from .settings import settings_of
 
-# %% ../../nbs/api/train/fit.ipynb #22206541
-def _meet(model: Family, data: Any) -> Chain:
-    "Fit the data to the model, and tell the model about its data."
-    ready = for_model(data, model)
-    labelled = any(s.index.labels[row] is not None for s in ready.sources for row in s.rows)
-    if model.classes and not labelled:
-        raise UserError("The model has classes, and the data no labels. Add labels, or use load(name, data=data).")
-    if labelled and model.classes == []:
-        model.say_once("This model has no classes, so it ignores labels.")
-    model.notice([caption for s in ready.sources for caption in s.index.captions])
-    model.channels, model.classes, model.size = ready.channels, ready.classes, ready.usual_size
-    return ready
-
-
-def _new_run(model: Family, data: Any, settings: Settings) -> Run:
-    launched = int(os.environ.get("WORLD_SIZE", 1))
-    if launched > 1 and settings.devices not in (1, launched):
-        raise UserError(f"devices is {settings.devices}, but a launcher started {launched}. Leave `devices` out.")
-    ready, world_size = _meet(model, data), max(launched, settings.devices)
-    batches = settings.epochs * len(BucketSampler(ready.shapes, settings.batch_size)) if settings.epochs else 0
-    steps = settings.steps or math.ceil(batches / (settings.accumulate * world_size))
-    run = Run(model, ready, settings, steps, rank=int(os.environ["RANK"]) if launched > 1 else 0, world_size=world_size)
-
-    if on_cpu(run) and settings.precision == "fp16":
-        raise UserError("fp16 needs a GPU. On a CPU, use bf16 or fp32.")
-    if not on_cpu(run) and launched == 1 and world_size > (found := torch.accelerator.device_count()):
-        raise UserError(f"devices is {world_size}, and this machine has {found} GPU(s). Lower it, or set cpu=True.")
-    if any(p.requires_grad and p.dtype != torch.float32 for p in model.denoiser.parameters()):
-        raise UserError("Trainable weights must be float32. Call float() on the module, and set `precision` instead.")
-    return run
-
-
-def _set_up(run: Run) -> None:
-    "Let the parts check the model and build their heads."
-    model, settings = run.model, run.settings
-    fresh = [addon for addon in settings.addons if addon not in model.addons]
-    if twice := {type(addon) for addon in fresh} & {type(addon) for addon in model.addons}:
-        raise UserError(f"The model has its own {twice.pop().__name__} already, which trains with it. Leave it out.")
-    for place, setup in enumerate([settings.objective.setup, *(addon.setup for addon in fresh)]):
-        with seeded(settings.seed, "setup", place):
-            setup(model)
-    settings.addons = [*model.addons, *fresh]
-    model.addons = [addon for addon in settings.addons if addon.needed_to_sample]
-
-
+# %% ../../nbs/api/train/fit.ipynb #41815da9
 @checked
 def fit(
     model: Any,  # from `load`, or any module that is called as (x, t, condition)
@@ -93,30 +40,29 @@ def fit(
     addons: Sequence[Any] = (),
     callbacks: Sequence[Any] = (),
     validation: Mapping[str, Any] | None = None,  # the arguments of a `Validate` to add to the callbacks
+    cache: Any = None,  # a folder, or the arguments of a `Cache`, for what the encoders make
     precision: Literal["fp32", "bf16", "fp16"] = "fp32",  # of the forward pass; weights stay fp32
     devices: PositiveInt = 1,  # processes to start
     parallel: Literal["ddp"] = "ddp",
     cpu: bool = False,  # stay on the CPU even if there is a GPU
     workers: NonNegativeInt = 0,  # processes that read data ahead, for each that trains
+    prefetch: PositiveInt = 2,  # micro-batches that each of them keeps ready
+    pin_memory: bool = False,  # for quicker copies to a GPU
     seed: int = 0,
     out: str | Path | None = None,  # the run folder; with none, nothing is written
     progress: bool = True,
 ) -> Run:
     "Train `model` on `data`, and return the run."
-    arguments = {key: value for key, value in locals().items() if key not in ("model", "data")}
-    arguments["out"] = None if out is None else Path(out).expanduser().absolute()
-    settings = Settings(**build_sections(arguments))
+    settings = settings_of({key: value for key, value in locals().items() if key not in ("model", "data")})
     model, run = adapt(model), None
     before = dict(vars(model))
     try:
-        run = _new_run(model, data, settings)
-        _set_up(run)
-        advise(run)
+        run = plan_run(model, data, settings)
         if run.out:
             check_exportable(model)
         model._seeds |= {seed}
         with run_folder(run), progress_bar(run) as report:
-            (launch if run.world_size > int(os.environ.get("WORLD_SIZE", 1)) else train)(run, report)
+            launch(run, report, train)
     except BaseException:
         if run is None or run.step == 0:
             vars(model).update(before)

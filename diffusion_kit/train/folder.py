@@ -23,7 +23,7 @@ from ..core.registry import describe, name_of
 from ..core.types import Prompt
 from .run import Run
 
-# %% ../../nbs/api/train/folder.ipynb #e9e81968
+# %% ../../nbs/api/train/folder.ipynb #e11c1a83
 _OURS = ("config.yaml", "metrics.jsonl", "samples", "loss.png", "final")
 _PACKAGES = ("diffusion-kit", "torch", "diffusers", "accelerate", "peft", "datasets", "numpy", "pillow")
 
@@ -50,6 +50,12 @@ def _part(kind: str, part: Any) -> Any:
     return settings | {"name": part} if in_a_cell_or_function else settings
 
 
+def _source(settings: dict[str, Any]) -> dict[str, Any]:
+    path = settings["path"]
+    is_data = isinstance(path, Mapping | list | tuple) and not (isinstance(path, list) and isinstance(path[0], str))
+    return settings | {"path": {"live": type(path).__name__}} if is_data else settings
+
+
 def _config(run: Run) -> dict[str, Any]:
     settings, versions = run.settings, {}
     for package in _PACKAGES:
@@ -58,13 +64,14 @@ def _config(run: Run) -> dict[str, Any]:
     name = settings.optimizer["name"]
     config: dict[str, Any] = {
         "model": run.model.recipe or run.model.denoiser,
-        "data": [s.settings for s in run.data.sources],
+        "data": [_source(s.settings) for s in run.data.sources],
     }
     config |= vars(settings) | {
         "optimizer": settings.optimizer | {"name": name_of("optimizer", name) if isinstance(name, type) else name},
         "objective": _part("objective", settings.objective),
         "addons": [_part("addon", addon) for addon in settings.addons],
         "callbacks": [_part("callback", callback) for callback in settings.callbacks],
+        "cache": settings.cache and vars(settings.cache),
         "devices": run.world_size,
         "versions": versions,
     }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/api/train/launch.ipynb #a08edc98
+# %% ../../nbs/api/train/launch.ipynb #c43b614b
 import base64
 import os
 import pickle
@@ -24,13 +24,15 @@ from typing import IO, Any
 import cloudpickle
 import torch
 
+from ..core.encoders import visiting
 from ..core.errors import UserError
+from ..core.parts import encoders_of
 from ..optim.ema import Ema
-from .engine import Learner, on_cpu
-from .loop import train
+from .devices import on_cpu
+from .engine import Learner
 from .run import Run
 
-# %% ../../nbs/api/train/launch.ipynb #e541e977
+# %% ../../nbs/api/train/launch.ipynb #6355be41
 def _exit_with_parent() -> None:
     os.read(0, 1)  # the parent never writes, so this returns when it is gone
     os._exit(1)
@@ -44,7 +46,7 @@ def _work(folder: Path) -> None:
             with (folder / "events").open("ab") as file:
                 file.write(base64.b64encode(cloudpickle.dumps(event)) + b"\n")
 
-    run: Run = pickle.loads((folder / "run").read_bytes())
+    run, job = pickle.loads((folder / "run").read_bytes())
     run.rank, run._screen = rank, lambda picture, slot: send("show", picture, slot)
     device = torch.device("cpu") if on_cpu(run) else torch.accelerator.current_accelerator()
     assert device is not None
@@ -52,12 +54,12 @@ def _work(folder: Path) -> None:
         torch.accelerator.set_device_index(rank)
     backend = torch.distributed.get_default_backend_for_device(device)
     torch.distributed.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=run.world_size)
-    train(run, lambda row: send("row", row))
+    job(run, lambda row: send("row", row))
     if rank == 0:
         learner = Learner(run)
         frozen = {name for name, p in learner.named_parameters() if not p.requires_grad}
-        weights = {name: value for name, value in learner.state_dict().items() if name not in frozen}
-        torch.save({"weights": weights, "ema": run.ema and run.ema.weights}, folder / "result")
+        weights = {name: value for name, value in learner.state_dict().items() if run.step and name not in frozen}
+        torch.save({"weights": weights, "ema": run.ema and run.ema.weights, "encoded": run.encoded}, folder / "result")
     torch.distributed.destroy_process_group()
 
 
@@ -73,7 +75,7 @@ def _main(folder: str) -> None:
         Path(folder, f"error-{time.time_ns()}-{os.getpid()}.{'user' if ours else 'bug'}").write_text(text, "utf-8")
         os._exit(1)  # a clean exit would wait for the others
 
-# %% ../../nbs/api/train/launch.ipynb #7e854cb7
+# %% ../../nbs/api/train/launch.ipynb #e69e3359
 def _start(folder: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
     defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)), "TORCH_CPP_LOG_LEVEL": "ERROR"}
     defaults |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
@@ -125,15 +127,20 @@ def _follow(run: Run, report: Callable[[dict[str, float]], None], folder: Path, 
             time.sleep(0.1)
 
 
-def launch(run: Run, report: Callable[[dict[str, float]], None]) -> None:
-    "`train`, in `run.world_size` new processes."
+def launch(run: Run, report: Callable[[dict[str, float]], None], job: Callable[[Run, Any], None]) -> None:
+    "`job(run, report)`: here, or in `run.world_size` new processes if no launcher has started them."
+    if run.world_size == int(os.environ.get("WORLD_SIZE", 1)):
+        return job(run, report)
     home, learner = run.model.device, Learner(run)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="diffusion-kit-")))
         stack.callback(learner.to, home)
-        learner.cpu()  # or every process would unpack it onto the first GPU
+        encoders = encoders_of(run.model, run.settings.addons).values()
+        stack.enter_context(visiting(encoders))
+        for module in [learner, *(encoder.module for encoder in encoders)]:
+            module.cpu()  # or every process would unpack it onto the first GPU
         try:
-            (folder / "run").write_bytes(cloudpickle.dumps(replace(run, _screen=None)))
+            (folder / "run").write_bytes(cloudpickle.dumps((replace(run, _screen=None), job)))
         except (pickle.PicklingError, TypeError) as error:
             raise UserError(
                 f"Cannot send this run to other processes: {error}. Open files, locks and connections "
@@ -147,6 +154,7 @@ def launch(run: Run, report: Callable[[dict[str, float]], None]) -> None:
         _follow(run, report, folder, ranks)
         result = torch.load(folder / "result", map_location="cpu", weights_only=True)
         learner.load_state_dict(result["weights"], strict=False)
-    if run.settings.ema is not None:
+    run.encoded = result["encoded"]
+    if result["ema"] is not None and run.settings.ema is not None:
         run.ema = Ema(learner, **run.settings.ema)
         run.ema.weights = result["ema"]

@@ -23,7 +23,7 @@ from ..optim.ema import Ema
 from .plot import plot_history
 from .settings import Settings
 
-# %% ../../nbs/api/train/run.ipynb #6a282181
+# %% ../../nbs/api/train/run.ipynb #607f189c
 @dataclass(eq=False, repr=False)
 class Run:
     "A training run, in progress or finished."
@@ -38,6 +38,8 @@ class Run:
     ema: Ema | None = None
     rank: int = 0
     world_size: int = 1
+    encoded: dict[str, dict[str, int]] = field(default_factory=dict)  # with a cache, what was "encoded" and "reused"
+    waited: float = 0.0  # seconds that this process has spent getting batches
     _record: dict[str, float] | None = None  # the history's last row, while it can still be added to
     _screen: Callable[[Any, str], None] | None = None
 
