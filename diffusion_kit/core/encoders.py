@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .errors import UserError
 from .identity import weights_id
 
-# %% ../../nbs/api/core/encoders.ipynb #76429622
+# %% ../../nbs/api/core/encoders.ipynb #1f86784d
 Fields = dict[str, Tensor]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -89,7 +89,9 @@ class Encoder:
         name = type(self).__name__
         if not (isinstance(fields, Mapping) and fields and all(len(rows) == len(inputs) for rows in fields.values())):
             raise UserError(f"{name}.encode must return a dict of tensors, each with one row for each input.")
-        if not all(row.isfinite().all() for rows in fields.values() for row in rows):
+        if not all(
+            t.isfinite().all() for rows in fields.values() for t in ([rows] if isinstance(rows, Tensor) else rows)
+        ):
             raise UserError(f"The {name} gives values that are not finite in {self.dtype}. Load it in fp32 or bf16.")
         return [{field: rows[i] for field, rows in fields.items()} for i in range(len(inputs))]
 

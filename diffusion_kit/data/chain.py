@@ -25,7 +25,7 @@ from .index import Item
 from .selection import Shape, Source
 from .source import source
 
-# %% ../../nbs/api/data/chain.ipynb #db27fdf6
+# %% ../../nbs/api/data/chain.ipynb #c04c1783
 _LEAST_ROUND = 4096  # samples that are planned at a time where there are no epochs; more makes fewer short batches
 
 
@@ -85,15 +85,15 @@ class Chain:
     def has_epochs(self) -> bool:
         return None in self.shares and not any(s.flow for s in self.sources)
 
-    def _pool(self, which: int) -> NDArray[np.int64]:
+    def _pool(self, which: int) -> NDArray[np.int32]:
         "One pass over a source, repeats included."
         part = self.sources[which]
-        numbers = np.arange(self.starts[which], self.starts[which + 1])
+        numbers = np.arange(self.starts[which], self.starts[which + 1], dtype=np.int32)
         if part.index.repeats and part.repeated:
             numbers = np.repeat(numbers, np.array(part.index.repeats)[part.rows])
         return np.tile(numbers, part.settings["repeats"])
 
-    def _stretch(self, which: int, pool: NDArray[np.int64], start: int, stop: int, seed: int) -> NDArray[np.int64]:
+    def _stretch(self, which: int, pool: NDArray[np.int32], start: int, stop: int, seed: int) -> NDArray[np.int32]:
         "Draws `start` to `stop` of endless shuffled passes over `pool`."
         (first, skip), (last, take) = divmod(start, len(pool)), divmod(stop, len(pool))
         head, tail = (np.random.default_rng(derive(seed, "share", which, n)).permutation(pool) for n in (first, last))
@@ -103,7 +103,7 @@ class Chain:
             else np.concatenate([head[skip:], np.tile(pool, last - first - 1), tail[:take]])
         )
 
-    def epoch(self, number: int, seed: int = 0) -> NDArray[np.int64]:
+    def epoch(self, number: int, seed: int = 0) -> NDArray[np.int32]:
         "The samples of an epoch, unshuffled, from all but the streams."
         pools = {which: self._pool(which) for which, s in enumerate(self.sources) if not s.flow}
         shares = {which: share for which in pools if (share := self.shares[which])}
@@ -116,9 +116,9 @@ class Chain:
         for which, share in shares.items():
             start, stop = (math.floor(whole * share * n + 0.5) for n in (number, number + 1))
             pools[which] = self._stretch(which, pools[which], start, stop, seed)
-        return np.concatenate([np.zeros(0, np.int64), *pools.values()])
+        return np.concatenate([np.zeros(0, np.int32), *pools.values()])
 
-    def locate(self, numbers: NDArray[np.int64]) -> list[tuple[int, int]]:
+    def locate(self, numbers: NDArray[Any]) -> list[tuple[int, int]]:
         "The source of each of these samples, and its position there."
         which = np.searchsorted(self.starts, numbers, "right") - 1
         return list(zip(which.tolist(), (numbers - self.starts[which]).tolist(), strict=True))
@@ -132,7 +132,7 @@ class Chain:
         return self._numbers.get(item.label or "")
 
     @cached_property
-    def _first(self) -> NDArray[np.int64]:
+    def _first(self) -> NDArray[np.int32]:
         if any(s.flow for s in self.sources):
             raise TypeError("A chain with a stream has no length, and no numbered samples. Read it with `batches`.")
         return self.epoch(0)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['text_key', 'unchanged', 'Loaded', 'Reader', 'Feed']
 
-# %% ../../nbs/api/data/feed.ipynb #7e366308
+# %% ../../nbs/api/data/feed.ipynb #132c1dff
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -24,11 +24,11 @@ from .chain import Chain
 from .index import Item
 from .media import as_media, digest
 from .order import Draw
-from .preparation import View
+from .preparation import UNREAD, View
 from .selection import Source
 from .store import Key, Store, pack, unpack
 
-# %% ../../nbs/api/data/feed.ipynb #92b4e625
+# %% ../../nbs/api/data/feed.ipynb #e22c6ab6
 def text_key(caption: str) -> Key:
     return divmod(xxhash.xxh3_128_intdigest(caption.encode(errors="surrogatepass")), 2**64)
 
@@ -92,7 +92,7 @@ class Reader:
             made or part.preparation.sample(item, view, self.data.label(item), decode)
             for part, item, view, _, made in rows
         ]
-        batch = Batch.of(samples if decode else [replace(sample, pixels=torch.empty(0)) for sample in samples])
+        batch = Batch.of([replace(s, pixels=UNREAD) if len(s.pixels) and not decode else s for s in samples])
         batch = replace(batch, pixels=batch.pixels if decode else None, encoded=encoded)
         storable = [missing and not part.live and unchanged(item) for part, item, *_ in rows]
         steady = {

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['fill']
 
-# %% ../../nbs/api/data/filling.ipynb #1c5dd8d1
+# %% ../../nbs/api/data/filling.ipynb #b5f04eec
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,13 +28,13 @@ from .preparation import View
 from .store import Key
 from .workers import read_ahead
 
-# %% ../../nbs/api/data/filling.ipynb #a0d83fdf
+# %% ../../nbs/api/data/filling.ipynb #90b7d627
 _PIXELS, _MOST = 2**21, 32  # what one call of an encoder gets: two pictures of 1024x1024, and at most 32 inputs
 
 
 def _made(data: Chain, which: int, position: int, flipped: bool, seed: int = 0, caption: str | None = None) -> Sample:
     part = data.sources[which]
-    with seeded("fill", seed, position):
+    with seeded("fill", seed, position) if part.live else nullcontext():
         item = part.item(position)
         text = (part.preparation.captions.versions([item.caption]) or [""])[0] if caption is None else caption
         sample = part.preparation.sample(item, View(text, flipped, part.preparation.place), data.label(item))

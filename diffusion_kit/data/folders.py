@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['MEDIA', 'LITTER', 'CACHE_CARD', 'walk', 'with_suffix', 'stem', 'read_files', 'read_folder']
 
-# %% ../../nbs/api/data/folders.ipynb #58e2c583
+# %% ../../nbs/api/data/folders.ipynb #635ee577
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core.errors import UserError, listing, log
 from ..core.text import read_text
@@ -22,11 +25,12 @@ from .memo import Watch, recall
 from .pictures import PICTURES
 from .videos import VIDEOS
 
-# %% ../../nbs/api/data/folders.ipynb #b2569887
+# %% ../../nbs/api/data/folders.ipynb #83017761
 MEDIA = PICTURES + VIDEOS
 LITTER = (".", "~$", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 CACHE_CARD = "diffusion_kit_cache.json"
 _CAPTIONS = (".txt", ".caption")
+_UNREAD = (".heic", ".heif", ".dng", ".cr2", ".nef", ".arw", ".psd", ".svg", ".exr")
 _SPLITS = {"train", "training", "test", "val", "valid", "validation"}
 
 
@@ -67,12 +71,22 @@ def _caption(path: str) -> tuple[str, str]:
         return "", str(error).removesuffix(".")
 
 
+def _by_suffix(names: Sequence[str], *kinds: tuple[str, ...]) -> list[list[str]]:
+    "`with_suffix` for several kinds, in one pass over a long list."
+    groups = defaultdict[str, list[str]](list)
+    for name in names:
+        groups[name[name.rfind(".") :]].append(name)
+    return [
+        sorted(name for suffix, group in groups.items() if suffix.lower() in kind for name in group) for kind in kinds
+    ]
+
+
 def _paired(folder: Path, files: list[str], columns: Columns) -> tuple[dict[str, dict[str, str]], set[str]]:
     "For each paired role, its paths by their partners' stems. Also those of `files` that they use up."
     pairs, used, root = {}, set[str](), folder.absolute()
-    dotted = [name for name in files if stem(name).lower().endswith((".control", ".mask", ".target"))]
+    dotted = with_suffix([name for name in files if name.count(".") > 1], MEDIA)
     for role in PAIRED:
-        beside = [name for name in with_suffix(dotted, MEDIA) if stem(name).lower().endswith(f".{role}")]
+        beside = [name for name in dotted if stem(name).lower().endswith(f".{role}")]
         used |= set(beside)
         if other := columns.get(role):
             place = Path(os.path.normpath(root / Path(other).expanduser()))
@@ -86,45 +100,46 @@ def _paired(folder: Path, files: list[str], columns: Columns) -> tuple[dict[str,
     return pairs, used
 
 
+def _captions(root: str, texts: list[str], names: list[str], stems: list[str], watch: Watch) -> NDArray[Any]:
+    "The text and the fault of each name's sidecar. A .txt wins over a .caption."
+    sidecars = {stem(name): name for name in sorted(texts, key=lambda name: name[-1] in "tT")}
+    beside = (
+        [sidecars.get(s) or sidecars.get(n) or sidecars.get(stem(n)) for s, n in zip(stems, names, strict=True)]
+        if texts
+        else []
+    )
+    rows, paths = [row for row, name in enumerate(beside) if name], [root + name for name in beside if name]
+    found = np.full(len(names), "", [("text", "O"), ("fault", "O")])
+    found[rows] = recall(f"captions {root}", watch.add(paths), lambda row: _caption(paths[row]), found.dtype)
+    return found
+
+
 def read_files(folder: Path, files: list[str], columns: Columns, names: list[str] | None = None) -> Index:
     "The media among `files`, or only `names`, with their captions and pairs."
     if odd := [role for role, column in columns.items() if column and role not in PAIRED]:
         raise UserError(f"{folder} is a folder of files, which has no column for {listing(odd)}. Leave that out.")
     (pairs, used), root, watch = _paired(folder, files, columns), f"{folder.absolute()}/", Watch()
-    own = [name for name in (files if names is None else names) if name not in used]
-    chosen = ("image" not in columns and with_suffix(own, MEDIA)) or with_suffix(own, LATENTS)
-    if not chosen:
+    media, latents, unread, texts = _by_suffix(files, MEDIA, LATENTS, _UNREAD, _CAPTIONS)
+    if names is not None:
+        media, latents, unread = _by_suffix(names, MEDIA, LATENTS, _UNREAD)
+    media = [] if "image" in columns else [name for name in media if name not in used]
+    if not (chosen := media or latents):
         found = listing(sorted({Path(name).suffix or name for name in files}))
         raise UserError(
             f"No pictures in {folder}: {f'it holds only {found} files' if files else 'it is empty'}. "
             f"Add pictures ({listing(PICTURES)}) or videos, or give another folder."
         )
-    if unread := with_suffix(own, (".heic", ".heif", ".dng", ".cr2", ".nef", ".arw", ".psd", ".svg", ".exr")):
+    if unread:
         log.warning(f"Leaving out {listing(unread, 3)} in {folder}. To train on them, save them as PNG or JPEG.")
-    role = "latents" if chosen[0].lower().endswith(LATENTS) else "image"
-    stems = (
-        [re.sub(r"_[^_/]+_latent$", "", stem(name)) for name in chosen]
-        if role == "latents"
-        else list(map(stem, chosen))
-    )
-    paths: dict[str, Sequence[str | None]] = {role: [root + name for name in chosen]}
+    stems = list(map(stem, chosen)) if media else [re.sub(r"_[^_/]+_latent$", "", stem(name)) for name in chosen]
+    paths: dict[str, Sequence[str | None]] = {"image" if media else "latents": [root + name for name in chosen]}
     paths |= {role: [found.get(name) for name in stems] for role, found in pairs.items()}
-
-    sidecars = {stem(name): root + name for suffix in _CAPTIONS[::-1] for name in with_suffix(files, (suffix,))}
-    beside = (
-        []
-        if "caption" in columns
-        else [sidecars.get(s) or sidecars.get(n) or sidecars.get(stem(n)) for s, n in zip(stems, chosen, strict=True)]
-    )
-    rows, texts = [row for row, path in enumerate(beside) if path], [path for path in beside if path]
-    found_texts = np.full(len(chosen), "", [("text", "O"), ("fault", "O")])
-    found_texts[rows] = recall(f"captions {root}", watch.add(texts), lambda i: _caption(texts[i]), found_texts.dtype)
-
-    faults = {row: found_texts["fault"][row] for row in np.flatnonzero(found_texts["fault"] != "").tolist()}
+    captions = _captions(root, [] if "caption" in columns else texts, chosen, stems, watch)
+    faults = {row: captions["fault"][row] for row in np.flatnonzero(captions["fault"] != "").tolist()}
     prefix = f"{folder}/".removeprefix("./")
     facts, keys = look_at_files(root, paths, watch), [prefix + name for name in chosen]
     return Index(
-        "sidecars", partial(row_of, paths), facts, keys, stems, found_texts["text"].tolist(), watch=watch, faults=faults
+        "sidecars", partial(row_of, paths), facts, keys, stems, captions["text"].tolist(), watch=watch, faults=faults
     )
 
 # %% ../../nbs/api/data/folders.ipynb #d2027602

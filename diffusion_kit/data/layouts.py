@@ -29,7 +29,7 @@ from .shards import SHARDS, is_remote, read_shards, stream_shards
 from .streams import Flow, flow_of
 from .tables import load_hub, one_split, read_parquets, read_table
 
-# %% ../../nbs/api/data/layouts.ipynb #ad9051da
+# %% ../../nbs/api/data/layouts.ipynb #857b0bd1
 Layout = Literal[
     "sidecars", "classes", "kohya", "metadata", "lists", "bucket_list", "shards", "parquet", "arrow", "hub"
 ]
@@ -63,15 +63,16 @@ def _expand(pattern: str) -> list[str]:
 
 
 def _detect(names: list[str]) -> str | None:
-    if "bucket_list.json" in names:
+    rest = [name for name in names if not name.endswith((".txt", ".png", ".jpg", ".webp"))]  # one pass, for speed
+    if "bucket_list.json" in rest:
         return "bucket_list"
-    if _metadata(names):
+    if _metadata(rest):
         return "metadata"
     if any(not {stem(name) + suffix for suffix in MEDIA} & set(names) for name in list_files(names)[0]):  # or a caption
         return "lists"
-    if "dataset_dict.json" in names or ("state.json" in names and "dataset_info.json" in names):
+    if "dataset_dict.json" in rest or {"state.json", "dataset_info.json"} <= set(rest):
         return "arrow"
-    shards, tables = with_suffix(names, SHARDS), with_suffix(names, (".parquet",))
+    shards, tables = with_suffix(rest, SHARDS), with_suffix(rest, (".parquet",))
     if (shards or tables) and len(shards or tables) >= len(with_suffix(names, MEDIA + LATENTS)):
         return "shards" if shards else "parquet"
     return None

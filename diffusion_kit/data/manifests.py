@@ -34,7 +34,7 @@ from diffusion_kit.data.index import (
 from .latents import LATENTS
 from .memo import Watch
 
-# %% ../../nbs/api/data/manifests.ipynb #6627a6e4
+# %% ../../nbs/api/data/manifests.ipynb #df4ec03c
 MANIFESTS = (".csv", ".tsv", ".jsonl", ".json")
 
 
@@ -130,7 +130,7 @@ def read_manifests(folder: Path, manifests: Sequence[Path], columns: Columns, fi
 
 def list_files(files: Sequence[str]) -> tuple[list[str], list[str]]:
     "Those of `files` that list media, and those that list captions."
-    short = [name for name in files if len(name) < 13]
+    short = [name for name in files if name[0] in "ivpcIVPC" and len(name) < 13]
     media, texts = (
         [n for n in short if re.fullmatch(f"({kinds})s?[.]txt", n.lower())]
         for kinds in ("image|video", "prompt|caption")

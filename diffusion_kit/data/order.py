@@ -21,7 +21,7 @@ from .sampler import Plan, grouped
 from .selection import Shape
 from .streams import bucketed
 
-# %% ../../nbs/api/data/order.ipynb #774f77bf
+# %% ../../nbs/api/data/order.ipynb #e3b9d543
 Draw = tuple[int, int | Item]  # a source's number, and a position in it or a stream's item
 
 
@@ -42,7 +42,7 @@ class Order:
             shapes, places = part.buckets
             own = [numbers.setdefault(Bucket(shape, tuple(part.index.facts), size), len(numbers)) for shape in shapes]
             parts.append(np.array(own, np.int32)[places])
-        self.buckets, self._bucket_of = list(numbers), np.concatenate(parts)
+        self.buckets, self._bucket_of = list(numbers), np.concatenate(parts).astype(np.min_scalar_type(len(numbers)))
         self._sizes = np.array([bucket.batch_size for bucket in self.buckets])
 
     def counts(self, epoch: int = 0) -> Any:

@@ -19,8 +19,8 @@ from ..core.errors import UserError, log
 from ..core.seeds import derive
 from ..core.settings import checked
 
-# %% ../../nbs/api/data/sampler.ipynb #2cfed1f6
-Numbers = NDArray[np.int64]
+# %% ../../nbs/api/data/sampler.ipynb #9a7b26cf
+Numbers = NDArray[np.integer[Any]]
 
 
 class Plan(Sequence[Numbers]):
@@ -48,10 +48,12 @@ class Plan(Sequence[Numbers]):
         return self._members[self._bounds[number] : self._bounds[number + 1]]
 
 
-def grouped(buckets: NDArray[Any], total: int = 0) -> tuple[Numbers, Numbers]:
+def grouped(buckets: Numbers, total: int = 0) -> tuple[Numbers, Numbers]:
     "The places in `buckets`, bucket by bucket, and each bucket's length."
     counts = np.bincount(buckets, minlength=total)
-    return np.argsort(buckets.astype(np.min_scalar_type(len(counts))), kind="stable"), counts  # a radix sort, if few
+    return np.argsort(
+        buckets.astype(np.min_scalar_type(len(counts)), copy=False), kind="stable"
+    ), counts  # a radix sort, if few
 
 
 def _numbered(shapes: Any) -> tuple[list[tuple[int, ...]], Numbers]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Key', 'Entry', 'pack', 'unpack', 'Store']
 
-# %% ../../nbs/api/data/store.ipynb #16e9b04b
+# %% ../../nbs/api/data/store.ipynb #611fa7bc
 import json
 import math
 import os
@@ -25,9 +25,9 @@ from torch import Tensor
 
 from ..core.encoders import Fields
 from ..core.errors import UserError, log
-from .memo import recall, stamps_of
+from .memo import Watch, recall
 
-# %% ../../nbs/api/data/store.ipynb #6225705b
+# %% ../../nbs/api/data/store.ipynb #35458e88
 Key = tuple[int, int]
 _SECONDS = 60
 _DAMAGED = (safetensors.SafetensorError, ValueError, KeyError, IndexError, TypeError)
@@ -61,7 +61,7 @@ def _parsed(layout: str) -> list[tuple[str, list[int], int, torch.dtype]]:
 def unpack(layout: str, values: Tensor) -> Fields:
     "The tensors of an entry, or of several that are stacked."
     fields = _parsed(layout)
-    parts = values.split([length for _, _, length, _ in fields], -1)
+    parts = values.split([length for _, _, length, _ in fields], -1) if len(fields) > 1 else [values]
     return {
         name: part.reshape(*values.shape[:-1], *shape).to(dtype)
         for (name, shape, _, dtype), part in zip(fields, parts, strict=True)
@@ -127,7 +127,7 @@ class Store:
         paths = sorted(map(str, self.folder.glob("*.safetensors")), reverse=True)  # of two entries, the newer wins
         checked = recall(
             f"shards {self.folder}",
-            stamps_of(paths),
+            Watch().add(paths),
             lambda n: self._check(paths[n]),
             np.dtype([("bad", "O"), ("fault", "O")]),
         )
