@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import diffusion_kit as dk
-from diffusion_kit.testing import randomize, tiny_sit, tiny_table, tiny_unet
+from diffusion_kit.testing import randomize, tiny_sit, tiny_table, tiny_text_encoder, tiny_unet, tiny_vae
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -79,3 +79,18 @@ def test_two_gpus_equal_one_that_accumulates():
     one = dk.fit(tiny_sit(), tiny_table(7), accumulate=2, **options)
     two = dk.fit(tiny_sit(), tiny_table(7), devices=2, **options)
     assert_close(two.model.denoiser.state_dict(), one.model.denoiser.state_dict(), check_device=False)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_full_cache_keeps_the_encoders_off_the_gpu(precision, tmp_path):
+    class Where(dk.Callback):
+        def after_step(self, run):
+            places.append((run.model.vae.device.type, run.model.text_encoder.device.type))
+
+    data, losses = tiny_table(6).add_column("text", list("abcdef")), {}
+    for cache, expected in [(None, "cuda"), (tmp_path, "cpu")]:
+        model, places = dk.load("sit-nano", data, vae=tiny_vae(), text_encoder=tiny_text_encoder(), depth=1), []
+        options = dict(precision=precision, workers=2, pin_memory=True, validation={"every": 2}, callbacks=[Where()])
+        losses[expected] = [row["loss"] for row in dk.fit(model, data, steps=4, cache=cache, **options).history]
+        assert places == [(expected, expected)] * 4 and model.vae.device.type == "cpu"
+    assert losses["cpu"] == pytest.approx(losses["cuda"], rel=1e-2)

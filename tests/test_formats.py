@@ -1,10 +1,12 @@
 """What an earlier release stored still opens. Never rewrite the samples in formats/: add new ones."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from torch.testing import assert_close
 
 import diffusion_kit as dk
 from diffusion_kit.config import fit_config, read_config
@@ -12,7 +14,9 @@ from diffusion_kit.config import fit_config, read_config
 FORMATS = Path(__file__).parent / "formats"
 
 
-@pytest.mark.parametrize(("name", "prompt"), [("run-1", {"label": "Bag"}), ("lora-1", {})])
+@pytest.mark.parametrize(
+    ("name", "prompt"), [("run-1", {"label": "Bag"}), ("lora-1", {}), ("latent-1", {"prompt": "a fox"})]
+)
 def test_a_stored_export_draws_the_picture_that_it_drew(name, prompt):
     (picture,) = dk.load(FORMATS / name).sample(prompt | {"num_inference_steps": 3})
     assert np.abs(np.array(picture, dtype=int) - np.array(Image.open(FORMATS / f"{name}.png"))).max() <= 1
@@ -21,3 +25,16 @@ def test_a_stored_export_draws_the_picture_that_it_drew(name, prompt):
 def test_a_stored_config_still_trains(tmp_path):
     run = fit_config(read_config(FORMATS / "run-1/config.yaml", [f"out={tmp_path}"]))
     assert [row["lr"] for row in run.history] == pytest.approx([0.1, 0.05])
+
+
+def test_a_stored_cache_still_serves_its_model(tmp_path):
+    """Fails if a key, an encoder's identity or the shard format changes, any of which would void users' caches."""
+    model, cache = dk.load(FORMATS / "latent-1"), dk.Cache(shutil.copytree(FORMATS / "cache-1", tmp_path / "c"), "bf16")
+    data = dk.source(FORMATS / "cache-1-pictures", resolution=8, flip=True)
+    assert cache.fill(model, data) == {"latents": {"encoded": 0, "reused": 4}, "text": {"encoded": 0, "reused": 3}}
+
+    def inputs(**options):
+        batch = next(dk.batches(data, model=model, **options))
+        return batch.encoded, model.condition(batch.captions, batch.labels)
+
+    assert_close(inputs(cache=cache), inputs(), rtol=0.01, atol=1e-3)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEDIA', 'LITTER', 'CACHE_CARD', 'walk', 'with_suffix', 'stem', 'read_files', 'read_folder']
 
-# %% ../../nbs/api/data/folders.ipynb #635ee577
+# %% ../../nbs/api/data/folders.ipynb #f85dc80b
 import os
 import re
 from collections import defaultdict
@@ -19,13 +19,13 @@ from numpy.typing import NDArray
 
 from ..core.errors import UserError, listing, log
 from ..core.text import read_text
-from .index import MOST_CHARACTERS, PAIRED, Columns, Index, look_at_files, row_of
+from .index import MOST_CHARACTERS, PAIRED, Columns, Index, caption_of, look_at_files, row_of
 from .latents import LATENTS
 from .memo import Watch, recall
 from .pictures import PICTURES
 from .videos import VIDEOS
 
-# %% ../../nbs/api/data/folders.ipynb #83017761
+# %% ../../nbs/api/data/folders.ipynb #9db8752f
 MEDIA = PICTURES + VIDEOS
 LITTER = (".", "~$", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 CACHE_CARD = "diffusion_kit_cache.json"
@@ -66,7 +66,7 @@ def _caption(path: str) -> tuple[str, str]:
     try:
         if os.path.getsize(path) > 4 * MOST_CHARACTERS + 4:
             return "", f"its caption {path} has over {MOST_CHARACTERS:,} characters"
-        return read_text(Path(path)).strip(), ""
+        return caption_of(read_text(Path(path)), path), ""
     except (UserError, OSError) as error:
         return "", str(error).removesuffix(".")
 

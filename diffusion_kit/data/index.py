@@ -6,7 +6,7 @@
 __all__ = ['Role', 'Columns', 'PAIRED', 'MOST_CHARACTERS', 'NAMES', 'find_columns', 'caption_of', 'label_of', 'number_labels',
            'Item', 'fault_of', 'media_roles', 'Index', 'row_of', 'look_at_files']
 
-# %% ../../nbs/api/data/index.ipynb #6503b9d6
+# %% ../../nbs/api/data/index.ipynb #db0c08b9
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,7 +18,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.errors import UserError, listing, suggest
+from ..core.errors import UserError, listing, log, suggest
 from ..core.records import column_name
 from .latents import LATENTS
 from .media import FACTS, Facts, look
@@ -26,7 +26,7 @@ from .memo import Watch, recall
 from .pictures import PICTURES
 from .videos import VIDEOS
 
-# %% ../../nbs/api/data/index.ipynb #d6c106c7
+# %% ../../nbs/api/data/index.ipynb #9de4aaf6
 Role = Literal["image", "latents", "caption", "label", "control", "mask", "target"]
 Columns = Mapping[Any, str | None]
 PAIRED = ("control", "mask", "target")
@@ -89,7 +89,7 @@ def caption_of(value: Any, where: object) -> str:
         return ""
     if not isinstance(value, str | int | float):
         raise UserError(f"{where} must have one text per row. Choose with columns={{'caption': ...}}.")
-    return str(value).strip()
+    return str(value).replace("\xa0", " ").replace("\0", "").strip()  # what web pages and padded exports leave
 
 
 def label_of(value: Any) -> int | str | None:
@@ -121,6 +121,9 @@ def number_labels(values: Sequence[Any], names: Sequence[str] | None = None) -> 
         unique = [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(classes)]
         return [None if label is None else int(label) for label in labels], unique
     numbers = {name: number for number, name in enumerate(sorted(map(str, present)))}
+    spellings = Counter(name.casefold() for name in numbers)
+    if twins := [name for name in numbers if spellings[name.casefold()] > 1]:
+        log.warning(f"These labels differ only in case, and are taken as separate classes: {listing(twins)}.")
     return [None if label is None else numbers[str(label)] for label in labels], list(numbers)
 
 # %% ../../nbs/api/data/index.ipynb #8b58f5ff

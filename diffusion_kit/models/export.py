@@ -28,7 +28,7 @@ from ..core.text import read_json
 from .lora import base_id, has_lora, lora_settings, save_lora, without_lora
 from .presets import LOADERS
 
-# %% ../../nbs/api/models/export.ipynb #6830ab6e
+# %% ../../nbs/api/models/export.ipynb #a53f4936
 _FORMAT = 1
 _CARD = "diffusion_kit.json"
 _HEADS = "addons.safetensors"
@@ -60,7 +60,7 @@ def check_exportable(model: Family) -> None:
 
 def _write_encoder(encoder: Any, folder: Path) -> dict[str, Any]:
     "The settings that load `encoder` again. A copy goes into the export, unless the Hub has these very weights."
-    weights, origin = weights_id(encoder.module.state_dict().values()), encoder.origin
+    weights, origin = weights_id(encoder.module.parameters()), encoder.origin
     if origin and not Path(origin["name"]).is_absolute() and weights == encoder.origin_weights:
         return origin | {"weights": weights}
     dtype = next(name for name, kind in DTYPES.items() if kind == encoder.dtype)

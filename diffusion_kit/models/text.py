@@ -19,7 +19,7 @@ from ..core.errors import UserError, listing, log
 from ..core.identity import weights_id
 from .stored import loading, read_config
 
-# %% ../../nbs/api/models/text.ipynb #d94873ab
+# %% ../../nbs/api/models/text.ipynb #a43e2fe6
 _ARCHITECTURE = (
     "model_type",
     "num_attention_heads",
@@ -40,7 +40,7 @@ class TextEncoder(Encoder):
     ) -> None:
         super().__init__(module)
         self.tokenizer, self.origin = tokenizer, origin  # the arguments of `load_text_encoder` that gave it
-        self.origin_weights = origin and weights_id(module.state_dict().values())
+        self.origin_weights = origin and weights_id(module.parameters())
         self.max_length = min(max_length, getattr(module.config, "max_position_embeddings", max_length))
         self.width, self._said = module.config.hidden_size, False
 

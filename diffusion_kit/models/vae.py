@@ -19,7 +19,7 @@ from ..core.errors import UserError, listing
 from ..core.identity import weights_id
 from .stored import loading, read_config
 
-# %% ../../nbs/api/models/vae.ipynb #a468651f
+# %% ../../nbs/api/models/vae.ipynb #c70ac7c6
 # What decides the result besides the weights and their shapes. Listed, so that a new config key keeps old caches.
 _ARCHITECTURE = ("down_block_types", "block_out_channels", "layers_per_block", "act_fn", "norm_num_groups")
 
@@ -32,7 +32,7 @@ class Vae(Encoder):
     def __init__(self, module: Any, origin: dict[str, Any] | None = None) -> None:
         super().__init__(module)
         self.origin = origin  # the arguments of `load_vae` that gave it
-        self.origin_weights = origin and weights_id(module.state_dict().values())
+        self.origin_weights = origin and weights_id(module.parameters())
         self.channels, self.scale = module.config.latent_channels, 2 ** (len(module.config.block_out_channels) - 1)
 
     def settings(self) -> dict[str, Any]:
