@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['override', 'read_config', 'read_sections', 'fit_config', 'cache_config']
 
-# %% ../nbs/api/config.ipynb #c1171078
+# %% ../nbs/api/config.ipynb #24328e59
 import copy
 import os
 import re
@@ -22,7 +22,7 @@ from .core.settings import check, with_defaults
 from .core.text import read_json, read_text
 from .data.chain import chain
 from .data.layouts import is_local
-from .data.source import source
+from .data.source import open_source, source
 from .evaluate.prompts import is_prompt_file
 from .models.load import check_load, load
 from .models.presets import LOADERS
@@ -158,7 +158,7 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     _anchor(config, path.absolute().parent)
     return override(config, overrides)
 
-# %% ../nbs/api/config.ipynb #ccf7d20b
+# %% ../nbs/api/config.ipynb #52c9b220
 def _live(value: Any, path: str = "") -> Iterator[str]:
     "The places where a run's `config.yaml` marks a Python object."
     if isinstance(value, dict) and set(value) == {"live"}:
@@ -185,8 +185,16 @@ def read_sections(
     return model, data, arguments
 
 
-def _data(items: list[Any]) -> Any:
-    return chain(*gather(*(partial(source, **item) for item in items)))
+def _data(items: list[Any], model: dict[str, Any]) -> Any:
+    "The chain, or all of its faults before the model loads."
+
+    def sound(item: dict[str, Any]) -> Any:
+        part, reads_text = open_source(with_defaults(source, item)), bool(model.get("text_encoder"))
+        if faults := part.faults(captions=reads_text or bool(part.broken and any(part.index.captions))):
+            raise UserError(faults)
+        return part
+
+    return chain(*gather(*(partial(sound, item) for item in items)))
 
 
 def fit_config(config: dict[str, Any]) -> Run:
@@ -194,14 +202,14 @@ def fit_config(config: dict[str, Any]) -> Run:
     model, items, arguments = read_sections(config)
     if arguments.get("out") and int(os.environ.get("RANK", 0)) == 0:
         check_free(Path(arguments["out"]).expanduser())
-    data = _data(items)
+    data = _data(items, model)
     return fit(load(**model, data=data), data, **arguments)
 
 
 def cache_config(config: dict[str, Any]) -> Run:
     "Fill the cache that `config` names. The run that is returned has the counts, and has not trained."
     model, items, arguments = read_sections(config, needs_length=False)
-    data = _data(items)
+    data = _data(items, model)
     run = plan_run(load(**model, data=data), data, settings_of(with_defaults(fit, arguments)))
     launch(run, print, only_fill)
     return run

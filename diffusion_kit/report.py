@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_config']
 
-# %% ../nbs/api/report.ipynb #9a691614
+# %% ../nbs/api/report.ipynb #59c984a2
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from .data.order import Order
 from .data.selection import Source, shape_name
 from .data.source import open_source, source
 from .evaluate.show import bucket_table
+from .evaluate.validate import Validate
 from .models.load import load
 from .optim.groups import ParamGroups
 from .optim.optimizers import make_optimizer
@@ -28,7 +29,7 @@ from .train.planning import plan_run
 from .train.run import Run
 from .train.settings import settings_of
 
-# %% ../nbs/api/report.ipynb #779e12be
+# %% ../nbs/api/report.ipynb #d4ffa034
 def _skipped(part: Source) -> Iterator[str]:
     index, settings = part.index, part.settings
     for row, key in enumerate(index.keys):
@@ -44,6 +45,11 @@ def _excused(part: Source) -> Source:
     return replace(
         part, settings=part.settings | {"skip_broken": True}, preparation=replace(part.preparation, captions=captions)
     )
+
+
+def _try(part: Source) -> None:
+    item = part.item(0)
+    part.preparation.sample(item, part.preparation.view(item))
 
 
 def _about(run: Run) -> Iterator[str]:
@@ -63,12 +69,17 @@ def check_config(config: dict[str, Any]) -> Iterator[str]:
     "The lines of the report. Raises the data's faults after the last."
     loading, data, arguments = read_sections(config, needs_length=False)
     parts = gather(*(partial(open_source, with_defaults(source, item)) for item in data))
-    faults = [part.faults(any(part.index.captions), most=None) if part.broken else "" for part in parts]
+    faults = [part.faults(any(part.index.captions)) if part.broken else "" for part in parts]
     try:
         if usable := [_excused(part) for part in parts if part]:
             model = load(**loading, data=chain(usable))
-            faults = [part.faults(model.reads_text, most=None) for part in parts]
-            yield from _about(plan_run(model, usable, settings_of(with_defaults(fit, arguments))))
+            faults = [part.faults(model.reads_text) for part in parts]
+            run = plan_run(model, usable, settings_of(with_defaults(fit, arguments)))
+            yield from _about(run)
+            gather(
+                *(partial(_try, part) for part in run.data.sources),
+                *(partial(c.before_fit, run) for c in run.settings.callbacks if type(c) is Validate),
+            )
     except UserError as error:
         faults.append(str(error))
     if skipped := [line for part in parts for line in _skipped(part)]:

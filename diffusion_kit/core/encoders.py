@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Fields', 'DTYPES', 'Encoder', 'visiting']
 
-# %% ../../nbs/api/core/encoders.ipynb #6b91e567
+# %% ../../nbs/api/core/encoders.ipynb #9cfd6bcc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from types import CodeType
+from itertools import takewhile
 from typing import Any, Literal
 
 import torch
@@ -16,23 +16,15 @@ import xxhash
 from torch import Tensor, nn
 
 from .errors import UserError
-from .identity import weights_id
+from .identity import essence, weights_id
 
-# %% ../../nbs/api/core/encoders.ipynb #1f86784d
+# %% ../../nbs/api/core/encoders.ipynb #85bf7ca4
 Fields = dict[str, Tensor]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def _code(code: CodeType) -> list[Any]:
-    "What a function does, wherever it was written."
-    constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in code.co_consts]
-    return [code.co_code, code.co_names, [_code(c) if isinstance(c, CodeType) else c for c in constants]]
-
-
-def _plain(value: Any) -> bool:
-    if isinstance(value, tuple | list | dict):
-        return all(map(_plain, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str | int | float | None)
+def _methods(classes: Iterable[type]) -> Any:
+    return [{name: value for name, value in vars(kind).items() if not name.startswith("__")} for kind in classes]
 
 
 class Encoder:
@@ -49,20 +41,17 @@ class Encoder:
         raise NotImplementedError
 
     def settings(self) -> dict[str, Any]:
-        "All but the weights that decides what `encode` returns: by default, plain attributes and the methods' code."
+        "All but the weights that decides what `encode` returns: by default, the attributes and the methods."
         classes = [kind for kind in type(self).__mro__[:-1] if kind is not Encoder]
-        methods = [(name, getattr(value, "__code__", None)) for kind in classes for name, value in vars(kind).items()]
-        public = {name: getattr(self, name) for name in dir(self) if name[0] != "_" and not hasattr(Encoder, name)}
-        plain = {name: value for name, value in public.items() if _plain(value)}
-        tensors = weights_id(value for value in public.values() if isinstance(value, Tensor))
-        code = [(name, _code(code)) for name, code in methods if code]
-        return {"attributes": plain, "tensors": tensors, "layers": repr(self.module), "code": code}
+        attributes = {name: value for name, value in vars(self).items() if name not in ("module", "_known")}
+        return {"attributes": attributes, "layers": repr(self.module), "code": _methods(classes)}
 
     @property
     def identity(self) -> str:
         "A digest of the weights, their dtype and the settings."
-        facts = (weights_id(self.module.state_dict().values()), self.dtype, self.settings())
-        return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
+        later = takewhile(lambda kind: "settings" not in vars(kind), type(self).__mro__)  # which it cannot speak for
+        facts = (weights_id(self.module.state_dict().values()), str(self.dtype), self.settings(), _methods(later))
+        return xxhash.xxh3_64_hexdigest(ascii(essence(facts)).encode())
 
     @property
     def device(self) -> torch.device:

@@ -17,7 +17,7 @@ from typing import Any
 from .errors import UserError, listing
 from .text import read_text
 
-# %% ../../nbs/api/core/records.ipynb #32437cc2
+# %% ../../nbs/api/core/records.ipynb #ba6e49d9
 def column_name(name: object) -> str:
     "The form in which names are compared: `File Name` is `file_name`."
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
@@ -31,14 +31,19 @@ def read_lines(path: Path) -> list[str]:
 def read_csv(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     "Each row's line number and cells. The header must have one of the `known` names."
     lines = read_lines(path)
-    candidates = [
-        (sum(column_name(cell.strip().strip('"')) in known for cell in line.split(separator)), number, separator)
-        for number, line in enumerate(lines[:20])
-        for separator in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")
-    ]
-    found, start, separator = max(candidates, key=lambda candidate: candidate[0], default=(0, 0, ""))
-    if not found:
+    candidates = []
+    for number, line in enumerate(lines[:20]):
+        for rank, separator in enumerate("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"):
+            names = [
+                column_name(c)
+                for c in next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
+                if c.strip()
+            ]
+            if found := sum(name in known for name in names):
+                candidates.append((len(names) == 1, number, -found, rank, separator))
+    if not candidates:
         raise UserError(f"{path} has no header row. Start it with some of: {listing(known)}.")
+    _, start, *_, separator = min(candidates)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     try:
         header = [name.strip() for name in next(reader)]

@@ -15,7 +15,7 @@ from typing import Literal
 from ..core.errors import UserError
 from .pictures import Size
 
-# %% ../../nbs/api/data/buckets.ipynb #4883bbb0
+# %% ../../nbs/api/data/buckets.ipynb #aed01053
 def _floored(size: Sequence[float], step: int) -> Size:
     return max(1, int(size[0] + 1e-6) // step) * step, max(1, int(size[1] + 1e-6) // step) * step
 
@@ -46,8 +46,14 @@ class BucketRule:
                 raise UserError(f"This model cannot take {height}x{width} pictures. Use multiples of {self.multiple}.")
 
     @property
-    def scaled(self) -> bool:
-        return bool(self.resolution or self.buckets)
+    def scaling(self) -> tuple[bool, int]:
+        "All that `scales` depends on."
+        return bool(self.resolution or self.buckets), 0 if self.upscale else self._step
+
+    def scales(self, native: Size, size: Size) -> bool:
+        "Whether a picture is scaled to cover its `size`, or only cropped to it."
+        wanted, step = self.scaling
+        return wanted and not (step and size == _floored(native, step))
 
     @cached_property
     def _step(self) -> int:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['with_preparation', 'Chain', 'chain']
 
-# %% ../../nbs/api/data/chain.ipynb #ad76f67d
+# %% ../../nbs/api/data/chain.ipynb #c3ed7e1c
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -21,11 +21,12 @@ from ..core.errors import UserError, log, suggest
 from ..core.registry import resolve
 from ..core.seeds import derive
 from ..core.types import Sample
-from .index import Item
+from .index import Index, Item
+from .memo import hashed
 from .selection import Shape, Source
 from .source import source
 
-# %% ../../nbs/api/data/chain.ipynb #c04c1783
+# %% ../../nbs/api/data/chain.ipynb #90e75250
 _LEAST_ROUND = 4096  # samples that are planned at a time where there are no epochs; more makes fewer short batches
 
 
@@ -43,18 +44,34 @@ def _shares(sources: Sequence[Source]) -> list[float | None]:
     return shares if free else [(share or 0) / total for share in shares]
 
 
+def _marks(index: Index) -> NDArray[np.uint64]:
+    "A number for each row that is the same in any source: from its content, and its file's name if it has one."
+    names = (hashed(name.rpartition("/")[2]) for name in index.names or ())
+    return index.main["high"] ^ (np.fromiter(names, np.uint64) if index.names and not index.live else np.uint64(0))
+
+
 def _without_held(sources: Sequence[Source]) -> list[Source]:
-    "Drop from each source the rows that have the name and content of one that another holds out."
+    "Drop from each source what another holds out."
     if len(sources) < 2 or not any(len(s.held_rows) for s in sources):
         return list(sources)
-    marks = [Source.identities(s.index) ^ s.index.main["high"] for s in sources]
-    held = np.concatenate([own[s.held_rows] for s, own in zip(sources, marks, strict=True)])
-    leaks = [np.isin(own[s.rows], held) for s, own in zip(sources, marks, strict=True)]
-    if any(leak.all() for leak in leaks):
-        raise UserError("One source holds out all the pictures of another. Give both the same `holdout`.")
-    if count := sum(leak.sum() for leak in leaks):
-        log.warning(f"Leaving out {count} sample(s) that another source holds out.")
-    return [replace(s, rows=s.rows[~leak]) if leak.any() else s for s, leak in zip(sources, leaks, strict=True)]
+    marks, kept = [_marks(s.index) for s in sources], []
+    for part, own in zip(sources, marks, strict=True):
+        others = [(s, theirs) for s, theirs in zip(sources, marks, strict=True) if s is not part]
+        if part.flow:
+            kept.append(
+                replace(
+                    part,
+                    barred=frozenset(high for s, _ in others for high in s.index.main["high"][s.held_rows].tolist()),
+                )
+            )
+            continue
+        leaks = np.isin(own[part.rows], np.concatenate([theirs[s.held_rows] for s, theirs in others] or [own[:0]]))
+        if leaks.all():
+            raise UserError("One source holds out all the pictures of another. Give both the same `holdout`.")
+        if leaks.any():
+            log.warning(f"Leaving out {leaks.sum()} sample(s) that another source holds out.")
+        kept.append(replace(part, rows=part.rows[~leaks]) if leaks.any() else part)
+    return kept
 
 
 def with_preparation(part: Source, **changes: Any) -> Source:

@@ -28,7 +28,7 @@ from .preparation import UNREAD, View
 from .selection import Source
 from .store import Key, Store, pack, unpack
 
-# %% ../../nbs/api/data/feed.ipynb #e22c6ab6
+# %% ../../nbs/api/data/feed.ipynb #42f68c5b
 def text_key(caption: str) -> Key:
     return divmod(xxhash.xxh3_128_intdigest(caption.encode(errors="surrogatepass")), 2**64)
 
@@ -63,7 +63,7 @@ class Reader:
     text: Store | None
     needs_pixels: bool
 
-    def _known(self, part: Source, item: Item, view: View) -> tuple[Key | None, Sample | None]:
+    def _identify(self, part: Source, item: Item, view: View) -> tuple[Key | None, Sample | None]:
         "A sample's key, and the sample if it had to be made to tell that."
         if part.live:
             sample = part.preparation.sample(item, view, self.data.label(item))
@@ -80,7 +80,7 @@ class Reader:
                     reseed(*seed, place)  # for augmentations and the user's code, in whichever process
                 item = at if isinstance(at, Item) else part.item(at)
                 view = part.preparation.view(item)
-                rows.append((part, item, view, *self._known(part, item, view)))
+                rows.append((part, item, view, *self._identify(part, item, view)))
         keys, encoded, stores = [row[3] for row in rows], {}, {} if parts[0].precomputed else self.pictures
         for name, store in stores.items():
             entries = [entry for key in keys if (entry := store.get(key))]

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -28,7 +27,8 @@ from .preparation import View
 from .store import Key
 from .workers import read_ahead
 
-# %% ../../nbs/api/data/filling.ipynb #90b7d627
+# %% ../../nbs/api/data/filling.ipynb #64511329
+_SOURCE, _SHAPE = 2, 3  # columns of what `_views` returns
 _PIXELS, _MOST = 2**21, 32  # what one call of an encoder gets: two pictures of 1024x1024, and at most 32 inputs
 
 
@@ -72,13 +72,12 @@ def _views(data: Chain, which: int) -> NDArray[np.uint64]:
 def _captions(data: Chain, which: int) -> list[str]:
     part = data.sources[which]
     stored, rule = [part.index.captions[row] for row in part.rows.tolist()], part.preparation.captions
-    if part.preparation.transform is None:
+    tried = enumerate(rule.versions([caption])[0] for caption in stored[: 16 if part.preparation.transform else 0])
+    if all(_made(data, which, position, False, caption=text).caption == text for position, text in tried):
         return rule.versions(stored)
-    dropped, flips = [""] if rule.caption_dropout else [], (False, True)[: 1 + part.preparation.flip]
+    dropped = [""] if rule.caption_dropout else []
     drawn = ((position, text) for position, caption in enumerate(stored) for text in rule.versions([caption]) + dropped)
-    return [
-        _made(data, which, position, flipped, caption=text).caption for position, text in drawn for flipped in flips
-    ]
+    return [_made(data, which, position, False, caption=text).caption for position, text in drawn]
 
 
 def _wanted(feed: Feed, say: Callable[[str], None]) -> tuple[NDArray[np.uint64], list[str]]:
@@ -102,16 +101,18 @@ def _wanted(feed: Feed, say: Callable[[str], None]) -> tuple[NDArray[np.uint64],
 
 def _jobs(data: Chain, views: NDArray[np.uint64]) -> Iterator[tuple[list[list[int]]]]:
     "Batches of one shape. Their size is not the run's, so what is stored does not depend on that."
-    views = views[np.lexsort((views[:, 3], views[:, 2]))]
-    for group in np.split(views, np.flatnonzero((views[1:, 2:4] != views[:-1, 2:4]).any(1)) + 1) if len(views) else []:
-        shape = data.sources[int(group[0, 2])].buckets[0][int(group[0, 3])]
+    views = views[np.lexsort((views[:, _SHAPE], views[:, _SOURCE]))]
+    for group in (
+        np.split(views, np.flatnonzero(np.diff(views[:, [_SOURCE, _SHAPE]], axis=0).any(1)) + 1) if len(views) else []
+    ):
+        shape = data.sources[int(group[0, _SOURCE])].buckets[0][int(group[0, _SHAPE])]
         size = int(np.clip(_PIXELS // np.prod(shape), 1, _MOST))
         yield from ((group[start : start + size].tolist(),) for start in range(0, len(group), size))
 
 
 def _pixels(data: Chain, views: Sequence[Sequence[int]]) -> tuple[Tensor, list[Key]]:
     pixels = [_made(data, which, position, bool(flipped)).pixels for _, _, which, _, position, flipped in views]
-    live = data.sources[views[0][2]].live
+    live = data.sources[views[0][_SOURCE]].live
     return torch.stack(pixels), [
         digest(made) if live else (view[0], view[1]) for made, view in zip(pixels, views, strict=True)
     ]
@@ -128,9 +129,8 @@ def fill(
 ) -> None:
     "Encode this rank's part of what the feed's stores lack, and leave the encoders on the CPU."
     views, captions = _wanted(feed, log.warning if rank == 0 else log.debug)
-    digests = b"".join(xxhash.xxh3_128_digest(caption.encode(errors="surrogatepass")) for caption in captions)
-    keys = {name: views[:, :2] for name in feed.pictures} | {
-        "text": np.frombuffer(digests, ">u8").astype(np.uint64).reshape(-1, 2)
+    keys: dict[str, Any] = {name: views[:, :2] for name in feed.pictures} | {
+        "text": np.fromiter(map(text_key, captions), np.dtype((np.uint64, 2)))
     }
     lacking = {
         name: ~store.has(keys[name]) & (keys[name][:, 1] % world_size == rank) for name, store in feed.stores.items()

@@ -26,7 +26,7 @@ from .memo import Watch, recall
 from .pictures import PICTURES
 from .videos import VIDEOS
 
-# %% ../../nbs/api/data/index.ipynb #9de4aaf6
+# %% ../../nbs/api/data/index.ipynb #1f5132b5
 Role = Literal["image", "latents", "caption", "label", "control", "mask", "target"]
 Columns = Mapping[Any, str | None]
 PAIRED = ("control", "mask", "target")
@@ -85,10 +85,10 @@ def find_columns(
 
 
 def caption_of(value: Any, where: object) -> str:
+    if not isinstance(value, str | int | float | None):
+        raise UserError(f"{where} must have one text per row. Keep one, or choose with columns={{'caption': ...}}.")
     if value is None or value != value:  # pandas writes an empty cell as NaN
         return ""
-    if not isinstance(value, str | int | float):
-        raise UserError(f"{where} must have one text per row. Choose with columns={{'caption': ...}}.")
     return str(value).replace("\xa0", " ").replace("\0", "").strip()  # what web pages and padded exports leave
 
 
@@ -98,7 +98,7 @@ def label_of(value: Any) -> int | str | None:
     if isinstance(value, str):
         value = value.strip()
         value = int(number) if (number := value.removesuffix(".0")).removeprefix("-").isdecimal() else value
-    if not isinstance(value, list | np.ndarray) and (value is None or value != value or value in ("", -1)):
+    if isinstance(value, str | int | float | None) and (value is None or value != value or value in ("", -1)):
         return None
     if isinstance(value, str):
         return value
@@ -126,7 +126,7 @@ def number_labels(values: Sequence[Any], names: Sequence[str] | None = None) -> 
         log.warning(f"These labels differ only in case, and are taken as separate classes: {listing(twins)}.")
     return [None if label is None else numbers[str(label)] for label in labels], list(numbers)
 
-# %% ../../nbs/api/data/index.ipynb #8b58f5ff
+# %% ../../nbs/api/data/index.ipynb #a48dfebc
 @dataclass(frozen=True)
 class Item:
     "One row, before it is prepared."
@@ -148,7 +148,8 @@ def fault_of(facts: Mapping[str, Facts], caption: str) -> str:
     main, *_ = facts.values()
     for role, other in facts.items():
         if other.fault:
-            return f"its {role}: {other.fault}" if role in PAIRED else other.fault
+            cure = f" (to do without, set columns={{{role!r}: None}})" if other.fault == "it is missing" else ""
+            return f"its {role}: {other.fault}{cure}" if role in PAIRED else other.fault
         if abs(other.height * main.width / (other.width * main.height) - 1) > 0.02:
             return f"it is {main.height}x{main.width}, and its {role} {other.height}x{other.width}"
         if other.frames not in (0, main.frames) or (other.frames and role in PAIRED and "latents" in facts):

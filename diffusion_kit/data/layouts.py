@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'DEMO_DATA', 'is_local', 'read']
 
-# %% ../../nbs/api/data/layouts.ipynb #5bf3bed5
+# %% ../../nbs/api/data/layouts.ipynb #1de404e6
 import glob
 import os
 import re
@@ -17,10 +17,11 @@ from typing import Any, Literal
 
 import bracex
 import datasets
+import pandas
 from torch.utils.data import IterableDataset
 
-from ..core.errors import UserError, listing
-from .folders import LITTER, MEDIA, read_files, read_folder, stem, walk, with_suffix
+from ..core.errors import UserError, listing, log
+from .folders import LITTER, MEDIA, read_folder, refuse_splits, stem, walk, with_suffix
 from .index import Columns, Index
 from .latents import LATENTS
 from .manifests import MANIFESTS, list_files, read_bucket_list, read_lists, read_manifests
@@ -29,7 +30,7 @@ from .shards import SHARDS, is_remote, read_shards, stream_shards
 from .streams import Flow, flow_of
 from .tables import load_hub, one_split, read_parquets, read_table
 
-# %% ../../nbs/api/data/layouts.ipynb #857b0bd1
+# %% ../../nbs/api/data/layouts.ipynb #785b7d23
 Layout = Literal[
     "sidecars", "classes", "kohya", "metadata", "lists", "bucket_list", "shards", "parquet", "arrow", "hub"
 ]
@@ -45,11 +46,16 @@ def is_local(path: Any, folder: Path = Path()) -> bool:
     return path not in ("", DEMO_DATA) and not is_remote(path) and (not hub_id or (folder / path).parent.exists())
 
 
+def _fixed(pattern: str) -> str:
+    "The longest start of `pattern` that is a folder."
+    return next((str(p) for p in Path(pattern).parents if p.is_dir() and pattern.startswith(f"{p}/")), "")
+
+
 def _expand(pattern: str) -> list[str]:
     "The files that a path, glob or brace range names."
     if os.path.exists(pattern):
         return [pattern]
-    fixed = next((str(p) for p in Path(pattern).parents if p.is_dir() and pattern.startswith(f"{p}/")), "")
+    fixed = _fixed(pattern)
     try:  # the folders that exist are taken as they are, brackets and all
         parts = bracex.expand(pattern[len(fixed) :], limit=1_000_000)
     except bracex.ExpansionLimitException:
@@ -62,7 +68,7 @@ def _expand(pattern: str) -> list[str]:
     return [path for matches in found.values() for path in matches if not os.path.basename(path).startswith(LITTER)]
 
 
-def _detect(names: list[str]) -> str | None:
+def _detect(path: Path, names: list[str]) -> str | None:
     rest = [name for name in names if not name.endswith((".txt", ".png", ".jpg", ".webp"))]  # one pass, for speed
     if "bucket_list.json" in rest:
         return "bucket_list"
@@ -73,56 +79,50 @@ def _detect(names: list[str]) -> str | None:
     if "dataset_dict.json" in rest or {"state.json", "dataset_info.json"} <= set(rest):
         return "arrow"
     shards, tables = with_suffix(rest, SHARDS), with_suffix(rest, (".parquet",))
-    if (shards or tables) and len(shards or tables) >= len(with_suffix(names, MEDIA + LATENTS)):
-        return "shards" if shards else "parquet"
-    return None
+    if not (packed := shards or tables):
+        return None
+    loose = with_suffix(names, MEDIA + LATENTS)
+    sizes = [
+        sum(os.path.getsize(path / name) for name in some if (path / name).exists()) for some in (packed, loose[:50])
+    ]
+    is_packed = not loose or (len(loose) <= 50 and sizes[0] > max(2**16, 4 * sizes[1]))  # the rest are previews
+    if left := loose if is_packed else packed:
+        log.warning(f"{path} has both loose and packed data. Leaving out {listing(left, 3)}; `layout` overrides that.")
+    return ("shards" if shards else "parquet") if is_packed else None
 
 
 def _metadata(names: list[str]) -> list[str]:
     return [name for name in with_suffix(names, _METADATA) if os.path.basename(name).lower() in _METADATA]
 
 
-def _one_split(path: Path, names: list[str]) -> None:
-    "Refuse to train on a test split along with the rest."
-    splits = {
-        found[1].lower()
-        for name in names
-        if (found := re.search(r"(?:^|/)(train|test|val)(?:id|idation)?[-_./]", name, re.I))
-    }
-    if len(splits) > 1:
-        raise UserError(
-            f"{path} has the splits {listing(sorted(splits))}. Give the path or glob of one, or split='train'."
-        )
-
-
 def _read_folder(path: Path, layout: str | None, columns: Columns, stream: bool, split: str | None) -> Any:
     names = walk(path)
-    layout = layout or _detect(names)
+    layout = layout or _detect(path, names)
     if layout == "bucket_list":
         return read_bucket_list(path / "bucket_list.json", names, columns)
     if layout == "lists":
         return read_lists(path, names)
-    if layout == "arrow":
+    if layout == "arrow" and {"dataset_dict.json", "state.json"} & set(names):
         data = datasets.load_from_disk(str(path))
         return _read_object(one_split(data, split) if isinstance(data, Mapping) else data, str(path), columns, stream)
-    if layout not in ("metadata", "shards", "parquet"):
+    if layout not in ("metadata", "shards", "parquet", "arrow"):
         return read_folder(path, names, columns, layout)
     chosen = (
         _metadata(names)
         if layout == "metadata"
         else with_suffix(names, SHARDS if layout == "shards" else (".parquet",))
     )
-    if not chosen:
+    if not chosen or layout == "arrow":
         raise UserError(f"{path} has no files of the layout {layout!r}. Leave `layout` out.")
-    _one_split(path, chosen)
+    refuse_splits(path, (word for name in chosen for word in re.split(r"[-_./]", name)))
     if layout != "metadata":
-        return _read_files([str(path / name) for name in chosen], str(path), columns, stream)
+        return _read_files(path, [str(path / name) for name in chosen], str(path), columns, stream)
     if len({os.path.dirname(name) for name in chosen}) < len(chosen):
         raise UserError(f"{path} has {listing(chosen)}. Give the path of the one to use.")
     return read_manifests(path, [path / name for name in chosen], columns, names)
 
 
-def _read_files(paths: list[str], name: str, columns: Columns, stream: bool) -> Any:
+def _read_files(folder: Path, paths: list[str], name: str, columns: Columns, stream: bool) -> Any:
     def all_are(*suffixes: str) -> bool:
         return len(
             with_suffix([path.partition("?")[0] if is_remote(path) else path for path in paths], suffixes)
@@ -136,7 +136,6 @@ def _read_files(paths: list[str], name: str, columns: Columns, stream: bool) -> 
         return read_shards(paths, name, columns)
     if is_remote(paths[0]):
         raise UserError(f"Only tar shards are read from an address, and {paths[0]} is none. Download it first.")
-    folder = Path(os.path.commonpath([os.path.dirname(path) for path in paths]))
     if len(paths) == 1 and Path(paths[0]).name == "bucket_list.json":
         return read_bucket_list(Path(paths[0]), walk(folder), columns)
     if all_are(*MANIFESTS, "metadata.parquet"):
@@ -151,10 +150,15 @@ def _read_files(paths: list[str], name: str, columns: Columns, stream: bool) -> 
         raise UserError(
             f"Cannot read data from {listing(paths, 3)}. Give one folder, or pictures, shards or tables of one kind."
         )
-    return read_files(folder, walk(folder), columns, [os.path.relpath(path, folder) for path in paths])
+    return read_folder(folder, walk(folder), columns, None, [os.path.relpath(path, folder) for path in paths])
 
 
 def _read_object(data: Any, name: str, columns: Columns, stream: bool) -> Any:
+    if isinstance(data, pandas.DataFrame):
+        try:
+            data = datasets.Dataset.from_pandas(data, preserve_index=False)
+        except (ValueError, TypeError):  # its cells are Python objects
+            data = data.to_dict("records")
     if isinstance(data, datasets.Dataset):
         if data.format["type"] == "custom":
             label = next((f for f in data.features.values() if isinstance(f, datasets.ClassLabel)), None)
@@ -191,17 +195,29 @@ def read(
     if named and not (local or is_remote(path) or path == DEMO_DATA):
         return _read_object(load_hub(path, config, split, revision, stream), path, columns, stream)
     if local and local.is_dir():
-        if of_hub and not (local / "dataset_dict.json").exists():
+        if split and (local / split).is_dir() and not (config or layout == "hub"):
+            local = local / split
+        elif of_hub and not (local / "dataset_dict.json").exists():
             return _read_object(load_hub(str(local), config, split, revision, stream), str(local), columns, stream)
         found = _read_folder(local, layout, columns, stream, split)
     elif of_hub or layout:
         raise UserError("`layout`, `config`, `split` and `revision` are for a folder or a Hub id. Check the path.")
     elif named and path == DEMO_DATA:
         with as_file(files("diffusion_kit.data") / "fashion-mnist.parquet") as file:
-            found = _read_files([str(file)], "fashion-mnist", columns, stream)
+            found = _read_files(file.parent, [str(file)], "fashion-mnist", columns, stream)
     elif named or (isinstance(path, list | tuple) and path and all(isinstance(item, str | Path) for item in path)):
-        paths = [file for item in ([path] if named else path) for file in _expand(os.path.expanduser(item))]
-        found = _read_files(paths, str(path) if named else "files", columns, stream)
+        patterns = [os.path.expanduser(item) for item in ([path] if named else path)]
+        starts = {_fixed(pattern) for pattern in patterns}
+        root = Path(
+            starts.pop() if len(starts) == 1 else os.path.commonpath([os.path.abspath(start) for start in starts])
+        )
+        found = _read_files(
+            root,
+            [file for pattern in patterns for file in _expand(pattern)],
+            str(path) if named else "files",
+            columns,
+            stream,
+        )
     else:
         found = _read_object(path, "dataset", columns, stream)
     if stream and isinstance(found, Index):

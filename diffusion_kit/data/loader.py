@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['micro_batches', 'batches']
 
-# %% ../../nbs/api/data/loader.ipynb #1ec67af4
+# %% ../../nbs/api/data/loader.ipynb #79ca713b
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import count, islice
@@ -19,14 +19,14 @@ from ..core.family import Family
 from ..core.parts import encoders_of
 from ..core.settings import checked
 from ..core.types import Batch
-from .cache import cache_of
+from .cache import cache_of, feed_of
 from .feed import Feed, Reader
 from .filling import fill
 from .meeting import for_model, refreshed
 from .order import Draw, Order
 from .workers import read_ahead
 
-# %% ../../nbs/api/data/loader.ipynb #525b6296
+# %% ../../nbs/api/data/loader.ipynb #4a6845de
 def _jobs(
     order: Order, updates: Iterable[int], span: int, rank: int, world_size: int
 ) -> Iterator[tuple[int, int, list[Draw]]]:
@@ -80,7 +80,7 @@ def batches(
     device, folder = model.device if model else torch.device("cpu"), cache_of(cache)
     if folder and not encoders:
         raise UserError("A cache holds what a model's encoders make. Give a `model` that has some, or no `cache`.")
-    feed = Feed(ready, encoders, folder._stores(encoders) if folder else None)
+    feed = feed_of(ready, encoders, folder)
     if folder:
         fill(feed, device, workers)
     reading: dict[str, Any] = {"workers": workers, "prefetch": prefetch, "pin_memory": pin_memory}

@@ -34,7 +34,7 @@ from diffusion_kit.data.index import (
 from .latents import LATENTS
 from .memo import Watch
 
-# %% ../../nbs/api/data/manifests.ipynb #df4ec03c
+# %% ../../nbs/api/data/manifests.ipynb #56598c43
 MANIFESTS = (".csv", ".tsv", ".jsonl", ".json")
 
 
@@ -67,11 +67,10 @@ def _records(path: Path, columns: Columns) -> list[dict[str, Any]]:
         records.append((number, row))
     if not records:
         raise UserError(f"{path} lists nothing. Add a row for each picture.")
-    # Twice, so that rows may spell a name differently, as when pictures and videos are listed together.
-    find_columns(dict.fromkeys(column for _, row in records for column in row), columns, path)
+    spelt = {column: column_name(column) for _, row in records for column in row}
+    find_columns(spelt, columns, path)  # only to refuse; here a role may span columns, as image_path and video_path do
     wanted = {role: [column_name(columns[role])] if role in columns else names for role, names in NAMES.items()}
     taken = {column_name(column) for column in columns.values()}
-    spelt = {column: column_name(column) for _, row in records for column in row}
     found = {
         role: [
             column
@@ -109,7 +108,8 @@ def _index(layout: str, folder: Path, records: Sequence[dict[str, Any]], watch: 
     here, files = os.getcwd(), next(iter(given.values()))
     paths = {role: [path and os.path.join(here, path) for path in column] for role, column in given.items()}
     keys = [path or record["where"] for path, record in zip(files, records, strict=True)]
-    names = [stem(key.removeprefix(f"{os.path.normpath(folder)}/")) for key in keys]
+    within = {own: os.path.relpath(own, folder) for own in {record["folder"] for record in records}}
+    names = [stem(located(record | {"folder": within[record["folder"]]}, main) or "") for record in records]
     captions = [caption_of(record.get("caption"), record["where"]) for record in records]
     labels, classes = number_labels([record.get("label") for record in records])
     facts = look_at_files(records[0]["where"].rpartition(", line")[0], paths, watch)

@@ -15,14 +15,17 @@ from .chain import Chain, chain, with_preparation
 from .selection import Source
 from .source import source
 
-# %% ../../nbs/api/data/meeting.ipynb #8c7a319a
+# %% ../../nbs/api/data/meeting.ipynb #574d4cc1
 def _fresh(part: Source) -> Source:
-    if not part.index.watch.changed():
+    is_part = isinstance(part.settings["path"], Source)
+    if not part.index.watch.changed(folders=not is_part):
         return part
-    if isinstance(part.settings["path"], Source):
+    if is_part:
         raise UserError("Files have changed since this part of a source was taken. Make the source again.")
-    log.warning("Files have changed since their source was made, so it is read again.")
-    return source(**part.settings)
+    now = source(**part.settings)
+    if (now.index.captions, now.index.main["high"].tolist()) != (part.index.captions, part.index.main["high"].tolist()):
+        log.warning("Files have changed since their source was made, so it was read again.")
+    return now
 
 
 def refreshed(data: Any) -> Chain:
@@ -49,7 +52,9 @@ def _met(part: Source, model: Family, channels: int) -> Source:
     has_clips, was = part.index.main["frames"][part.rows].any(), part.preparation
     if has_clips and model.frame_multiple is None:
         clip = part.index.keys[part.rows[part.index.main["frames"][part.rows].argmax()]]
-        raise UserError(f"This model takes only stills, and {clip} is a video. Keep videos in a source of their own.")
+        raise UserError(
+            f"This model takes only stills, and {clip} is a video. Leave videos out, with a glob such as photos/*.jpg."
+        )
     if part.precomputed:
         wanted = model.vae.channels if model.vae else channels
         if part.channels != wanted:

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from platformdirs import user_cache_path
 from tqdm.auto import tqdm
 
-# %% ../../nbs/api/data/memo.ipynb #c3d1d63c
+# %% ../../nbs/api/data/memo.ipynb #ed996488
 Stamps = NDArray[np.uint64]
 _VERSION = 1  # raise it when a reader would now find something else in the same file
 _KEPT_SECONDS = 60 * 86400
@@ -58,6 +58,7 @@ class Watch:
 
     def __init__(self) -> None:
         self._seen: list[tuple[Sequence[str], NDArray[np.int64]]] = []
+        self._folders: list[tuple[Sequence[str], NDArray[np.int64]]] = []
 
     def add(self, paths: Sequence[str]) -> Stamps:
         "A number for each file that changes whenever its content does."
@@ -72,8 +73,14 @@ class Watch:
         time.sleep(min(tick, max(0, newest / 1e9 + tick - time.time())))
         return stamps
 
-    def changed(self) -> bool:
-        return any((_states(paths) != states).any() for paths, states in self._seen)
+    def add_folders(self, root: Path, names: Sequence[str]) -> None:
+        "Watch for files that come to lie beside `names`."
+        parents = {Path(parent) for parent in {name.rpartition("/")[0] for name in names}}
+        paths = [str(root.absolute() / path) for path in {path for own in parents for path in (own, *own.parents)}]
+        self._folders.append((paths, _states(paths)))
+
+    def changed(self, folders: bool = True) -> bool:
+        return any((_states(paths) != states).any() for paths, states in self._folders * folders + self._seen)
 
 # %% ../../nbs/api/data/memo.ipynb #367c54fe
 def note_path(topic: str) -> Path:

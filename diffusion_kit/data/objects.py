@@ -19,17 +19,12 @@ from ..core.types import Sample
 from .index import Columns, Index, caption_of, find_columns, media_roles, number_labels
 from .media import FACTS, Facts, look, reason
 
-# %% ../../nbs/api/data/objects.ipynb #1b541722
+# %% ../../nbs/api/data/objects.ipynb #43f2e0e4
 def as_row(item: Any, columns: Columns) -> dict[str, Any]:
     "An item's values, by role."
     if isinstance(item, Sample):
         main = {"latents" if item.precomputed else "image": item.pixels}
-        masks = {"mask": item.paired["mask"] * 2 - 1} if "mask" in item.paired else {}
-        item = (
-            main
-            | {"caption": item.caption, "label": item.label}
-            | {f"{k}_image": v for k, v in (item.paired | masks).items()}
-        )
+        item = main | {"caption": item.caption, "label": item.label} | {f"{k}_image": v for k, v in item.paired.items()}
     elif isinstance(item, tuple | list):
         rest = {"caption" if isinstance(value, str) else "label": value for value in item[1:]}
         if len(rest) != len(item) - 1:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Crop', 'UNREAD', 'View', 'Preparation']
 
-# %% ../../nbs/api/data/preparation.ipynb #0dd2159e
+# %% ../../nbs/api/data/preparation.ipynb #b0f0c0cd
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -25,10 +25,20 @@ from .buckets import BucketRule
 from .captions import CaptionRule
 from .index import PAIRED, Item
 from .media import UNREADABLE, Facts, as_media, latent_of, opened, reason
-from .pictures import Size, Window, cut, fitted, flatten, open_picture, upright_size, window_for
+from diffusion_kit.data.pictures import (
+    Size,
+    Window,
+    as_mask,
+    cut,
+    fitted,
+    flatten,
+    open_picture,
+    upright_size,
+    window_for,
+)
 from .videos import MOST_CLIP_FRAMES, Clip, frame_count, pick_frames, read_frames, ticks
 
-# %% ../../nbs/api/data/preparation.ipynb #883e40f4
+# %% ../../nbs/api/data/preparation.ipynb #9745c270
 Crop = Literal["center", "top", "random"]
 UNREAD = torch.empty(0)  # stands for pixels that nothing needs
 _VERSION = 1  # raise it when the same settings give other pixels, so that caches are not reused
@@ -110,16 +120,18 @@ class Preparation:
         if self.crop == "random" or (len(shape) == 3 and self.clip == "random"):
             return None
         timing = (self.fps and float(self.fps), self.clip) if len(shape) == 3 else ()
-        facts = (_VERSION, shape, flipped, self.channels, self.crop, self.sizes.scaled, self.background, timing)
+        facts = (_VERSION, shape, flipped, self.channels, self.crop, self.sizes.scaling, self.background, timing)
         return divmod(xxhash.xxh3_128_intdigest(repr(facts).encode()), 2**64)
 
     def _pixels(self, role: str, media: Any, facts: Facts, window: Window, size: Size, picks: list[int]) -> Tensor:
         channels = {"mask": 1, "control": 3}.get(role, self.channels)
-        background = "black" if role == "mask" else self.background
         if isinstance(media, Tensor):
+            media = media * 2 - 1 if role == "mask" else media
             return _cut_tensor(media[:, picks] if facts.frames else media, window, size, channels)
         if isinstance(media, Image.Image):
-            return to_tensor(cut(flatten(media, channels, background), window, size))
+            return to_tensor(
+                cut(as_mask(media) if role == "mask" else flatten(media, channels, self.background), window, size)
+            )
         with opened(media) as file:
             if facts.frames:
                 frames = read_frames(file, np.frombuffer(facts.times), picks)
@@ -127,12 +139,15 @@ class Preparation:
             image = open_picture(file)
             if upright_size(image) != (facts.height, facts.width):
                 raise ValueError("it has changed since its source was made")
-            return to_tensor(fitted(image, window, size, channels, background))
+            return to_tensor(
+                fitted(as_mask(image) if role == "mask" else image, window, size, channels, self.background)
+            )
 
     def _read(self, item: Item, view: View, roles: list[str]) -> dict[str, Tensor]:
         main, latent, media, tensors = item.main, "latents" in item.facts, item.read(), {}
         height, width = (side * (self.scale if latent else 1) for side in item.shape[-2:])
-        window = window_for((main.height, main.width), (height, width), view.place, self.sizes.scaled or latent)
+        native, size = (main.height, main.width), (height, width)
+        window = window_for(native, size, view.place, latent or self.sizes.scales(native, size))
         picks = (
             pick_frames(self._shown(main), item.shape[0], self.clip, view.start) if main.frames and not latent else []
         )
@@ -140,11 +155,11 @@ class Preparation:
             if role == "latents":
                 tensors[role] = latent_of(as_media(media[role]))
                 continue
-            pixels = self._pixels(role, as_media(media[role]), item.facts[role], window, (height, width), picks)
+            pixels = self._pixels(role, as_media(media[role]), item.facts[role], window, size, picks)
             if picks and pixels.ndim == 3:  # a still that is paired with a video holds for every frame
                 pixels = pixels[:, None].repeat(1, len(picks), 1, 1)
             pixels = pixels.flip(-1) if view.flipped else pixels
-            tensors[role] = (pixels + 1) / 2 if role == "mask" else pixels
+            tensors[role] = ((pixels + 1) / 2).clamp(0, 1) if role == "mask" else pixels
         return tensors
 
     def sample(self, item: Item, view: View, label: int | None = None, pixels: bool = True) -> Sample:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Shape', 'shape_name', 'Source']
 
-# %% ../../nbs/api/data/selection.ipynb #030aef32
+# %% ../../nbs/api/data/selection.ipynb #1d36ecf4
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -26,9 +27,10 @@ from .memo import hashed
 from .preparation import Preparation
 from .streams import Flow
 
-# %% ../../nbs/api/data/selection.ipynb #6353299f
+# %% ../../nbs/api/data/selection.ipynb #2ee1fb55
 Shape = tuple[int, ...]
-_CAPTION_CURE = "Caption them, or set default_caption or skip_uncaptioned=True"
+_RESOLUTION = re.compile(r"(?<![^/])(\d+x\d+|\d+px|64|128|256|384|512|640|768|1024|1280|1536|2048)/")  # as a folder
+_CAPTION_CURE = "Caption them, name the caption's column in `columns`, or set default_caption or skip_uncaptioned=True"
 
 
 def shape_name(shape: Shape) -> str:
@@ -46,11 +48,14 @@ class Source:
     held_rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     flow: Flow | None = None
     repeated: bool = True  # whether the layout's own repeats count
+    barred: frozenset[int] = frozenset()  # the contents that a stream passes over, since other sources hold them out
 
     @staticmethod
     def identities(index: Index) -> NDArray[np.uint64]:
         "For each row, a random-looking number that stays with it."
-        return index.main["low"] if index.names is None else np.fromiter(map(hashed, index.names), np.uint64)
+        if index.names is None:
+            return index.main["low"]
+        return np.fromiter((hashed(_RESOLUTION.sub("", name)) for name in index.names), np.uint64)
 
     @property
     def classes(self) -> list[str]:
@@ -109,10 +114,10 @@ class Source:
         faults = {} if self.settings["skip_broken"] else self.index.faults
         return {self.index.keys[row]: faults[row] for row in sorted(faults)}
 
-    def faults(self, captions: bool, most: int | None = 200) -> str:
+    def faults(self, captions: bool) -> str:
         "A message that lists the broken samples, and with `captions` those that have none. Empty if all is well."
         index, lines = self.index, []
-        wanted = captions and self.preparation.captions.default_caption is None and not self.preparation.transform
+        wanted = captions and self.preparation.captions.default_caption is None
         rows = np.sort(np.concatenate([self.rows, self.held_rows])).tolist() if wanted else []
         for items, title in [
             (
@@ -124,12 +129,7 @@ class Source:
                 f"have no caption, which a text model needs. {_CAPTION_CURE}",
             ),
         ]:
-            lines += [f"{len(items)} sample(s) {title}:", *(f"  {item}" for item in items[:most])] if items else []
-            lines += (
-                [f"  and {len(items) - most} more, which the `check` command lists"]
-                if most and len(items) > most
-                else []
-            )
+            lines += [f"{len(items)} sample(s) {title}:", *(f"  {item}" for item in items)] if items else []
         return "\n".join(lines)
 
     def item(self, position: int) -> Item:
@@ -148,9 +148,9 @@ class Source:
                 skipped = True
             elif fault:
                 raise UserError(f"Cannot read {item.key}: {fault}. Mend it, or set skip_broken=True.")
-            elif bare and needs_captions and not self.preparation.transform:
+            elif bare and needs_captions:
                 raise UserError(f"{item.key} has no caption, as may others. {_CAPTION_CURE}.")
-            else:
+            elif item.main.high not in self.barred:
                 yield replace(item, shape=self.preparation.shape(item.main, self.precomputed))
 
     def _sample(self, item: Item) -> Sample:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHARDS', 'by_role', 'read_shards', 'stream_shards', 'is_remote']
 
-# %% ../../nbs/api/data/shards.ipynb #f340d92f
+# %% ../../nbs/api/data/shards.ipynb #6af9fbc1
 import json
 import os
 import random
@@ -21,7 +21,7 @@ from urllib.request import urlopen
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.errors import UserError
+from ..core.errors import UserError, listing
 from ..core.text import decode_text
 from .folders import LITTER
 from diffusion_kit.data.index import (
@@ -37,7 +37,7 @@ from diffusion_kit.data.index import (
 from .media import FACTS, Member, look
 from .memo import Watch, hashed, recall
 
-# %% ../../nbs/api/data/shards.ipynb #357bc9f8
+# %% ../../nbs/api/data/shards.ipynb #14d1b9a9
 SHARDS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _TEXTS = (".txt", ".text", ".caption", ".prompt", ".cls", ".class", ".label", ".json")
 _MOST_BYTES = 2**31  # of a member that a stream holds in memory
@@ -96,7 +96,7 @@ def _list(path: str) -> tuple[str, str]:
             if any(archive.fileobj.read(512)):  # and a damaged header too
                 raise EOFError("a header in it is damaged")
     except (tarfile.TarError, OSError, EOFError) as error:
-        return "[]", f"the shard cannot be read: {error}"
+        return "[]", f"the shard cannot be read as a plain tar file: {error}"
     return json.dumps([sample for alike in samples.values() for sample in alike]), ""
 
 
@@ -113,7 +113,12 @@ def _roles(present: tuple[str, ...], columns: tuple[tuple[Any, str | None], ...]
 
 def by_role(sample: dict[str, Any], columns: Columns) -> dict[str, Any]:
     roles = _roles(tuple(sample), tuple(columns.items()))
-    return {role: sample[column] for role, column in roles.items()} | {"fault": sample.get("__fault__", "")}
+    fault = sample.get("__fault__", "")
+    if not (roles or fault):
+        fault = (
+            f"it has no picture, only {listing(list(sample)[1:])}; all that follows a name's first dot is its column"
+        )
+    return {role: sample[column] for role, column in roles.items()} | {"fault": fault}
 
 
 def read_shards(files: Sequence[str], name: str, columns: Columns) -> Index:
@@ -135,8 +140,8 @@ def read_shards(files: Sequence[str], name: str, columns: Columns) -> Index:
             names.append(sample["__key__"])
             shards.append(shard)
     faults = {number: row["fault"] for number, row in enumerate(rows) if row["fault"]}
-    if len(faults) < len(rows):
-        find_columns([column for column in present if column[:2] != "__"], columns, name)
+    if real := [column for column in present if column[:2] != "__"]:
+        find_columns(real, columns, name)
     found = {role for row in rows for role in row} | {role for role, column in columns.items() if column}
     roles = media_roles(found - {"latents"} if "image" in found else found) or ["image"]
 

@@ -29,7 +29,7 @@ from .selection import Source
 from .streams import Flow
 from .videos import Clip
 
-# %% ../../nbs/api/data/source.ipynb #4e159939
+# %% ../../nbs/api/data/source.ipynb #aeaf1f99
 _T = TypeVar("_T")
 _Size = tuple[PositiveInt, PositiveInt]
 _Share = Annotated[float, Field(ge=0, lt=1)]
@@ -46,6 +46,8 @@ def _preparation(settings: dict[str, Any]) -> Preparation:
         transform = pkgutil.resolve_name(transform) if isinstance(transform, str) else transform
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot use this `background` or `transform`: {error}. Check its spelling.") from error
+    if transform is not None and not callable(transform):
+        raise UserError(f"The transform {settings['transform']} is no function. Name one that takes a sample.")
     if settings["share"] and settings["repeats"] != 1:
         raise UserError("A source takes `repeats` or a `share`. Leave one out.")
     sizes, captions = _part(BucketRule, settings), _part(CaptionRule, settings)
@@ -94,7 +96,9 @@ def open_source(settings: dict[str, Any]) -> Source:
     if isinstance(path, list | tuple) and all(map(is_local, path)):
         path = [os.path.abspath(os.path.expanduser(item)) for item in path]
     path = Path(path).expanduser().absolute() if is_local(path) else path
-    rows = np.flatnonzero(usable)
+    rows, contents = np.flatnonzero(usable), index.main["high"][usable]
+    if copies := np.isin(contents[held], contents[~held]).sum():
+        log.warning(f"{copies} held-out picture(s) have an exact copy that is trained on. Remove the duplicates.")
     return Source(index, preparation, settings | {"path": path}, rows[~held], rows[held], flow)
 
 

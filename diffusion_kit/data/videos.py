@@ -16,11 +16,26 @@ from PIL import Image
 
 from .pictures import MOST_PIXELS, Size
 
-# %% ../../nbs/api/data/videos.ipynb #8f603847
+# %% ../../nbs/api/data/videos.ipynb #5da23c57
 Times = NDArray[np.float64]
 Clip = Literal["start", "middle", "random", "spread"]
 
-VIDEOS = (".mp4", ".mov", ".m4v", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".ogv", ".wmv", ".flv")
+VIDEOS = (
+    ".mp4",
+    ".mov",
+    ".m4v",
+    ".webm",
+    ".mkv",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".ogv",
+    ".wmv",
+    ".flv",
+    ".3gp",
+    ".mts",
+    ".m2ts",
+)
 MOST_CLIP_FRAMES = 2048
 _MOST_FRAMES = 500_000
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,asf,flv"  # no playlists, which would open other files and addresses

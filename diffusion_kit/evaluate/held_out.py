@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['held_out_loss']
 
-# %% ../../nbs/api/evaluate/held_out.ipynb #24aa7749
+# %% ../../nbs/api/evaluate/held_out.ipynb #4ecdc4ba
 import copy
 from typing import Any
 
@@ -16,20 +16,21 @@ from ..core.errors import UserError
 from ..core.parts import encoders_of, evaluating
 from ..core.seeds import generator_for
 from ..core.settings import checked
-from ..data.feed import Feed
+from ..data.cache import cache_of, feed_of
 from ..data.loader import micro_batches
 from ..data.meeting import for_model
 from ..data.order import Order
 from ..models.load import adapt
 from ..objectives.denoise import Denoise
 
-# %% ../../nbs/api/evaluate/held_out.ipynb #0b73bbad
+# %% ../../nbs/api/evaluate/held_out.ipynb #0908690e
 @checked
 def held_out_loss(
     model: Any,
     data: Any,  # its held-out part is used, or all of it if it has none
     levels: PositiveInt = 4,  # how many times t, at the middles of equal stretches of 0 to 1
     batch_size: PositiveInt = 16,  # the noise follows it, so keep it the same between measurements
+    cache: Any = None,  # as `fit` takes it
 ) -> float:
     "The mean denoising loss of `model` on `data`."
     model, objective = adapt(model), Denoise(condition_dropout=0)
@@ -40,7 +41,7 @@ def held_out_loss(
     data, total = data.held_out or data, 0.0
     if not data.has_epochs:
         raise UserError("Data with no epochs has no mean loss. Give a source a `holdout`, or measure other data.")
-    order, feed = Order(data, batch_size), Feed(data, encoders_of(model))
+    order, feed = Order(data, batch_size), feed_of(data, encoders_of(model), cache_of(cache))
     with evaluating(model):
         for number, _, batch in micro_batches(order, feed, model.device, range(order.length())):
             for level in range(levels):

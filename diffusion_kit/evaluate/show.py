@@ -25,7 +25,7 @@ from ..data.pictures import window_for
 from ..data.selection import Shape, shape_name
 from .grid import grid
 
-# %% ../../nbs/api/evaluate/show.ipynb #6dcfb7a8
+# %% ../../nbs/api/evaluate/show.ipynb #65648023
 _BARS, _SIDE = 16, 128
 
 
@@ -33,9 +33,10 @@ def bucket_table(data: Chain) -> list[tuple[Shape, int, float, float]]:
     "For each shape, commonest first: its samples, and the mean and largest share of their area that is cropped."
     lost = defaultdict[Shape, list[float]](list)
     for part in data.sources:
-        main, scaled = part.index.main[part.rows], part.preparation.sizes.scaled
+        main, rule = part.index.main[part.rows], part.preparation.sizes
         for shape, height, width in zip(part.shapes, main["height"].tolist(), main["width"].tolist(), strict=True):
-            left, top, right, bottom = window_for((height, width), (shape[-2], shape[-1]), scaled=scaled)
+            native, size = (height, width), (shape[-2], shape[-1])
+            left, top, right, bottom = window_for(native, size, scaled=rule.scales(native, size))
             lost[shape].append(max(0, 1 - (right - left) * (bottom - top)))
     return sorted(((shape, len(v), sum(v) / len(v), max(v)) for shape, v in lost.items()), key=lambda row: -row[1])
 

@@ -22,7 +22,7 @@ from .prompts import read_prompts
 from .sample import complete
 from ..train.run import Run
 
-# %% ../../nbs/api/evaluate/validate.ipynb #de996d09
+# %% ../../nbs/api/evaluate/validate.ipynb #0409a9cf
 _COLUMNS = 10
 
 
@@ -68,7 +68,12 @@ class Validate(Callback):
         with run.averaged():
             pictures = run.model.sample([prompt for prompt, _ in cells])
             if run.data.held_out:
-                run.log(held_out_loss=held_out_loss(run.model, run.data, batch_size=run.settings.batch_size))
+                settings = run.settings
+                run.log(
+                    held_out_loss=held_out_loss(
+                        run.model, run.data, batch_size=settings.batch_size, cache=settings.cache
+                    )
+                )
         columns = len(prompts) if self.seeds > 1 else _COLUMNS
         sheet = grid(pictures, [name for _, name in cells], columns, title=f"step {run.step}")
         place = [c for c in run.settings.callbacks if isinstance(c, Validate)].index(self)

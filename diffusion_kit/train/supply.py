@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['feed_for', 'only_fill']
 
-# %% ../../nbs/api/train/supply.ipynb #4a12d69e
+# %% ../../nbs/api/train/supply.ipynb #59edc34f
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,21 +15,21 @@ from accelerate.utils import gather_object
 
 from ..core.encoders import visiting
 from ..core.parts import encoders_of
+from ..data.cache import feed_of
 from ..data.feed import Feed
 from ..data.filling import fill
 from .devices import accelerator_for
 from .run import Run
 
-# %% ../../nbs/api/train/supply.ipynb #78c6afb2
+# %% ../../nbs/api/train/supply.ipynb #479df975
 @contextmanager
 def feed_for(run: Run, device: torch.device) -> Iterator[Feed]:
     settings, encoders = run.settings, encoders_of(run.model, run.settings.addons)
-    stores = settings.cache._stores(encoders) if settings.cache else {}
     needs_pixels = any(part.needs_pixels for part in [settings.objective, *settings.addons])
-    feed = Feed(run.data, encoders, stores, needs_pixels)
+    feed = feed_of(run.data, encoders, settings.cache, needs_pixels)
     run.encoded = feed.counts
     with visiting(encoders.values()):
-        if stores:
+        if feed.stores:
             fill(feed, device, settings.workers, run.rank, run.world_size, gather_object, settings.progress)
         yield feed
 
