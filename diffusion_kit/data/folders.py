@@ -8,7 +8,6 @@ __all__ = ['MEDIA', 'LITTER', 'walk', 'with_suffix', 'stem', 'refuse_splits', 'r
 # %% ../../nbs/api/data/folders.ipynb #ddbe3010
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,7 @@ from .memo import Watch, recall
 from .pictures import PICTURES
 from .videos import VIDEOS
 
-# %% ../../nbs/api/data/folders.ipynb #88502697
+# %% ../../nbs/api/data/folders.ipynb #593cd03c
 MEDIA = PICTURES + VIDEOS
 LITTER = (".", "~$", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _STORE = re.compile(r"(pixels|text)-[0-9a-f]{16}-[bf][fp]\d\d")  # a cache's folders
@@ -84,21 +83,20 @@ def _caption(path: str) -> tuple[str, str]:
 
 
 def _by_suffix(names: Sequence[str], *kinds: tuple[str, ...]) -> list[list[str]]:
-    "`with_suffix` for several kinds, in one pass over a long list."
-    groups = defaultdict[str, list[str]](list)
-    for name in names:
-        groups[name[name.rfind(".") :]].append(name)
+    "`with_suffix` for several kinds, with no pass over a long list for one that is absent."
+    present = {name[-4:] for name in names}
     return [
-        sorted(name for suffix, group in groups.items() if suffix.lower() in kind for name in group) for kind in kinds
+        with_suffix(names, kind) if any(end.lower().endswith(tuple(s[-4:] for s in kind)) for end in present) else []
+        for kind in kinds
     ]
 
 
 def _paired(folder: Path, files: list[str], columns: Columns) -> tuple[dict[str, dict[str, str]], set[str]]:
     "For each paired role, its paths by their partners' stems. Also those of `files` that they use up."
     pairs, used, root = {}, set[str](), folder.absolute()
-    dotted = with_suffix([name for name in files if name.count(".") > 1], MEDIA)
+    everything = "\0".join(files).lower()
     for role in PAIRED:
-        beside = [name for name in dotted if stem(name).lower().endswith(f".{role}")]
+        beside = with_suffix(files, tuple(f".{role}{suffix}" for suffix in MEDIA)) if f".{role}." in everything else []
         used |= set(beside)
         if other := columns.get(role):
             place = Path(os.path.normpath(root / Path(other).expanduser()))
@@ -166,7 +164,7 @@ def read_files(folder: Path, files: list[str], columns: Columns, names: list[str
         "sidecars", partial(row_of, paths), facts, keys, stems, captions["text"].tolist(), watch=watch, faults=faults
     )
 
-# %% ../../nbs/api/data/folders.ipynb #358a7846
+# %% ../../nbs/api/data/folders.ipynb #a53bd70a
 def _numbered(name: str) -> re.Match[str] | None:
     return re.fullmatch(r"(\d+)_(.*)", name)
 
@@ -199,6 +197,8 @@ def read_folder(
     "`read_files`, with what the subfolders' names say."
     index = read_files(folder, files, columns, only)
     names = index.names or []
+    if layout is None and "/" not in "".join(names):
+        return index
     parents = [name.rpartition("/")[0] for name in names]
     inner = {parent: re.sub(r"^((img|images|reg|train)/)+", "", parent).partition("/")[0] for parent in set(parents)}
     tops, groups = [parent.partition("/")[0] for parent in parents], [inner[parent] for parent in parents]

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from platformdirs import user_cache_path
 from tqdm.auto import tqdm
 
-# %% ../../nbs/api/data/memo.ipynb #ed996488
+# %% ../../nbs/api/data/memo.ipynb #9d20eb6a
 Stamps = NDArray[np.uint64]
 _VERSION = 1  # raise it when a reader would now find something else in the same file
 _KEPT_SECONDS = 60 * 86400
@@ -64,7 +64,9 @@ class Watch:
         "A number for each file that changes whenever its content does."
         states = _states(paths)
         self._seen.append((paths, states))
-        stamps = np.fromiter(map(hashed, paths), np.uint64)
+        stamps = np.fromiter(
+            map(xxhash.xxh3_64_intdigest, [path.encode("utf-8", "surrogatepass") for path in paths]), np.uint64
+        )
         for column in states.T:
             stamps = pd.util.hash_array(stamps ^ column.astype(np.uint64))
         # A second write within one tick of the file system's clock keeps the stamp, so read only after that tick.
@@ -75,7 +77,7 @@ class Watch:
 
     def add_folders(self, root: Path, names: Sequence[str]) -> None:
         "Watch for files that come to lie beside `names`."
-        parents = {Path(parent) for parent in {name.rpartition("/")[0] for name in names}}
+        parents = {Path(parent) for parent in {"", *(name.rpartition("/")[0] for name in names if "/" in name)}}
         paths = [str(root.absolute() / path) for path in {path for own in parents for path in (own, *own.parents)}]
         self._folders.append((paths, _states(paths)))
 

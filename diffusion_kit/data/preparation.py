@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Crop', 'UNREAD', 'View', 'Preparation']
 
-# %% ../../nbs/api/data/preparation.ipynb #b0f0c0cd
+# %% ../../nbs/api/data/preparation.ipynb #96e7225b
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -38,7 +39,7 @@ from diffusion_kit.data.pictures import (
 )
 from .videos import MOST_CLIP_FRAMES, Clip, frame_count, pick_frames, read_frames, ticks
 
-# %% ../../nbs/api/data/preparation.ipynb #9745c270
+# %% ../../nbs/api/data/preparation.ipynb #60ad5058
 Crop = Literal["center", "top", "random"]
 UNREAD = torch.empty(0)  # stands for pixels that nothing needs
 _VERSION = 1  # raise it when the same settings give other pixels, so that caches are not reused
@@ -52,6 +53,11 @@ class View:
     flipped: bool = False
     place: tuple[float, float] = (0.5, 0.5)  # of the crop
     start: float = 0.0  # of a random clip
+
+
+@lru_cache(4096)
+def _salt(facts: tuple[Any, ...]) -> tuple[int, int]:
+    return divmod(xxhash.xxh3_128_intdigest(repr(facts).encode()), 2**64)
 
 
 def _cut_tensor(pixels: Tensor, window: Window, size: Size, channels: int) -> Tensor:
@@ -120,8 +126,8 @@ class Preparation:
         if self.crop == "random" or (len(shape) == 3 and self.clip == "random"):
             return None
         timing = (self.fps and float(self.fps), self.clip) if len(shape) == 3 else ()
-        facts = (_VERSION, shape, flipped, self.channels, self.crop, self.sizes.scaling, self.background, timing)
-        return divmod(xxhash.xxh3_128_intdigest(repr(facts).encode()), 2**64)
+        facts = (_VERSION, shape, bool(flipped), self.channels, self.crop, self.sizes.scaling, self.background, timing)
+        return _salt(facts)
 
     def _pixels(self, role: str, media: Any, facts: Facts, window: Window, size: Size, picks: list[int]) -> Tensor:
         channels = {"mask": 1, "control": 3}.get(role, self.channels)

@@ -29,7 +29,7 @@ from .selection import Source
 from .streams import Flow
 from .videos import Clip
 
-# %% ../../nbs/api/data/source.ipynb #aeaf1f99
+# %% ../../nbs/api/data/source.ipynb #813965e5
 _T = TypeVar("_T")
 _Size = tuple[PositiveInt, PositiveInt]
 _Share = Annotated[float, Field(ge=0, lt=1)]
@@ -97,7 +97,7 @@ def open_source(settings: dict[str, Any]) -> Source:
         path = [os.path.abspath(os.path.expanduser(item)) for item in path]
     path = Path(path).expanduser().absolute() if is_local(path) else path
     rows, contents = np.flatnonzero(usable), index.main["high"][usable]
-    if copies := np.isin(contents[held], contents[~held]).sum():
+    if holdout and (copies := np.isin(contents[held], contents[~held]).sum()):
         log.warning(f"{copies} held-out picture(s) have an exact copy that is trained on. Remove the duplicates.")
     return Source(index, preparation, settings | {"path": path}, rows[~held], rows[held], flow)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Key', 'Entry', 'pack', 'unpack', 'Store']
 
-# %% ../../nbs/api/data/store.ipynb #611fa7bc
+# %% ../../nbs/api/data/store.ipynb #f99c7953
 import json
 import math
 import os
@@ -13,6 +13,7 @@ import time
 import uuid
 from contextlib import suppress
 from functools import lru_cache
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from ..core.encoders import Fields
 from ..core.errors import UserError, log
 from .memo import Watch, recall
 
-# %% ../../nbs/api/data/store.ipynb #35458e88
+# %% ../../nbs/api/data/store.ipynb #13ba3170
 Key = tuple[int, int]
 _SECONDS = 60
 _DAMAGED = (safetensors.SafetensorError, ValueError, KeyError, IndexError, TypeError)
@@ -63,7 +64,7 @@ def unpack(layout: str, values: Tensor) -> Fields:
     fields = _parsed(layout)
     parts = values.split([length for _, _, length, _ in fields], -1) if len(fields) > 1 else [values]
     return {
-        name: part.reshape(*values.shape[:-1], *shape).to(dtype)
+        name: part.reshape((*values.shape[:-1], *shape)).to(dtype)
         for (name, shape, _, dtype), part in zip(fields, parts, strict=True)
     }
 
@@ -84,13 +85,20 @@ class _Shard:
 
     def read(self, row: int) -> Entry | None:
         high, low, offset, length, checksum = self.table[row].tolist()
-        start, size, kind = self.start + offset * self.dtype.itemsize, length * self.dtype.itemsize, self.kinds[row]
+        start, size, kind = (
+            self.start + offset * self.dtype.itemsize,
+            length * self.dtype.itemsize,
+            self.kinds.item(row),
+        )
         if not (0 < size <= self.end - start and 0 <= kind < len(self.layouts)):
             return None
         raw = bytearray(size)
-        with suppress(OSError), open(self.path, "rb", buffering=0) as file:  # pruned meanwhile, it fails the checksum
-            file.seek(start)
-            file.readinto(raw)
+        try:
+            with FileIO(self.path) as file:
+                file.seek(start)
+                file.readinto(raw)
+        except OSError:  # pruned meanwhile
+            return None
         sound = _checksum((high, low), self.layouts[kind], raw) == checksum
         return Entry(self.layouts[kind], torch.frombuffer(raw, dtype=self.dtype)) if sound else None
 

@@ -23,11 +23,11 @@ from .devices import on_cpu
 from .run import Run
 from .settings import Settings
 
-# %% ../../nbs/api/train/planning.ipynb #e4746598
+# %% ../../nbs/api/train/planning.ipynb #5955e411
 def _meet(model: Family, data: Any) -> Chain:
     "Fit the data to the model, and tell the model about its data."
     ready = for_model(refreshed(data), model)
-    labelled = any(s.index.labels[row] is not None for s in ready.sources for row in s.rows.tolist())
+    labelled = any(s.index.labels[row] is not None for s in ready.sources if s.classes for row in s.rows)
     if model.classes and not labelled:
         raise UserError("The model has classes, and the data no labels. Add labels, or use load(name, data=data).")
     if labelled and model.classes == []:
