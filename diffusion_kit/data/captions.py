@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ..core.seeds import derive
 
-# %% ../../nbs/api/data/captions.ipynb #8e31fe13
+# %% ../../nbs/api/data/captions.ipynb #6b0a88d2
 @dataclass(frozen=True)
 class CaptionRule:
     "From a stored caption to the one that is trained on."
@@ -39,5 +39,7 @@ class CaptionRule:
 
     def versions(self, captions: list[str]) -> list[str]:
         "Every version of `captions` but the empty one, or none if they are without number."
+        if not (self.default_caption or self.caption_prefix or self.shuffle_tags):
+            return captions
         orders = [] if self.shuffle_tags is True else range(self.shuffle_tags) or [None]
         return [self._version(caption, order) for caption in captions for order in orders]

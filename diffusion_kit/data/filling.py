@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fill']
 
-# %% ../../nbs/api/data/filling.ipynb #b5f04eec
+# %% ../../nbs/api/data/filling.ipynb #e1233cb8
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from functools import partial
@@ -21,13 +21,13 @@ from ..core.errors import UserError, log
 from ..core.seeds import seeded
 from ..core.types import Sample
 from .chain import Chain
-from .feed import Feed, text_key, unchanged
+from .feed import Feed, text_keys, unchanged
 from .media import digest
 from .preparation import View
 from .store import Key
 from .workers import read_ahead
 
-# %% ../../nbs/api/data/filling.ipynb #64511329
+# %% ../../nbs/api/data/filling.ipynb #699dd94b
 _SOURCE, _SHAPE = 2, 3  # columns of what `_views` returns
 _PIXELS, _MOST = 2**21, 32  # what one call of an encoder gets: two pictures of 1024x1024, and at most 32 inputs
 
@@ -129,9 +129,7 @@ def fill(
 ) -> None:
     "Encode this rank's part of what the feed's stores lack, and leave the encoders on the CPU."
     views, captions = _wanted(feed, log.warning if rank == 0 else log.debug)
-    keys: dict[str, Any] = {name: views[:, :2] for name in feed.pictures} | {
-        "text": np.fromiter(map(text_key, captions), np.dtype((np.uint64, 2)))
-    }
+    keys = {name: views[:, :2] for name in feed.pictures} | {"text": text_keys(captions)}
     lacking = {
         name: ~store.has(keys[name]) & (keys[name][:, 1] % world_size == rank) for name, store in feed.stores.items()
     }
@@ -144,7 +142,7 @@ def fill(
     ):
         for start in range(0, len(texts), _MOST):
             some = texts[start : start + _MOST]
-            feed.encode("text", some, [text_key(text) for text in some], [True] * len(some), device)
+            feed.encode_text(some, [True] * len(some), device)
             bar.update(len(some))
         if "text" in feed.stores:
             feed.encoders["text"].module.cpu()  # before the others come, so that they never share the device

@@ -24,7 +24,7 @@ from .memo import Watch, recall
 from .pictures import PICTURES
 from .videos import VIDEOS
 
-# %% ../../nbs/api/data/folders.ipynb #593cd03c
+# %% ../../nbs/api/data/folders.ipynb #740f52cd
 MEDIA = PICTURES + VIDEOS
 LITTER = (".", "~$", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _STORE = re.compile(r"(pixels|text)-[0-9a-f]{16}-[bf][fp]\d\d")  # a cache's folders
@@ -83,12 +83,10 @@ def _caption(path: str) -> tuple[str, str]:
 
 
 def _by_suffix(names: Sequence[str], *kinds: tuple[str, ...]) -> list[list[str]]:
-    "`with_suffix` for several kinds, with no pass over a long list for one that is absent."
+    "`with_suffix` for several kinds, trying only the suffixes that a long list may have."
     present = {name[-4:] for name in names}
-    return [
-        with_suffix(names, kind) if any(end.lower().endswith(tuple(s[-4:] for s in kind)) for end in present) else []
-        for kind in kinds
-    ]
+    likely = [tuple(s for s in kind if any(end.lower().endswith(s[-4:]) for end in present)) for kind in kinds]
+    return [with_suffix(names, suffixes) if suffixes else [] for suffixes in likely]
 
 
 def _paired(folder: Path, files: list[str], columns: Columns) -> tuple[dict[str, dict[str, str]], set[str]]:
@@ -114,10 +112,12 @@ def _captions(
     root: str, texts: list[str], names: list[str], stems: list[str], latent: bool, watch: Watch
 ) -> NDArray[Any]:
     "The text and the fault of each name's sidecar. A .txt wins over a .caption."
-    sidecars = {stem(name): name for name in sorted(texts, key=lambda name: name[-1] in "tT")}
+    sidecars = {name[:-8]: name for name in texts if name[-1] in "nN"} | {
+        name[:-4]: name for name in texts if name[-1] in "tT"
+    }
     beside = (
         [
-            _partner(sidecars, s, latent) or sidecars.get(n) or sidecars.get(stem(n))
+            sidecars.get(s) or _partner(sidecars, s, latent) or sidecars.get(n) or sidecars.get(stem(n))
             for s, n in zip(stems, names, strict=True)
         ]
         if texts

@@ -27,7 +27,7 @@ from .memo import hashed
 from .preparation import Preparation
 from .streams import Flow
 
-# %% ../../nbs/api/data/selection.ipynb #2ee1fb55
+# %% ../../nbs/api/data/selection.ipynb #91482758
 Shape = tuple[int, ...]
 _RESOLUTION = re.compile(r"(?<![^/])(\d+x\d+|\d+px|64|128|256|384|512|640|768|1024|1280|1536|2048)/")  # as a folder
 _CAPTION_CURE = "Caption them, name the caption's column in `columns`, or set default_caption or skip_uncaptioned=True"
@@ -117,7 +117,7 @@ class Source:
     def faults(self, captions: bool) -> str:
         "A message that lists the broken samples, and with `captions` those that have none. Empty if all is well."
         index, lines = self.index, []
-        wanted = captions and self.preparation.captions.default_caption is None
+        wanted = captions and self.preparation.captions.default_caption is None and not all(index.captions)
         rows = np.sort(np.concatenate([self.rows, self.held_rows])).tolist() if wanted else []
         for items, title in [
             (
