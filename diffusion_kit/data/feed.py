@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['text_keys', 'unchanged', 'Loaded', 'Reader', 'Feed']
 
-# %% ../../nbs/api/data/feed.ipynb #5c15b5b6
+# %% ../../nbs/api/data/feed.ipynb #6d2684cd
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -30,7 +31,7 @@ from .preparation import UNREAD, View
 from .selection import Source
 from .store import Key, Store, pack, unpack
 
-# %% ../../nbs/api/data/feed.ipynb #7fd7a817
+# %% ../../nbs/api/data/feed.ipynb #7ee2861c
 def text_keys(captions: Sequence[str]) -> NDArray[np.uint64]:
     "The key of each caption, one to a row."
     digests = b"".join(map(xxhash.xxh3_128_digest, [caption.encode("utf-8", "surrogatepass") for caption in captions]))
@@ -103,14 +104,8 @@ class Reader:
         batch = Batch.of([replace(s, pixels=UNREAD) if len(s.pixels) and not decode else s for s in samples])
         batch = replace(batch, pixels=batch.pixels if decode else None, encoded=encoded)
         storable = [missing and not part.live and unchanged(item) for part, item, *_ in rows]
-        steady = {
-            "",
-            *(
-                s.caption
-                for part, s in zip(parts, samples, strict=True)
-                if not part.live and part.preparation.captions.shuffle_tags is not True
-            ),
-        }
+        repeating = [not part.live and part.preparation.captions.shuffle_tags is not True for part in parts]
+        steady = {"", *compress(batch.captions, repeating)}
         return self._with_texts(Loaded(batch, keys, storable, steady))
 
     def _with_texts(self, loaded: Loaded) -> Loaded:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'DEMO_DATA', 'is_local', 'read']
 
-# %% ../../nbs/api/data/layouts.ipynb #1de404e6
+# %% ../../nbs/api/data/layouts.ipynb #70687d0d
 import glob
 import os
 import re
@@ -28,9 +28,9 @@ from .manifests import MANIFESTS, list_files, read_bucket_list, read_lists, read
 from .objects import read_objects
 from .shards import SHARDS, is_remote, read_shards, stream_shards
 from .streams import Flow, flow_of
-from .tables import load_hub, one_split, read_parquets, read_table
+from .tables import Transformed, load_hub, one_split, read_parquets, read_table
 
-# %% ../../nbs/api/data/layouts.ipynb #785b7d23
+# %% ../../nbs/api/data/layouts.ipynb #fbf53624
 Layout = Literal[
     "sidecars", "classes", "kohya", "metadata", "lists", "bucket_list", "shards", "parquet", "arrow", "hub"
 ]
@@ -124,9 +124,7 @@ def _read_folder(path: Path, layout: str | None, columns: Columns, stream: bool,
 
 def _read_files(folder: Path, paths: list[str], name: str, columns: Columns, stream: bool) -> Any:
     def all_are(*suffixes: str) -> bool:
-        return len(
-            with_suffix([path.partition("?")[0] if is_remote(path) else path for path in paths], suffixes)
-        ) == len(paths)
+        return all((path.partition("?")[0] if is_remote(path) else path).lower().endswith(suffixes) for path in paths)
 
     if all_are(*SHARDS):
         if stream or is_remote(paths[0]) or not all_are(".tar"):
@@ -153,6 +151,14 @@ def _read_files(folder: Path, paths: list[str], name: str, columns: Columns, str
     return read_folder(folder, walk(folder), columns, None, [os.path.relpath(path, folder) for path in paths])
 
 
+def _read_patterns(given: Iterable[str | Path], name: str, columns: Columns, stream: bool) -> Any:
+    "Rows are named from the folder that the patterns start with, so that new matches leave the holdout alone."
+    patterns = [str(item if is_remote(item) else Path(item).expanduser()) for item in given]
+    starts = {_fixed(pattern) for pattern in patterns}
+    root = starts.pop() if len(starts) == 1 else os.path.commonpath([os.path.abspath(start) for start in starts])
+    return _read_files(Path(root), [file for pattern in patterns for file in _expand(pattern)], name, columns, stream)
+
+
 def _read_object(data: Any, name: str, columns: Columns, stream: bool) -> Any:
     if isinstance(data, pandas.DataFrame):
         try:
@@ -161,14 +167,10 @@ def _read_object(data: Any, name: str, columns: Columns, stream: bool) -> Any:
             data = data.to_dict("records")
     if isinstance(data, datasets.Dataset):
         if data.format["type"] == "custom":
-            label = next((f for f in data.features.values() if isinstance(f, datasets.ClassLabel)), None)
-            return read_objects(data, name, columns, label and label.names)
+            return read_objects(Transformed(data, columns), name, columns)
         return flow_of(data.to_iterable_dataset(), name, columns) if stream else read_table(data, name, columns)
-    if (
-        hasattr(data, "__len__")
-        and hasattr(data, "__getitem__")
-        and not isinstance(data, IterableDataset | datasets.IterableDataset)
-    ):
+    flowing = isinstance(data, IterableDataset | datasets.IterableDataset)
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not flowing:
         return flow_of(data, name, columns) if stream else read_objects(data, name, columns)
     if not (callable(data) or isinstance(data, Iterable)):
         raise UserError(f"Cannot read data from a {type(data).__name__}. Give a path, or a data set with a length.")
@@ -206,18 +208,7 @@ def read(
         with as_file(files("diffusion_kit.data") / "fashion-mnist.parquet") as file:
             found = _read_files(file.parent, [str(file)], "fashion-mnist", columns, stream)
     elif named or (isinstance(path, list | tuple) and path and all(isinstance(item, str | Path) for item in path)):
-        patterns = [os.path.expanduser(item) for item in ([path] if named else path)]
-        starts = {_fixed(pattern) for pattern in patterns}
-        root = Path(
-            starts.pop() if len(starts) == 1 else os.path.commonpath([os.path.abspath(start) for start in starts])
-        )
-        found = _read_files(
-            root,
-            [file for pattern in patterns for file in _expand(pattern)],
-            str(path) if named else "files",
-            columns,
-            stream,
-        )
+        found = _read_patterns([path] if named else path, str(path) if named else "files", columns, stream)
     else:
         found = _read_object(path, "dataset", columns, stream)
     if stream and isinstance(found, Index):

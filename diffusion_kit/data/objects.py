@@ -6,7 +6,7 @@
 __all__ = ['as_row', 'read_objects']
 
 # %% ../../nbs/api/data/objects.ipynb #50f62e1b
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..core.types import Sample
 from .index import Columns, Index, caption_of, find_columns, media_roles, number_labels
 from .media import FACTS, Facts, look, reason
 
-# %% ../../nbs/api/data/objects.ipynb #43f2e0e4
+# %% ../../nbs/api/data/objects.ipynb #cf788f59
 def as_row(item: Any, columns: Columns) -> dict[str, Any]:
     "An item's values, by role."
     if isinstance(item, Sample):
@@ -41,7 +41,7 @@ def _read(dataset: Any, columns: Columns, row: int) -> dict[str, Any]:
     return as_row(dataset[row], columns)
 
 
-def read_objects(dataset: Any, name: str, columns: Columns, classes: Sequence[str] | None = None) -> Index:
+def read_objects(dataset: Any, name: str, columns: Columns) -> Index:
     "The items of anything that has a length and can be indexed."
     if not len(dataset):
         raise UserError(f"{name} has 0 rows. Give a data set with pictures.")
@@ -65,7 +65,7 @@ def read_objects(dataset: Any, name: str, columns: Columns, classes: Sequence[st
         log.warning(f"No pixel in {name} is below 0. If they run from 0 to 1, scale them to run from -1 to 1.")
     missing, roles = Facts(fault="it is missing"), media_roles({role for row in found for role in row}) or ["image"]
     facts = {role: np.array([tuple(row.get(role, row.get("", missing))) for row in found], FACTS) for role in roles}
-    names = classes or getattr(dataset, "classes", None)
+    names = getattr(dataset, "classes", None)
     rows = [str(row) for row in range(len(found))]
     numbers, classes = number_labels(labels, names and [str(each) for each in names])
     return Index(
