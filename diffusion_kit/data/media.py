@@ -110,13 +110,13 @@ def latent_of(media: Any) -> Tensor:
 def reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
-# %% ../../nbs/api/data/media.ipynb #8ab5b973
+# %% ../../nbs/api/data/media.ipynb #b2fe9091
 def _of_tensor(tensor: Tensor) -> Facts:
     return Facts(len(tensor), tensor.shape[1] if tensor.ndim == 4 else 0, tensor.shape[-2], tensor.shape[-1])
 
 
-def _of_picture(image: Image.Image) -> Facts:
-    return Facts(1 if is_grey(image) else 3, 0, *upright_size(image))
+def _of_picture(image: Image.Image, header_only: bool = False) -> Facts:
+    return Facts(1 if is_grey(image) else 3, 0, *upright_size(image, header_only))
 
 
 def _of_file(file: IO[bytes], thorough: bool) -> Facts:
@@ -128,7 +128,7 @@ def _of_file(file: IO[bytes], thorough: bool) -> Facts:
     except UnidentifiedImageError:
         size, times = scan_video(file)
         return Facts(3, len(times), *size, times=times.tobytes())
-    facts = _of_picture(image)
+    facts = _of_picture(image, header_only=not thorough)
     if thorough:  # only decoding finds a file that is cut short
         image.draft(None, (1, 1))
         flatten(image, 1) if image.mode == "F" else image.load()

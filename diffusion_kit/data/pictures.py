@@ -16,7 +16,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-# %% ../../nbs/api/data/pictures.ipynb #d28d8d92
+# %% ../../nbs/api/data/pictures.ipynb #68000261
 Size = tuple[int, int]  # height, width
 Window = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the whole
 
@@ -37,7 +37,7 @@ def _formats() -> list[str]:
 def open_picture(file: IO[bytes]) -> Image.Image:
     "Read the header, and none of the pixels."
     if "JXL" not in _formats() and file.read(8).startswith((b"\xff\x0a", b"\0\0\0\x0cJXL ")):
-        raise ValueError('JPEG XL needs an extra: pip install "diffusion-kit[jxl]"')
+        raise ValueError("JPEG XL needs the jxl extra: pip install pillow-jxl-plugin")
     try:
         image = Image.open(file, formats=_formats())
         if image.width * image.height > MOST_PIXELS:
@@ -47,10 +47,10 @@ def open_picture(file: IO[bytes]) -> Image.Image:
     return image
 
 
-def upright_size(image: Image.Image) -> Size:
-    "The size after EXIF rotation."
+def upright_size(image: Image.Image, header_only: bool = False) -> Size:
+    "The size after EXIF rotation. A PNG may keep that tag behind its pixels, so finding it decodes them."
     # Pillow reports a TIFF upright already, and keeps its tag.
-    tagged = "exif" in image.info or image.format in ("JPEG", "MPO", "PNG")
+    tagged = "exif" in image.info or image.format in ("JPEG", "MPO") or (image.format == "PNG" and not header_only)
     sideways = tagged and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return (image.width, image.height) if sideways else (image.height, image.width)
 
