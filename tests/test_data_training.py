@@ -8,6 +8,8 @@ import numpy as np
 import pillow_jxl  # noqa: F401  (lets Pillow write the test files)
 import pytest
 import torch
+from diffusers import AutoencoderKL
+from matplotlib.cbook import get_sample_data
 from PIL import ExifTags, Image
 from torch import nn
 
@@ -109,3 +111,20 @@ def test_a_bucket_list_of_latents_trains_as_it_is(with_vae, tmp_path):
     else:
         with pytest.raises(dk.UserError, match="cannot draw latents"):
             dk.fit(model, tmp_path, steps=1, seed=1, validation={})
+
+
+@pytest.mark.slow
+def test_a_released_vae_gives_its_own_latents_through_the_cache(tmp_path):
+    name = "stabilityai/sd-vae-ft-ema"
+    try:
+        stock = AutoencoderKL.from_pretrained(name).requires_grad_(False)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    data = dk.source([str(get_sample_data("grace_hopper.jpg", asfileobj=False))], resolution=(128, 96))
+    model, pixels = dk.load("sit-nano", vae=name, depth=1, patch_size=2), data[0].pixels[None]
+    drawn = seen(model, data, cache={"path": tmp_path / "cache", "dtype": "bf16"}, cpu=True, out=tmp_path / "run").clean
+    (latent,) = drawn.values()
+
+    assert (latent - 0.18215 * stock.encode(pixels).latent_dist.mean[0]).abs().max() < 0.05 and 0.5 < latent.std() < 2
+    assert (dk.load(tmp_path / "run").decode(latent[None]) - stock(pixels).sample).abs().mean() < 0.01
+    assert not (tmp_path / "run/final/vae").exists()
