@@ -27,7 +27,7 @@ from .preparation import View
 from .store import Key
 from .workers import read_ahead
 
-# %% ../../nbs/api/data/filling.ipynb #699dd94b
+# %% ../../nbs/api/data/filling.ipynb #33ee53d8
 _SOURCE, _SHAPE = 2, 3  # columns of what `_views` returns
 _PIXELS, _MOST = 2**21, 32  # what one call of an encoder gets: two pictures of 1024x1024, and at most 32 inputs
 
@@ -135,7 +135,7 @@ def fill(
     }
     views = views[np.any([np.zeros(len(views), bool), *(lacking[name] for name in feed.pictures)], 0)]
     texts = sorted((captions[place] for place in np.flatnonzero(lacking.get("text", []))), key=len)
-    quiet = not (progress and rank == 0)
+    quiet = not (progress and rank == 0 and len(views) + len(texts))
     with (
         closing(feed),
         tqdm(total=len(views) + len(texts), desc="Encoding", delay=2, mininterval=2, disable=quiet) as bar,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stamps', 'hashed', 'Watch', 'note_path', 'survey', 'recall']
 
-# %% ../../nbs/api/data/memo.ipynb #3cf16cc7
+# %% ../../nbs/api/data/memo.ipynb #a01f45be
 import os
 import shutil
 import time
@@ -25,7 +25,7 @@ import pyarrow.parquet
 import xxhash
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
-from tqdm.auto import tqdm
+from tqdm import tqdm  # as text, since most surveys end before a widget would be worth making
 
 # %% ../../nbs/api/data/memo.ipynb #9d20eb6a
 Stamps = NDArray[np.uint64]
@@ -84,7 +84,7 @@ class Watch:
     def changed(self, folders: bool = True) -> bool:
         return any((_states(paths) != states).any() for paths, states in self._folders * folders + self._seen)
 
-# %% ../../nbs/api/data/memo.ipynb #367c54fe
+# %% ../../nbs/api/data/memo.ipynb #78dc65e0
 def note_path(topic: str) -> Path:
     "Where to keep something about `topic`. Asking counts as using it."
     home = Path(os.environ.get("DIFFUSION_KIT_HOME") or user_cache_path("diffusion_kit"))
@@ -122,7 +122,7 @@ def survey(rows: Sequence[int], look: Callable[[int], Any]) -> list[Any]:
     chunks, results = [rows[start : start + 16] for start in range(0, len(rows), 16)], []
     pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
     try:
-        with tqdm(total=len(rows), desc="Checking data", unit="file", delay=2, leave=False, disable=None) as bar:
+        with tqdm(total=len(rows), desc="Checking data", unit="file", delay=5, mininterval=5, leave=False) as bar:
             for chunk in pool.map(lambda chunk: [look(row) for row in chunk], chunks):
                 results += chunk
                 bar.update(len(chunk))
