@@ -15,10 +15,11 @@ test: .venv/ready  ## Lint, types, every API notebook and the quick tests
 test-all: test  ## The same, then the slow suites; these download three models
 	$(BIN)/pytest -m slow
 
-export: .venv/ready  ## Tidy the notebooks and write the package from them
+export: .venv/ready  ## Tidy the notebooks and write the package and the config reference
 	$(BIN)/ruff format --quiet .
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	$(BIN)/python -X utf8 -c "from diffusion_kit.reference import reference_page as page; print(page())" > nbs/reference.qmd
 
 readme: .venv/ready  ## Write README.md from nbs/index.ipynb
 	@command -v quarto >/dev/null || { echo "Install Quarto (quarto.org) and put it on PATH."; exit 1; }
@@ -29,5 +30,5 @@ readme: .venv/ready  ## Write README.md from nbs/index.ipynb
 .venv/ready: settings.ini constraints.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,jxl]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,jxl,optimizers,trackers]"
 	touch $@

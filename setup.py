@@ -9,10 +9,12 @@ parser = ConfigParser()
 parser.read(Path(__file__).with_name("settings.ini"), encoding="utf-8")
 settings = parser["DEFAULT"]
 
+extras = [key.removesuffix("_requirements") for key in settings if key.endswith("_requirements")]
+
 setup(
     version=settings["version"],
     description=settings["description"],
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
-    extras_require={name: settings[f"{name}_requirements"].split() for name in ("dev", "jxl")},
+    extras_require={name: settings[f"{name}_requirements"].split() for name in extras},
 )

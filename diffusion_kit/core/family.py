@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['Family']
 
-# %% ../../nbs/api/core/family.ipynb #ff4f3c16
+# %% ../../nbs/api/core/family.ipynb #068ec82a
+import inspect
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from .encoders import Encoder
 from .errors import UserError, log
 from .identity import weights_id
-from .noising import make_scheduler, prediction_of
+from .noising import Shift, make_scheduler, prediction_of
 from .registry import resolve
 from .types import Batch, Step
 
@@ -43,6 +44,8 @@ class Family:
         self.channels: int | None = None  # None: as the data has them
         self.classes: list[str] | None = None  # None: as the data has them; empty: unconditional
         self.size: tuple[int, int] | None = None  # of samples, unless a prompt says otherwise
+        self.frames: int | None = None  # likewise, for a model that was trained on clips
+        self.shift: Shift = 1.0  # of the sampler's times
         self.guided = False  # whether it learns to work with no condition, which guidance needs
         self.vae: Any = None  # an `Encoder` with `latents`, `decode`, `channels` and `scale`, for a latent model
         self.text_encoder: Encoder | None = None
@@ -85,6 +88,17 @@ class Family:
         "The layer whose output is the first tokens, and the one whose input is the last."
         raise UserError(f"{type(self.denoiser).__name__} has no tokens that we know of. Use a transformer.")
 
+    @cached_property
+    def reads_control(self) -> bool:
+        "Whether `predict` uses `step.control`."
+        return "control" in inspect.signature(self.denoiser.forward).parameters
+
+    @property
+    def needs_control(self) -> bool:
+        "Whether it cannot do without."
+        given = inspect.signature(self.denoiser.forward).parameters.get("control")
+        return given is not None and given.default is given.empty
+
     def use(self, vae: Any, text_encoder: Encoder | None) -> None:
         "Take the encoders that the denoiser was built for."
         self.vae, self.text_encoder, self.reads_text = vae, text_encoder, text_encoder is not None
@@ -122,7 +136,8 @@ class Family:
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         "Call the denoiser."
-        return self.denoiser(x, t, condition)
+        control = {"control": self.step and self.step.control} if self.reads_control else {}
+        return self.denoiser(x, t, condition, **control)
 
     def forward(self, step: Step) -> Tensor:
         "`predict`, with `step` in view of the hooks. Fills `step.prediction`."
@@ -156,8 +171,8 @@ class Family:
         if not self.reads_text and any(texts):
             self.say_once("This model has no text encoder, so it ignores captions and the text of prompts.")
 
-    def sample(self, *prompts: Any, batch_size: int = 32) -> list[Image.Image]:
-        "One picture for each prompt, given as `read_prompts` takes them."
+    def sample(self, *prompts: Any, batch_size: int = 32) -> list[Any]:
+        "A PIL image, or a `Video`, for each prompt, given as `read_prompts` takes them."
         return resolve("function", "sample")(self, prompts, batch_size)
 
     def __repr__(self) -> str:

@@ -8,13 +8,13 @@ __all__ = ['Objective', 'Addon', 'encoders_of', 'evaluating', 'Callback']
 # %% ../../nbs/api/core/parts.ipynb #c7521a27
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .encoders import Encoder, visiting
+from .encoders import DTYPES, Encoder, half_precision, visiting
 from .errors import UserError
 from .family import Family
 from .hooks import training_mode
@@ -24,8 +24,17 @@ from .types import Batch, Step
 if TYPE_CHECKING:
     from diffusion_kit.train.run import Run
 
-# %% ../../nbs/api/core/parts.ipynb #bdabf7e8
-class Objective(nn.Module):
+# %% ../../nbs/api/core/parts.ipynb #dfe4b41c
+class _Part(nn.Module):
+    _given: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        part = super().__new__(cls)
+        vars(part)["_given"] = args, kwargs  # a run's identity covers them, even those that are not kept
+        return part
+
+
+class Objective(_Part):
     "The main loss. A module, so that what it holds follows the model's device, and trains if it is trainable."
 
     needs_pixels = False  # whether it reads `batch.pixels`, which a full cache would otherwise leave undecoded
@@ -44,8 +53,8 @@ class Objective(nn.Module):
         "Run `model.forward(step)`, and return the loss terms by name."
         raise NotImplementedError
 
-# %% ../../nbs/api/core/parts.ipynb #85b4fd3b
-class Addon(nn.Module):
+# %% ../../nbs/api/core/parts.ipynb #1175cda7
+class Addon(_Part):
     "A change to the forward pass, an extra loss term, or both."
 
     needed_to_sample = False  # if so, it stays with the model after training, and is exported with it
@@ -122,6 +131,8 @@ def evaluating(model: Family) -> Iterator[None]:
     "Eval mode, no gradients, and the hooks of the add-ons that `model` needs. Encoders go back to where they were."
     with ExitStack() as stack, torch.no_grad(), training_mode(False, model.denoiser, *model.addons):
         stack.enter_context(visiting(encoders_of(model).values()))
+        if half := half_precision(model.denoiser):
+            stack.enter_context(torch.autocast(model.device.type, DTYPES[half]))
         for addon in model.addons:
             stack.enter_context(addon.hooked(model))
         yield
@@ -131,10 +142,17 @@ class Callback:
     "Watches a run."
 
     def before_fit(self, run: "Run") -> None:
-        "Called when all is set up, before the first update."
+        "Called when all is set up, before the first update. On resume, `run.step` is the checkpoint's."
 
     def after_step(self, run: "Run") -> None:
         "Called after each update, with `run.step` updates done."
 
     def after_fit(self, run: "Run") -> None:
-        "Called after the last update and the export."
+        "Called after the last update and the export, or after an interrupt has stopped the run."
+
+    def state_dict(self) -> dict[str, Any]:
+        "What a checkpoint should keep: tensors, numbers and text, in lists and dicts."
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        "Take back what `state_dict` gave. Called on resume, after `before_fit`."

@@ -16,13 +16,14 @@ import torch
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from .noising import prediction_of
+from .noising import Shift, prediction_of, shifted
 
 # %% ../../nbs/api/core/sampling.ipynb #11eb66fb
-def _started(scheduler: Any, steps: int) -> Any:
+def _started(scheduler: Any, steps: int, shift: Shift, shape: Sequence[int]) -> Any:
     scheduler = copy.deepcopy(scheduler)  # schedulers keep state between steps
     if prediction_of(scheduler) == "flow":
-        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps))  # by default the last step would be wasted
+        times = np.linspace(1, 1 / steps, steps)  # by default the last step would be wasted
+        scheduler.set_timesteps(sigmas=shifted(times, shift if scheduler.config.shift == 1 else 1, shape))
     else:
         scheduler.set_timesteps(steps)
     return scheduler
@@ -35,10 +36,11 @@ def integrate(
     steps: int,
     seeds: Sequence[int],  # one per sample
     device: torch.device,
+    shift: Shift = 1.0,  # of the times, for a flow scheduler that has none of its own
 ) -> dict[str, Tensor]:
     "Denoise pure noise in `steps` steps."
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    schedulers = {name: _started(scheduler, steps) for name in shapes}
+    schedulers = {name: _started(scheduler, steps, shift, next(iter(shapes.values()))) for name in shapes}
     first = next(iter(schedulers.values()))
     options = {"generator": generators} if "generator" in inspect.signature(first.step).parameters else {}
     centre = 0.0 if prediction_of(scheduler) == "flow" else 0.5  # mid-level, so that rounding cannot leave it

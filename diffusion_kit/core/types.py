@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['Sample', 'Batch', 'Stream', 'Step', 'Prompt']
 
-# %% ../../nbs/api/core/types.ipynb #94fe3be0
+# %% ../../nbs/api/core/types.ipynb #fdebf68c
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 import torch
+from PIL import Image
 from pydantic import Field, FiniteFloat, PositiveInt
 from torch import Tensor
 
@@ -93,6 +95,7 @@ class Step:
     taps: dict[int, Tensor] = field(default_factory=dict)  # outputs of the blocks that were asked for
     kept: dict[int, Tensor] = field(default_factory=dict)  # for a block that saw only some tokens, their indices
     extra_tokens: int = 0  # how many leading tokens are not of the picture; routing always keeps them
+    control: Tensor | None = None  # the control pictures, as pixels
 
     def randn_like(self, like: Tensor) -> Tensor:
         "Gaussian noise from this step's generator."
@@ -110,3 +113,7 @@ class Prompt:
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None  # by default, the prompt's place in its list
     guidance_scale: FiniteFloat | None = None  # 1 is no guidance
     num_inference_steps: PositiveInt | None = None
+    negative_prompt: str = ""  # what guidance steers away from
+    num_frames: PositiveInt | None = None  # for a video model
+    frame_rate: Annotated[float, Field(gt=0, le=1000)] | None = None  # at which a clip plays
+    control_image: str | Path | Image.Image | None = None  # for a model that reads one

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['with_preparation', 'Chain', 'chain']
 
-# %% ../../nbs/api/data/chain.ipynb #c3ed7e1c
+# %% ../../nbs/api/data/chain.ipynb #f11431a2
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -72,6 +72,13 @@ def _without_held(sources: Sequence[Source]) -> list[Source]:
             log.warning(f"Leaving out {leaks.sum()} sample(s) that another source holds out.")
         kept.append(replace(part, rows=part.rows[~leaks]) if leaks.any() else part)
     return kept
+
+
+def _commonest(counted: Iterable[tuple[Any, int]]) -> Any:
+    totals = Counter[Any]()
+    for value, count in counted:
+        totals[value] += count
+    return max(totals, key=totals.__getitem__, default=None)
 
 
 def with_preparation(part: Source, **changes: Any) -> Source:
@@ -164,15 +171,22 @@ class Chain:
         shapes = [shape for s in self.sources for shape in s.shapes]
         return [shapes[number] for number in self._first.tolist()]
 
-    @property
-    def usual_size(self) -> tuple[int, int]:
-        "The commonest (height, width), in pixels."
-        uses = Counter[tuple[int, int]]()
+    def _uses(self) -> Iterator[tuple[Shape, int]]:
+        "Each source's shapes in pixels, and how often an epoch has them."
         for s in self.sources:
             scale = s.preparation.scale if s.precomputed else 1
             for shape, count in zip(s.buckets[0], np.bincount(s.buckets[1]).tolist(), strict=True):
-                uses[shape[-2] * scale, shape[-1] * scale] += count * s.settings["repeats"]
-        return uses.most_common(1)[0][0]
+                yield (*shape[:-2], shape[-2] * scale, shape[-1] * scale), count * s.settings["repeats"]
+
+    @property
+    def usual_size(self) -> tuple[int, int]:
+        "The commonest (height, width), in pixels."
+        return _commonest(((shape[-2], shape[-1]), count) for shape, count in self._uses())
+
+    @property
+    def usual_frames(self) -> int | None:
+        "The commonest length of a clip, if there are any."
+        return _commonest((shape[0], count) for shape, count in self._uses() if len(shape) == 3)
 
     @property
     def held_out(self) -> "Chain":

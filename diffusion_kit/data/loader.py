@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['micro_batches', 'batches']
 
-# %% ../../nbs/api/data/loader.ipynb #79ca713b
+# %% ../../nbs/api/data/loader.ipynb #cf3fb0a3
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import count, islice
@@ -24,15 +24,17 @@ from .feed import Feed, Reader
 from .filling import fill
 from .meeting import for_model, refreshed
 from .order import Draw, Order
+from .sampler import check_rank
 from .workers import read_ahead
 
 # %% ../../nbs/api/data/loader.ipynb #4a6845de
 def _jobs(
     order: Order, updates: Iterable[int], span: int, rank: int, world_size: int
 ) -> Iterator[tuple[int, int, list[Draw]]]:
-    numbered = enumerate(order)
-    for update in updates:
-        group = list(islice(((number, draws) for number, draws in numbered if number >= update * span), span))
+    numbered = None
+    for update in updates:  # which follow one another
+        numbered = numbered or enumerate(order.since(update * span), update * span)
+        group = list(islice(numbered, span))
         total = sum(len(draws) for _, draws in group)
         yield from ((number, total, draws) for number, draws in group[rank::world_size])
 
@@ -74,8 +76,7 @@ def batches(
     pin_memory: bool = False,
 ) -> Iterator[Batch]:
     "Micro-batches without end."
-    if rank >= world_size:
-        raise UserError(f"There is no rank {rank} among {world_size}. Ranks count from 0.")
+    check_rank(rank, world_size)
     ready, encoders = (for_model(refreshed(data), model), encoders_of(model)) if model else (refreshed(data), {})
     device, folder = model.device if model else torch.device("cpu"), cache_of(cache)
     if folder and not encoders:

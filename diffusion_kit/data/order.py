@@ -8,7 +8,7 @@ __all__ = ['Draw', 'Bucket', 'Order']
 # %% ../../nbs/api/data/order.ipynb #bfc9352c
 import heapq
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,20 +49,30 @@ class Order:
         "How many samples each bucket has in an epoch."
         return np.bincount(self._bucket_of[self.data.epoch(epoch, self.seed)], minlength=len(self.buckets))
 
+    def lengths(self) -> Iterator[int]:
+        "How many micro-batches each epoch has."
+        each = (int((-(-self.counts(epoch) // self._sizes)).sum()) for epoch in count())
+        return each if any(self.shares) else repeat(next(each))
+
     def length(self, epochs: int = 1) -> int:
         "How many micro-batches the first `epochs` have."
-        if not any(self.shares):
-            return epochs * int((-(-self.counts() // self._sizes)).sum())
-        return sum(int((-(-self.counts(epoch) // self._sizes)).sum()) for epoch in range(epochs))
+        return sum(islice(self.lengths(), epochs))
 
     def plan(self, epoch: int) -> Plan:
         samples = self.data.epoch(epoch, self.seed)
         places, counts = grouped(self._bucket_of[samples], len(self.buckets))
         return Plan(samples[places], counts, self._sizes, derive(self.seed, "epoch", epoch))
 
-    def _indexed(self) -> Iterator[list[Any]]:
-        for epoch in count():
-            yield from map(self.data.locate, self.plan(epoch))
+    def _indexed(self, start: int = 0) -> Iterator[list[Any]]:
+        first, lengths = 0, self.lengths()
+        while start and start >= (length := next(lengths)):
+            first, start = first + 1, start - length
+        for epoch in count(first):
+            yield from map(self.data.locate, islice(self.plan(epoch), start if epoch == first else 0, None))
+
+    def since(self, start: int) -> Iterator[list[Draw]]:
+        "The micro-batches from number `start` on. Streams are read again up to there; other data is skipped."
+        return islice(self, start, None) if any(s.flow for s in self.data.sources) else self._indexed(start)
 
     def _streamed(self, which: int) -> Iterator[list[Any]]:
         part = self.data.sources[which]

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['read_ahead']
 
-# %% ../../nbs/api/data/workers.ipynb #e86ffc9e
-from collections.abc import Callable, Generator, Iterable
+# %% ../../nbs/api/data/workers.ipynb #2eee0b6e
+import signal
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -40,15 +42,22 @@ def _as_it_is(result: Any) -> Any:
     return result
 
 
+def _ignore(signals: Sequence[int], worker: int) -> None:
+    for number in signals:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def read_ahead(
     function: Callable[..., Any],
     jobs: Iterable[tuple[Any, ...]],
     workers: int = 0,
     prefetch: int = 2,
     pin_memory: bool = False,
+    ignored: Sequence[int] = (),  # signals that the caller deals with, and workers must outlive
 ) -> Generator[Any, None, None]:
     "`function(*job)` for each job, in order. Each worker keeps `prefetch` results ready."
     options: dict[str, Any] = {"num_workers": workers, "prefetch_factor": prefetch} if workers else {}
+    options["worker_init_fn"] = partial(_ignore, ignored)
     pinned = pin_memory and torch.accelerator.is_available()
     # With a generator of its own, starting a loader draws nothing from torch's global one.
     loader = DataLoader(

@@ -5,11 +5,9 @@
 # %% auto #0
 __all__ = ['OWN_WEIGHTS', 'check_exportable', 'save', 'read_card', 'scheduler_from', 'apply_card']
 
-# %% ../../nbs/api/models/export.ipynb #ae45db60
+# %% ../../nbs/api/models/export.ipynb #c7c89844
 import copy
 import json
-import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +16,10 @@ import torch
 from safetensors.torch import load_model, save_model
 from torch import nn
 
-from ..core.encoders import DTYPES
-from ..core.errors import UserError
+from ..core.encoders import DTYPES, half_precision
+from ..core.errors import UserError, writing
 from ..core.family import Family
+from ..core.files import whole_folder
 from ..core.identity import weights_id
 from ..core.parts import Addon
 from ..core.registry import build, describe
@@ -82,6 +81,7 @@ def _write(model: Family, folder: Path) -> None:
     scheduler = json.loads(model.scheduler.to_json_string())
     card: dict[str, Any] = {"format": _FORMAT, "classes": model.classes, "size": model.size, "guided": model.guided}
     card |= {"channels": model.channels, "scheduler": scheduler, "addons": [describe("addon", a) for a in model.addons]}
+    card |= {"frames": model.frames, "shift": model.shift}
     card["encoders"] = {role: _write_encoder(e, folder / role) for role in LOADERS if (e := getattr(model, role))}
     if has_lora(model.denoiser):
         save_lora(model, folder)
@@ -90,6 +90,8 @@ def _write(model: Family, folder: Path) -> None:
         bare.denoiser, bare.addons, bare.vae, bare.text_encoder = without_lora(model.denoiser), [], None, None
         stored = model._base if model._base and model._base["weights"] == weights and _rebuildable(bare) else None
         card |= {"layout": "lora", "base": stored or {"name": "base", "weights": weights}}
+        if len({p.dtype for p in bare.denoiser.parameters()}) == 1 and (half := half_precision(bare.denoiser)):
+            card["base"] = card["base"] | {"dtype": half}
         if not stored:
             save(bare, folder / "base")
     elif _rebuildable(model):
@@ -108,17 +110,9 @@ def save(model: Family, folder: Path) -> Path:
     check_exportable(model)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Choose a new folder.")
-    partial = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
-    try:
-        partial.mkdir(parents=True)
+    with writing(folder, "Free some space, or save the model somewhere else."), whole_folder(folder) as partial:
         _write(model, partial)
-        if folder.exists():
-            folder.rmdir()
-        return partial.rename(folder)
-    except OSError as error:
-        raise UserError(f"Cannot write {folder}: {error.strerror}. Save the model somewhere else.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    return folder
 
 
 def read_card(folder: Path) -> dict[str, Any] | None:
@@ -145,6 +139,7 @@ def apply_card(model: Family, card: dict[str, Any], folder: Path) -> None:
         model.use(encoders.get("vae"), encoders.get("text_encoder"))
     model.classes, model.guided, model.size = card["classes"], card["guided"], card["size"] and tuple(card["size"])
     model.channels, model.scheduler = card["channels"], scheduler_from(card["scheduler"])
+    model.frames, model.shift = card.get("frames"), card.get("shift", 1.0)
     model.addons = [build(Addon, spec, f"{_CARD}: addons.{i}") for i, spec in enumerate(card["addons"])]
     for addon in model.addons:
         addon.setup(model)
