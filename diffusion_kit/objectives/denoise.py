@@ -5,28 +5,42 @@
 # %% auto #0
 __all__ = ['Denoise']
 
-# %% ../../nbs/api/objectives/denoise.ipynb #7c830216
-from typing import Annotated
+# %% ../../nbs/api/objectives/denoise.ipynb #0d93c13c
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field
+from einops import reduce
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.family import Family
-from ..core.noising import add_noise
+from ..core.noising import Shift, add_noise, shifted
 from ..core.parts import Objective
 from ..core.settings import checked
 from ..core.types import Batch, Step
+from .timesteps import Timesteps, min_snr_weights, timestep_settings
 
 # %% ../../nbs/api/objectives/denoise.ipynb #621567b3
 class Denoise(Objective):
     "Predict the model's target from a noisy picture."
 
     @checked
-    def __init__(self, condition_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None) -> None:
+    def __init__(
+        self,
+        condition_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None,  # by default the model's own
+        loss: Literal["mse", "l1", "huber"] = "mse",
+        huber_delta: PositiveFloat = 1.0,  # the error at which Huber's loss turns from square to linear
+        reduction: Literal["mean", "sum"] = "mean",  # over one sample's values; samples are always averaged
+        timesteps: str | Mapping[str, Any] = "uniform",  # uniform, logit_normal or mode, or settings with that name
+        shift: Shift | None = None,  # of the times, towards noise; a flow model is then sampled with it too
+        min_snr: PositiveFloat | None = None,  # the gamma of min-SNR weights; 5 is usual
+    ) -> None:
         super().__init__()
-        self.condition_dropout = condition_dropout
+        self.condition_dropout, self.timesteps, self.shift = condition_dropout, timestep_settings(timesteps), shift
+        self.loss, self.huber_delta, self.reduction, self.min_snr = loss, huber_delta, reduction, min_snr
 
     def _rate(self, model: Family) -> float:
         return model.condition_dropout if self.condition_dropout is None else self.condition_dropout
@@ -35,7 +49,7 @@ class Denoise(Objective):
         guided = self._rate(model) > 0 and bool(model.classes or model.reads_text)
         if guided and not model.reads_text:
             model.condition([""], [None])  # a model that cannot go without refuses now, not at the first dropped sample
-        model.guided = guided
+        model.guided, model.shift = guided, self.shift or model.shift
 
     def prepare(self, model: Family, batch: Batch, generator: torch.Generator, t: Tensor | None = None) -> Step:
         "Noise a batch, at random times unless `t` is given."
@@ -45,20 +59,26 @@ class Denoise(Objective):
         labels = [None if drop else label for label, drop in zip(batch.labels, dropped, strict=True)]
 
         clean = model.clean(batch, generator)
-        t = (times if t is None else t).to(clean.device)
+        t = shifted(Timesteps(**self.timesteps)(times), self.shift or 1, clean.shape[1:]) if t is None else t
+        t = t.to(clean.device)
         noise = torch.randn(clean.shape, generator=generator).to(clean)
         noisy, target = add_noise(model.scheduler, clean, noise, t)
-        return Step(noisy, t, model.condition(captions, labels), generator, batch, clean, noise, target)
+        condition, control = model.condition(captions, labels), batch.paired.get("control")
+        return Step(noisy, t, condition, generator, batch, clean, noise, target, control=control)
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         assert step.target is not None
         prediction, target = model.forward(step).float(), step.target.float()
         paired = step.batch.paired if step.batch else {}
-        if unused := [role for role in paired if role != "mask"]:
+        if unused := [role for role in paired if role != "mask" and not (role == "control" and model.reads_control)]:
             model.say_once(
                 f"The data has a {unused[0]} picture for each sample, which the denoising loss does not use."
             )
-        if "mask" not in paired:
-            return {"denoise": F.mse_loss(prediction, target)}
-        mask = paired["mask"][:, :, None] if paired["mask"].ndim < target.ndim else paired["mask"]
-        return {"denoise": (F.interpolate(mask, target.shape[2:], mode="area") * (prediction - target) ** 2).mean()}
+        measure: Any = {"mse": F.mse_loss, "l1": F.l1_loss, "huber": partial(F.huber_loss, delta=self.huber_delta)}
+        errors = measure[self.loss](prediction, target, reduction="none")
+        if "mask" in paired:
+            mask = paired["mask"][:, :, None] if paired["mask"].ndim < target.ndim else paired["mask"]
+            errors = errors * F.interpolate(mask, target.shape[2:], mode="area")
+        each = reduce(errors, "sample ... -> sample", self.reduction)
+        weights = min_snr_weights(model.scheduler, step.t, self.min_snr) if self.min_snr else 1
+        return {"denoise": (weights * each).mean()}
