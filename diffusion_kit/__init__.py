@@ -24,18 +24,21 @@ if TYPE_CHECKING:
     from .evaluate.held_out import held_out_loss
     from .evaluate.prompts import read_prompts
     from .evaluate.validate import Validate
+    from .evaluate.video import Video
     from .models.load import load
     from .models.sit import SiT
     from .objectives.denoise import Denoise
     from .optim.ema import Ema
     from .optim.groups import param_groups
     from .train.fit import fit
+    from .train.profile import Profile
     from .train.run import Run
 
 __all__ = [
     "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Denoise", "Ema", "Encoder", "Family", "Objective",
-    "Prompt", "Run", "Sample", "SiT", "Step", "Stream", "Tread", "UserError", "Validate", "after_block", "batches",
-    "before_block", "chain", "fit", "grid", "held_out_loss", "load", "param_groups", "read_prompts", "source", "tap",
+    "Profile", "Prompt", "Run", "Sample", "SiT", "Step", "Stream", "Tread", "UserError", "Validate", "Video",
+    "after_block", "batches", "before_block", "chain", "fit", "grid", "held_out_loss", "load", "param_groups",
+    "read_prompts", "source", "tap",
 ]
 
 _MODULES = {
@@ -55,12 +58,14 @@ _MODULES = {
     "evaluate.held_out": ["held_out_loss"],
     "evaluate.prompts": ["read_prompts"],
     "evaluate.validate": ["Validate"],
+    "evaluate.video": ["Video"],
     "models.load": ["load"],
     "models.sit": ["SiT"],
     "objectives.denoise": ["Denoise"],
     "optim.ema": ["Ema"],
     "optim.groups": ["param_groups"],
     "train.fit": ["fit"],
+    "train.profile": ["Profile"],
     "train.run": ["Run"],
 }
 

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['advise']
 
-# %% ../../nbs/api/train/advice.ipynb #13731500
+# %% ../../nbs/api/train/advice.ipynb #a6e86288
 from collections.abc import Iterator
 
+from torch import nn
+
 from ..core.parts import Addon, Callback, encoders_of
-from ..data.order import Order
+from ..optim.ema import Ema
 from .run import Run
 
 # %% ../../nbs/api/train/advice.ipynb #8f0a512b
@@ -20,11 +22,14 @@ def _doubts(run: Run) -> Iterator[str]:
     settings, steps = run.settings, run.steps
     if settings.schedule["warmup"] >= steps:
         yield f"The run ends after {steps} steps, within its warm-up, so it never reaches its full rate."
-    if settings.ema and (start := settings.ema["decay"] ** steps) > 0.05:
-        yield f"After {steps} steps, the EMA is still {start:.0%} initial weights. Lower ema.decay, or train longer."
-    if settings.seed in run.model._seeds:
+    if (ema := settings.ema) is not None and not (ema.get("warmup") or ema.get("sigma_rel")):
+        if (start := Ema(nn.Module(), **ema).decay ** steps) > 0.05:
+            yield f"After {steps} steps, the EMA is still {start:.0%} initial weights. Lower its decay, or add warmup."
+    if ema and ema.get("every", 1) > steps:
+        yield f"The run ends after {steps} steps, before ema.every, so the EMA keeps the initial weights."
+    if settings.seed in run.model._seeds and not (run._continues or settings.resume_from):
         yield f"The model was trained with seed {settings.seed} before, so batches and noise repeat. Give another seed."
-    order = Order(run.data, settings.batch_size, settings.seed)
+    order = run.order
     counts, sizes = order.counts(), [bucket.batch_size for bucket in order.buckets]
     if (batches := order.length()) > 2 * max(1, (counts / sizes).sum()):
         yield (

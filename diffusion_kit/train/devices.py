@@ -31,7 +31,7 @@ def accelerator_for(run: Run) -> Iterator[Any]:
             state.clear()
         accelerator = Accelerator(
             cpu=on_cpu(run),  # without it, ranks on a CPU each train alone
-            mixed_precision={"fp32": "no"}.get(run.settings.precision, run.settings.precision),
+            mixed_precision="no",  # ours to set: accelerate has no fixed loss scale, and no fp16 on a CPU
             kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
         )
         accelerator.gradient_accumulation_steps = 1  # we weight the losses; a launcher's setting must not divide them

@@ -5,25 +5,31 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/api/train/fit.ipynb #db15a742
-from collections.abc import Mapping, Sequence
+# %% ../../nbs/api/train/fit.ipynb #40ea6d55
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from ..core.encoders import Dtype
+from ..core.errors import UserError
 from ..core.settings import checked
 from ..models.export import check_exportable
 from ..models.load import adapt
 from .folder import run_folder
 from .launch import launch
+from .logbook import verbosity
 from .loop import train
 from .planning import plan_run
 from .progress import progress as progress_bar
 from .run import Run
 from .settings import settings_of
 
-# %% ../../nbs/api/train/fit.ipynb #41815da9
+# %% ../../nbs/api/train/fit.ipynb #5243a97d
+_Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Kernel = Literal["flash", "efficient", "cudnn", "math"]
+
+
 @checked
 def fit(
     model: Any,  # from `load`, or any module that is called as (x, t, condition)
@@ -34,35 +40,51 @@ def fit(
     batch_size: PositiveInt = 16,  # per micro-batch
     accumulate: PositiveInt = 1,  # micro-batches per update, in each process
     optimizer: Any = None,  # settings, or a function from groups to an optimizer; AdamW at 1e-4 by default
-    schedule: str | Mapping[str, Any] | None = None,  # name, warmup
-    ema: float | Mapping[str, Any] | None = None,  # decay
+    schedule: Any = None,  # a name, or settings; constant by default
+    ema: Any = None,  # a decay, or settings
     objective: Any = None,  # `Denoise()` by default
-    addons: Sequence[Any] = (),
-    callbacks: Sequence[Any] = (),
-    validation: Mapping[str, Any] | None = None,  # the arguments of a `Validate` to add to the callbacks
+    addons: Any = (),  # a list of methods to train with
+    callbacks: Any = (),  # a list of things that watch
+    validation: Any = None,  # the arguments of a `Validate` to add to the callbacks
     cache: Any = None,  # a folder, or the arguments of a `Cache`, for what the encoders make
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32",  # of the forward pass; weights stay fp32
+    checkpoint: Any = None,  # settings, or false; by default every 1000 updates, keeping two
+    resume: bool = False,  # continue the run in `out`, if there is one; the `train` command does by default
+    resume_from: str | Path | None = None,  # a checkpoint or a run folder, to branch from
+    log: Any = None,  # settings for the logs and trackers
+    precision: Dtype | None = None,  # of the forward pass; by default that of the frozen weights, or fp32
+    trainable_dtype: Literal["fp32", "bf16"] = "fp32",  # of the weights that train
+    loss_scale: Literal["dynamic"] | _Amount | None = None,  # by default dynamic for fp16, and otherwise none
+    clip_norm: _Amount | None = None,  # the largest norm of the whole gradient
+    clip_value: _Amount | None = None,  # the largest size of each of its values
+    max_skipped: PositiveInt = 10,  # non-finite updates in a row that stop the run
+    gradient_checkpointing: bool = False,  # run each block again in backward, to save memory
+    compile: bool | dict[str, Any] = False,  # compile each block, perhaps with arguments for torch.compile
+    tf32: bool | None = None,  # by default as torch has it
+    attention: _Kernel | list[_Kernel] | None = None,  # the kernels that attention may use; by default any
     devices: PositiveInt = 1,  # processes to start
-    parallel: Literal["ddp"] = "ddp",
+    parallel: Literal["ddp"] = "ddp",  # how they share the work
     cpu: bool = False,  # stay on the CPU even if there is a GPU
     workers: NonNegativeInt = 0,  # processes that read data ahead, for each that trains
     prefetch: PositiveInt = 2,  # micro-batches that each of them keeps ready
     pin_memory: bool = False,  # for quicker copies to a GPU
-    seed: int = 0,
+    seed: int = 0,  # of the data order, the noise and all else that is random
     out: str | Path | None = None,  # the run folder; with none, nothing is written
-    progress: bool = True,
+    progress: bool = True,  # show a bar
 ) -> Run:
     "Train `model` on `data`, and return the run."
     settings = settings_of({key: value for key, value in locals().items() if key not in ("model", "data")})
+    if checkpoint and not out:
+        raise UserError("`checkpoint` needs a run folder. Give the run an `out`.")
     model, run = adapt(model), None
     before = dict(vars(model))
     try:
-        run = plan_run(model, data, settings)
-        if run.out:
-            check_exportable(model)
-        model._seeds |= {seed}
-        with run_folder(run), progress_bar(run) as report:
-            launch(run, report, train)
+        with verbosity(settings.log["level"]):
+            run = plan_run(model, data, settings)
+            if run.out:
+                check_exportable(model)
+            model._seeds |= {seed}
+            with run_folder(run), progress_bar(run) as report:
+                launch(run, report, train)
     except BaseException:
         if run is None or run.step == 0:
             vars(model).update(before)

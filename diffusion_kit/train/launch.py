@@ -9,6 +9,7 @@ __all__ = ['launch']
 import base64
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -29,10 +30,14 @@ from ..core.errors import UserError
 from ..core.parts import encoders_of
 from ..optim.ema import Ema
 from .devices import on_cpu
-from .engine import Learner
+from .learner import Learner
 from .run import Run
+from .signals import stoppable
 
-# %% ../../nbs/api/train/launch.ipynb #6355be41
+# %% ../../nbs/api/train/launch.ipynb #74beadb1
+_RETURNED = ("step", "history", "timing", "skipped", "samples", "seconds", "waited", "encoded", "interrupted")
+
+
 def _exit_with_parent() -> None:
     os.read(0, 1)  # the parent never writes, so this returns when it is gone
     os._exit(1)
@@ -56,15 +61,14 @@ def _work(folder: Path) -> None:
     torch.distributed.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=run.world_size)
     job(run, lambda row: send("row", row))
     if rank == 0:
-        learner = Learner(run)
-        frozen = {name for name, p in learner.named_parameters() if not p.requires_grad}
-        weights = {name: value for name, value in learner.state_dict().items() if run.step and name not in frozen}
-        torch.save({"weights": weights, "ema": run.ema and run.ema.weights, "encoded": run.encoded}, folder / "result")
+        result = {name: getattr(run, name) for name in _RETURNED} | {"ema": run.ema and run.ema.state_dict()}
+        torch.save(result | {"learner": run._learner and run._learner.changing()}, folder / "result")
     torch.distributed.destroy_process_group()
 
 
 def _main(folder: str) -> None:
     "What each process runs."
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # outside the loop, stopping is left to the caller
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         _work(Path(folder))
@@ -85,7 +89,9 @@ def _start(folder: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
     program = "import sys; from diffusion_kit.train.launch import _main; _main(sys.argv[1])"
     with (folder / "stdout").open("ab") as out, (folder / "stderr").open("ab") as err:
         command = [sys.executable, "-u", "-c", program, str(folder)]
-        return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=out, stderr=err)
+        return subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=out, stderr=err, start_new_session=True
+        )
 
 
 def _new_lines(file: IO[bytes]) -> list[bytes]:
@@ -108,7 +114,11 @@ def _follow(run: Run, report: Callable[[dict[str, float]], None], folder: Path, 
     "Relay what the processes say, until all have finished or one has failed."
     with ExitStack() as stack:
         events, out, err = (stack.enter_context((folder / name).open("rb")) for name in ("events", "stdout", "stderr"))
+        training = told = False
         while True:
+            if run.interrupted and not told:
+                ranks[0].terminate()  # which tells the others
+                told = True
             codes = [process.poll() for process in ranks]
             for file, stream in [(out, sys.stdout), (err, sys.stderr)]:
                 stream.writelines(line.decode(errors="replace") for line in _new_lines(file))
@@ -117,7 +127,9 @@ def _follow(run: Run, report: Callable[[dict[str, float]], None], folder: Path, 
                 if kind == "show":
                     run.show(*values)
                 else:
-                    run.history.append(values[0])
+                    if not training:  # until now, an interrupt had nothing to save
+                        stack.enter_context(stoppable(run))
+                    training = True
                     run.step = values[0]["step"]
                     report(values[0])
             if any(codes):
@@ -153,8 +165,14 @@ def launch(run: Run, report: Callable[[dict[str, float]], None], job: Callable[[
             stack.callback(ranks[-1].kill)
         _follow(run, report, folder, ranks)
         result = torch.load(folder / "result", map_location="cpu", weights_only=True)
-        learner.load_state_dict(result["weights"], strict=False)
-    run.encoded = result["encoded"]
-    if result["ema"] is not None and run.settings.ema is not None:
-        run.ema = Ema(learner, **run.settings.ema)
-        run.ema.weights = result["ema"]
+        if state := result["learner"]:
+            for name, p in learner.named_parameters():
+                p.data = p.data.to(state["weights"].get(name, p).dtype)  # as they were trained
+            learner.restore(state)
+    vars(run).update(
+        {name: result[name] for name in _RETURNED} | {"interrupted": run.interrupted or result["interrupted"]}
+    )
+    if result["ema"]:
+        settings: dict[str, Any] = {**(run.settings.ema or {}), "device": "cpu"}
+        run.ema = Ema(learner, **settings)
+        run.ema.weights, run.ema.updates = result["ema"]["weights"], result["ema"]["updates"]

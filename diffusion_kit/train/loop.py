@@ -8,32 +8,34 @@ __all__ = ['train']
 # %% ../../nbs/api/train/loop.ipynb #51e915ee
 from collections.abc import Callable
 
-from ..optim.schedule import Schedule
+from .checkpoints import Checkpoints
 from .engine import engine_for
-from .folder import recording, write_results
-from .run import Run
+from .folder import begin, write_results
+from .logbook import Logbook, verbosity
+from .run import Row, Run
+from .signals import as_signal, stoppable
+from .trackers import tracking
 
 # %% ../../nbs/api/train/loop.ipynb #c4bbf002
-def train(run: Run, report: Callable[[dict[str, float]], None]) -> None:
-    "Do the run's updates, and `report` each row of its history."
-    callbacks, schedule = run.settings.callbacks, Schedule(**run.settings.schedule)
-    with engine_for(run) as engine:
-        for callback in callbacks:
-            callback.before_fit(run)
+def train(run: Run, report: Callable[[Row], None]) -> None:
+    "Do the run's updates, and `report` each one's row."
+    with verbosity(run.settings.log["level"]), engine_for(run) as engine, tracking(run) as track:
+        logbook, checkpoints = Logbook(run, track), Checkpoints(run, engine.state)
+        engine.state.start_callbacks()
+        begin(run)
 
-        while run.step < run.steps:
-            lr = engine.base_lr * schedule.apply(engine.optimizer, run.step, run.steps)
-            losses = engine.backward()
-            notes = engine.update()
-            run.step += 1
+        with stoppable(run):
+            while run.step < run.steps and not engine.interrupted():
+                row = engine.update()
+                with logbook.recording(row):
+                    for callback in run.settings.callbacks:
+                        with as_signal(run):
+                            callback.after_step(run)
+                report(row)
+                checkpoints.after_step()
 
-            row = {"step": run.step, "loss": sum(losses.values()), "lr": lr}
-            row |= {f"loss/{name}": value for name, value in losses.items()} | notes
-            with recording(run, row):
-                for callback in callbacks:
-                    callback.after_step(run)
-            report(row)
+            checkpoints.finish()
+            write_results(run)
 
-        write_results(run)
-        for callback in callbacks:
+        for callback in run.settings.callbacks:
             callback.after_fit(run)

@@ -17,7 +17,6 @@ from ..core.family import Family
 from ..core.seeds import seeded
 from ..data.chain import Chain
 from ..data.meeting import for_model, refreshed
-from ..data.order import Order
 from .advice import advise
 from .devices import on_cpu
 from .run import Run
@@ -34,6 +33,7 @@ def _meet(model: Family, data: Any) -> Chain:
         model.say_once("This model has no classes, so it ignores labels.")
     model.notice([next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources])
     model.channels, model.classes, model.size = ready.channels, ready.classes, ready.usual_size
+    model.frames = ready.usual_frames or model.frames
     return ready
 
 
@@ -42,24 +42,20 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     if launched > 1 and settings.devices not in (1, launched):
         raise UserError(f"devices is {settings.devices}, but a launcher started {launched}. Leave `devices` out.")
     ready, world_size = _meet(model, data), max(launched, settings.devices)
-    if not ready.has_epochs and settings.epochs:
-        raise UserError("Data with a stream, or with a share for every source, has no epochs. Give `steps`.")
-    batches = Order(ready, settings.batch_size, settings.seed).length(settings.epochs) if settings.epochs else 0
-    steps = settings.steps or math.ceil(batches / (settings.accumulate * world_size))
-    run = Run(model, ready, settings, steps, rank=int(os.environ["RANK"]) if launched > 1 else 0, world_size=world_size)
-
-    if on_cpu(run) and settings.precision == "fp16":
-        raise UserError("fp16 needs a GPU. On a CPU, use bf16 or fp32.")
+    if not ready.has_epochs and (settings.epochs or (settings.checkpoint or {}).get("every_epochs")):
+        raise UserError("Data with a stream, or with a share for every source, has no epochs. Count in steps instead.")
+    run = Run(model, ready, settings, 0, rank=int(os.environ["RANK"]) if launched > 1 else 0, world_size=world_size)
+    run.steps = settings.steps or math.ceil(run.order.length(settings.epochs or 0) / run.span)
     if not on_cpu(run) and launched == 1 and world_size > (found := torch.accelerator.device_count()):
         raise UserError(f"devices is {world_size}, and this machine has {found} GPU(s). Lower it, or set cpu=True.")
-    if any(p.requires_grad and p.dtype != torch.float32 for p in model.denoiser.parameters()):
-        raise UserError("Trainable weights must be float32. Call float() on the module, and set `precision` instead.")
     return run
 
 
 def _set_up(run: Run) -> None:
     "Let the parts check the model and build their heads."
     model, settings = run.model, run.settings
+    if run._continues:  # the checkpoint has the heads of any add-on that this run gave the model
+        model.addons = [own for own in model.addons if type(own) not in map(type, settings.addons)]
     fresh = [addon for addon in settings.addons if addon not in model.addons]
     if twice := {type(addon) for addon in fresh} & {type(addon) for addon in model.addons}:
         raise UserError(f"The model has its own {twice.pop().__name__} already, which trains with it. Leave it out.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['progress']
 
-# %% ../../nbs/api/train/progress.ipynb #344e21a1
+# %% ../../nbs/api/train/progress.ipynb #81d3fea3
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..core.errors import log
 from .run import Run
 
 # %% ../../nbs/api/train/progress.ipynb #edbb577a
@@ -38,7 +39,9 @@ def progress(run: Run) -> Iterator[Callable[[dict[str, float]], None]]:
     quiet = not (run.settings.progress and run.is_main)
     run._screen = _inline()
     live = run._screen is not None or sys.stderr.isatty()
-    with tqdm(total=run.steps, unit="step", disable=quiet, mininterval=0.2 if live else 10) as bar:  # spare log files
+    with tqdm(
+        total=run.steps, initial=run.step, unit="step", disable=quiet, mininterval=0.2 if live else 10
+    ) as bar:  # spare log files
 
         def advance(row: dict[str, float]) -> None:
             bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
@@ -48,3 +51,7 @@ def progress(run: Run) -> Iterator[Callable[[dict[str, float]], None]]:
             yield advance
         finally:
             run._screen = None
+    if run.is_main and run.step < run.steps:
+        saved = run.out and run.settings.checkpoint and run.step
+        more = f"Resume it from {run.out}." if saved else "It has no checkpoint to resume from."
+        log.warning(f"The run was stopped at step {run.step} of {run.steps}. {more}")
