@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = ['grid']
 
-# %% ../../nbs/api/evaluate/grid.ipynb #daf0c161
+# %% ../../nbs/api/evaluate/grid.ipynb #eced9cde
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from pathlib import Path
 
-import matplotlib
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -20,21 +18,10 @@ from ..core.errors import UserError
 from ..core.pixels import to_image
 from ..core.settings import checked
 from ..data.pictures import flatten
+from .lettering import LINE, width_of, wrap, write
 
-# %% ../../nbs/api/evaluate/grid.ipynb #e5a38e7d
-_GAP, _LINE, _MOST_LINES, _CELL = 6, 15, 3, 84
-
-
-def _wrap(text: str, font: ImageFont.FreeTypeFont, width: int) -> list[str]:
-    lines: list[str] = []
-    rest = " ".join(text.split())
-    while rest and len(lines) < _MOST_LINES:
-        end = next((i for i in range(1, len(rest)) if font.getlength(rest[: i + 1]) > width), len(rest))
-        if end < len(rest) and " " in rest[: end + 1]:
-            end = rest.rindex(" ", 0, end + 1)
-        lines.append(rest[:end])
-        rest = rest[end:].lstrip()
-    return [*lines[:-1], lines[-1][:-2] + "…"] if rest else lines
+# %% ../../nbs/api/evaluate/grid.ipynb #b4db80fe
+_GAP, _CELL = 6, 84
 
 
 @checked
@@ -43,6 +30,7 @@ def grid(
     labels: Sequence[object] = (),  # drawn above the pictures, in order; may be fewer
     columns: PositiveInt | None = None,  # by default, about a square
     title: str = "",
+    row_labels: Sequence[object] = (),  # drawn to the left of the rows
 ) -> Image.Image:
     "Lay `images` out in rows."
     pictures = [flatten(to_image(image) if isinstance(image, Tensor) else image, 3) for image in images]
@@ -51,25 +39,25 @@ def grid(
     count = min(columns or math.ceil(math.sqrt(len(pictures))), len(pictures))
     zoom = math.ceil(_CELL / max(max(picture.size) for picture in pictures))
     pictures = [p.resize((p.width * zoom, p.height * zoom), Image.Resampling.NEAREST) for p in pictures]
-    font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 12)
+    sides = [wrap(str(label), 2 * _CELL) for label in row_labels]
+    margin = max((math.ceil(width_of(line)) + _GAP for lines in sides for line in lines), default=0)
 
     widths = [max(_CELL if labels else 0, *(p.width for p in pictures[column::count])) for column in range(count)]
-    lefts = list(accumulate((width + _GAP for width in widths), initial=_GAP))
-    texts = [_wrap(str(labels[i]) if i < len(labels) else "", font, widths[i % count]) for i in range(len(pictures))]
-    heading = _wrap(title, font, lefts[-1] - 2 * _GAP)
+    lefts = list(accumulate((width + _GAP for width in widths), initial=_GAP + margin))
+    texts = [wrap(str(labels[i]) if i < len(labels) else "", widths[i % count]) for i in range(len(pictures))]
+    heading = wrap(title, lefts[-1] - 2 * _GAP)
     rows = [range(start, min(start + count, len(pictures))) for start in range(0, len(pictures), count)]
-    above = [_LINE * max(len(texts[i]) for i in row) for row in rows]
+    above = [LINE * max(len(texts[i]) for i in row) for row in rows]
     heights = [text + max(pictures[i].height for i in row) + _GAP for row, text in zip(rows, above, strict=True)]
-    tops = list(accumulate(heights, initial=_GAP + (_LINE * len(heading) + _GAP if heading else 0)))
+    tops = list(accumulate(heights, initial=_GAP + (LINE * len(heading) + _GAP if heading else 0)))
 
     sheet = Image.new("RGB", (lefts[-1], tops[-1]), (238, 238, 238))  # off white, so that white pictures have edges
-    blocks = [(heading, _GAP, _GAP)]
+    write(sheet, heading, _GAP, _GAP)
+    for lines, top, text in zip(sides, tops, above, strict=False):
+        write(sheet, lines, _GAP, top + text)
     for i, picture in enumerate(pictures):
         row, column = divmod(i, count)
         top = tops[row] + above[row]
         sheet.paste(picture, (lefts[column], top))
-        blocks.append((texts[i], lefts[column], top - _LINE * len(texts[i])))
-    for lines, left, top in blocks:
-        for number, line in enumerate(lines):
-            ImageDraw.Draw(sheet).text((left, top + _LINE * number), line, "black", font)
+        write(sheet, texts[i], lefts[column], top - LINE * len(texts[i]))
     return sheet

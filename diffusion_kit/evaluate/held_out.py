@@ -31,23 +31,24 @@ def held_out_loss(
     levels: PositiveInt = 4,  # how many times t, at the middles of equal stretches of 0 to 1
     batch_size: PositiveInt = 16,  # the noise follows it, so keep it the same between measurements
     cache: Any = None,  # as `fit` takes it
-) -> float:
-    "The mean denoising loss of `model` on `data`."
+    by_level: bool = False,
+) -> Any:
+    "The mean denoising loss of `model` on `data`; or with `by_level`, a dict from each t to its loss."
     model, objective = adapt(model), Denoise(condition_dropout=0)
     data = for_model(data, model)
     if model.classes is None:  # a plain module gets the labels that `fit` gave it
         model = copy.copy(model)
         model.classes = data.classes
-    data, total = data.held_out or data, 0.0
+    data, totals = data.held_out or data, {(level + 0.5) / levels: 0.0 for level in range(levels)}
     if not data.has_epochs:
         raise UserError("Data with no epochs has no mean loss. Give a source a `holdout`, or measure other data.")
     order, feed = Order(data, batch_size), feed_of(data, encoders_of(model), cache_of(cache))
     with evaluating(model):
         for number, _, batch in micro_batches(order, feed, model.device, range(order.length())):
-            for level in range(levels):
-                t = torch.full((len(batch),), (level + 0.5) / levels)
+            for level, time in enumerate(totals):
+                t = torch.full((len(batch),), time)
                 step = objective.prepare(model, batch, generator_for("held out", number, level), t)
                 for addon in model.addons:
                     addon.before_forward(model, step)
-                total += objective.losses(model, step)["denoise"].item() * len(batch)
-    return total / (levels * len(data))
+                totals[time] += objective.losses(model, step)["denoise"].item() * len(batch) / len(data)
+    return totals if by_level else sum(totals.values()) / levels

@@ -5,12 +5,16 @@
 # %% auto #0
 __all__ = ['complete', 'sample']
 
-# %% ../../nbs/api/evaluate/sample.ipynb #db56a7ad
+# %% ../../nbs/api/evaluate/sample.ipynb #18a4fb89
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from io import BytesIO
+from pathlib import Path
 from typing import Any
 
+import torch
+from einops import repeat
 from PIL import Image
 from torch import Tensor
 
@@ -18,10 +22,12 @@ from ..core.errors import UserError, suggest
 from ..core.family import Family
 from ..core.noising import prediction_of
 from ..core.parts import evaluating
-from ..core.pixels import to_image
+from ..core.pixels import to_image, to_tensor
 from ..core.sampling import integrate
 from ..core.types import Prompt, Step, Stream
+from ..data.pictures import fitted, open_picture, upright_size, window_for
 from .prompts import read_prompts
+from .video import Video
 
 # %% ../../nbs/api/evaluate/sample.ipynb #3b29776c
 def _class_name(model: Family, prompt: Prompt) -> str | None:
@@ -45,6 +51,32 @@ def _class_name(model: Family, prompt: Prompt) -> str | None:
     )
 
 
+def _frames(model: Family, prompt: Prompt) -> int | None:
+    frames = prompt.num_frames or model.frames
+    if model.frame_multiple is None or (model.size and not model.frames):
+        if frames not in (None, 1):
+            raise UserError(f"A prompt asks for {frames} frames, and this model draws only stills. Leave that out.")
+        return None
+    if frames and (frames - 1) % model.frame_multiple:
+        raise UserError(f"This model draws {model.frame_multiple}k+1 frames, which {frames} is not. Change num_frames.")
+    return frames
+
+
+def _control(model: Family, prompt: Prompt, size: tuple[int, int]) -> Image.Image | None:
+    "The control picture, cut to `size` as training cuts it."
+    if (given := prompt.control_image) is None:
+        if model.needs_control:
+            raise UserError("This model needs a control picture. Give each prompt a `control_image`.")
+        return None
+    if not model.reads_control:
+        raise UserError("A prompt has a control_image, and this model reads none. Leave it out.")
+    try:
+        image = given if isinstance(given, Image.Image) else open_picture(BytesIO(Path(given).read_bytes()))
+        return fitted(image, window_for(upright_size(image), size), size, 3)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the control picture {given}: {error}. Mend or replace it.") from None
+
+
 def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
     "`prompts` with every default filled in and labels as names, checked against `model`."
     result = []
@@ -62,21 +94,33 @@ def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
             model.say_once("This model was trained without condition dropout, so it ignores guidance_scale.")
             scale = 1.0
         seed = place if p.seed is None else p.seed
-        result.append(Prompt(p.prompt, _class_name(model, p), height, width, seed, scale, steps))
-    model.notice([p.prompt for p in prompts if p.label is not None or not model.classes])
+        if p.negative_prompt and model.reads_text and scale == 1:
+            model.say_once("A negative prompt works through guidance, so at guidance_scale 1 it has no effect.")
+        frames, control = _frames(model, p), _control(model, p, (height, width))
+        settings = (height, width, seed, scale, steps, p.negative_prompt, frames, p.frame_rate, control)
+        result.append(Prompt(p.prompt, _class_name(model, p), *settings))
+    texts = [p.prompt for p in prompts if p.label is not None or not model.classes]
+    model.notice(texts + [p.negative_prompt for p in prompts])
     return result
 
 # %% ../../nbs/api/evaluate/sample.ipynb #c8654f55
 def _draw(model: Family, prompts: Sequence[Any]) -> Tensor:
-    "Pixels for completed prompts that differ only in text, label and seed."
+    "Pixels for completed prompts that differ only in text, label, seed and control picture."
     first, count = prompts[0], len(prompts)
     shapes = {name: shape for addon in model.addons for name, shape in addon.stream_shapes(model).items()}
     labels = [None if p.label is None else (model.classes or []).index(p.label) for p in prompts]
     condition = model.condition([p.prompt for p in prompts], labels)
-    nothing = model.condition([""] * count, [None] * count) if first.guidance_scale != 1 else None
+    nothing = (
+        model.condition([p.negative_prompt for p in prompts], [None] * count) if first.guidance_scale != 1 else None
+    )
+    channels, *size = model.shape(first.height, first.width)
+    control = first.control_image and torch.stack([to_tensor(p.control_image) for p in prompts]).to(model.device)
+    if first.num_frames:
+        size = [(first.num_frames - 1) // ((model.vae and model.frame_multiple) or 1) + 1, *size]
+        control = None if control is None else repeat(control, "b c h w -> b c f h w", f=first.num_frames)
 
     def forward(state: dict[str, Tensor], t: Tensor, condition: Any) -> dict[str, Any]:
-        step = Step(state[""], t, condition, streams={name: Stream(state[name]) for name in shapes})
+        step = Step(state[""], t, condition, streams={name: Stream(state[name]) for name in shapes}, control=control)
         return {"": model.forward(step)} | {name: stream.prediction for name, stream in step.streams.items()}
 
     def guided(state: dict[str, Tensor], t: Tensor) -> dict[str, Tensor]:
@@ -85,18 +129,19 @@ def _draw(model: Family, prompts: Sequence[Any]) -> Tensor:
             return told
         return {name: v.lerp(told[name], first.guidance_scale) for name, v in forward(state, t, nothing).items()}
 
-    everything = {"": model.shape(first.height, first.width)} | shapes
+    everything = {"": (channels, *size)} | shapes
     seeds = [p.seed for p in prompts]
-    clean = integrate(guided, everything, model.scheduler, first.num_inference_steps, seeds, model.device)[""]
-    return model.decode(clean)
+    clean = integrate(guided, everything, model.scheduler, first.num_inference_steps, seeds, model.device, model.shift)
+    return model.decode(clean[""])
 
 
-def sample(model: Family, prompts: Any, batch_size: int = 32) -> list[Image.Image]:
-    "One picture for each prompt, in order. The model is left as it was."
+def sample(model: Family, prompts: Any, batch_size: int = 32) -> list[Any]:
+    "One picture or clip for each prompt, in order. The model is left as it was."
     completed, alike = complete(model, read_prompts(prompts) or [Prompt()]), defaultdict(list)
-    pictures: dict[int, Image.Image] = {}
+    pictures: dict[int, Any] = {}
     for place, prompt in enumerate(completed):
-        alike[replace(prompt, prompt="", label=None, seed=0)].append(place)
+        shared = replace(prompt, prompt="", negative_prompt="", label=None, seed=0, control_image=None)
+        alike[shared, prompt.control_image is None].append(place)
     with evaluating(model):
         for places in alike.values():
             for start in range(0, len(places), batch_size):
@@ -104,5 +149,7 @@ def sample(model: Family, prompts: Any, batch_size: int = 32) -> list[Image.Imag
                 pixels = _draw(model, [completed[place] for place in some])
                 if not pixels.isfinite().all():
                     raise UserError("The model's samples are not finite. If it diverged, train with a lower rate.")
-                pictures |= dict(zip(some, map(to_image, pixels), strict=True))
+                for place, one in zip(some, pixels, strict=True):
+                    rate = completed[place].frame_rate or 8
+                    pictures[place] = Video(map(to_image, one.unbind(1)), rate) if one.ndim == 4 else to_image(one)
     return [pictures[place] for place in range(len(completed))]

@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['Validate']
 
-# %% ../../nbs/api/evaluate/validate.ipynb #1f2e6dd7
+# %% ../../nbs/api/evaluate/validate.ipynb #b3a575d1
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
+from PIL import Image
 from pydantic import PositiveInt
 
-from ..core.errors import UserError
+from ..core.errors import UserError, writing
 from ..core.parts import Callback
 from ..core.settings import checked
 from ..core.types import Prompt
@@ -20,10 +22,26 @@ from .grid import grid
 from .held_out import held_out_loss
 from .prompts import read_prompts
 from .sample import complete
+from .video import Players, Video
 from ..train.run import Run
 
-# %% ../../nbs/api/evaluate/validate.ipynb #0409a9cf
-_COLUMNS = 10
+# %% ../../nbs/api/evaluate/validate.ipynb #f9528975
+_COLUMNS, _ROWS, _SIDE = 10, 8, 256
+
+
+def _still(result: Image.Image | Video, control: Any) -> Image.Image:
+    picture = result.strip() if isinstance(result, Video) else result
+    return Image.fromarray(np.hstack([np.array(control), np.array(picture.convert("RGB"))])) if control else picture
+
+
+def _small(picture: Image.Image) -> Any:
+    (copy := picture.copy()).thumbnail((_SIDE, _SIDE))
+    return np.array(copy)
+
+
+def _name(prompt: Prompt, reads_text: bool) -> str:
+    parts = [str(part) for part in (prompt.label, prompt.prompt) if part]
+    return " · ".join(parts if reads_text else parts[:1]) or f"seed {prompt.seed}"
 
 
 class Validate(Callback):
@@ -33,11 +51,14 @@ class Validate(Callback):
     def __init__(
         self,
         prompts: Any = None,  # as `read_prompts` takes them; by default ten classes, or eight captions or seeds
-        every: PositiveInt = 250,
+        every: PositiveInt = 250,  # updates between validations
         seeds: PositiveInt = 1,  # pictures per prompt
+        levels: PositiveInt = 4,  # noise levels of the held-out loss
     ) -> None:
         self.prompts = [] if prompts is None else read_prompts(prompts)
-        self.every, self.seeds = every, seeds
+        self.every, self.seeds, self.levels = every, seeds, levels
+        self._names: list[str] = []
+        self._rows: dict[int, list[Any]] = {}  # the small pictures of `samples.png`, by step
 
     def _completed(self, run: Run) -> list[Prompt]:
         model, parts = run.model, run.data.sources
@@ -53,32 +74,54 @@ class Validate(Callback):
             raise UserError(
                 "Validation cannot draw latents. Give the model the VAE that made them: load(name, vae=...)."
             )
-        self._completed(run)  # a bad prompt stops the run now, not hours in
+        prompts = self._completed(run)  # a bad prompt stops the run now, not hours in
+        self._names, self._rows = [_name(p, run.model.reads_text) for p in prompts], {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"names": self._names, "rows": self._rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rows = state["rows"] if state["names"] == self._names else {}
+
+    def _by_step(self, step: int, stills: list[Image.Image]) -> Image.Image:
+        self._rows[step] = [_small(still) for still in stills[: min(len(self._names), _COLUMNS)]]
+        if len(steps := list(self._rows)) > _ROWS:  # drop the one whose neighbours are closest
+            del self._rows[steps[min(range(1, _ROWS), key=lambda i: steps[i + 1] - steps[i - 1])]]
+        pictures, names = (
+            [Image.fromarray(small) for row in self._rows.values() for small in row],
+            self._names[:_COLUMNS],
+        )
+        return grid(pictures, names, len(names), row_labels=[f"step {step}" for step in self._rows])
+
+    def _measure(self, run: Run) -> None:
+        losses = held_out_loss(run.model, run.data, self.levels, run.settings.batch_size, run.settings.cache, True)
+        each = {f"held_out_loss/t={t:.3g}": loss for t, loss in losses.items()}
+        run.log(held_out_loss=sum(losses.values()) / len(losses), **each)
 
     def after_step(self, run: Run) -> None:
         if not run.is_main or (run.step % self.every and run.step < run.steps):
             return
-        prompts = self._completed(run)
-        names = [p.label or p.prompt or f"seed {p.seed}" for p in prompts]
-        cells = [
-            (replace(p, seed=(p.seed or 0) + row * len(prompts)), "" if row else name)
-            for row in range(self.seeds)
-            for p, name in zip(prompts, names, strict=True)
+        once = self._completed(run)
+        prompts = [
+            replace(p, seed=((p.seed or 0) + row * len(once)) % 2**64) for row in range(self.seeds) for p in once
         ]
         with run.averaged():
-            pictures = run.model.sample([prompt for prompt, _ in cells])
+            results = run.model.sample(prompts)
             if run.data.held_out:
-                settings = run.settings
-                run.log(
-                    held_out_loss=held_out_loss(
-                        run.model, run.data, batch_size=settings.batch_size, cache=settings.cache
-                    )
-                )
-        columns = len(prompts) if self.seeds > 1 else _COLUMNS
-        sheet = grid(pictures, [name for _, name in cells], columns, title=f"step {run.step}")
+                self._measure(run)
+        stills = [_still(result, p.control_image) for result, p in zip(results, prompts, strict=True)]
+        clips = {number: result for number, result in enumerate(results) if isinstance(result, Video)}
+        sheet = grid(stills, self._names, len(once) if self.seeds > 1 else _COLUMNS, title=f"step {run.step}")
+        by_step = self._by_step(run.step, stills)
         place = [c for c in run.settings.callbacks if isinstance(c, Validate)].index(self)
         suffix = f"-{place + 1}" if place else ""  # a second Validate must not overwrite the first
         if run.out:
-            (run.out / "samples").mkdir(exist_ok=True)
-            sheet.save(run.out / "samples" / f"step-{run.step:06}{suffix}.png")
-        run.show(sheet, slot=f"samples{suffix}")
+            with writing(folder := run.out / "samples"):
+                folder.mkdir(exist_ok=True)
+                sheet.save(folder / f"step-{run.step:06}{suffix}.png")
+                by_step.save(run.out / f"samples{suffix}.png")
+                for number, clip in clips.items():
+                    clip.save(folder / f"step-{run.step:06}{suffix}-{number:02}.mp4")
+        run.show(Players(clips.values(), self._names * self.seeds) if clips else sheet, slot=f"samples{suffix}")
+        if len(self._rows) > 1:
+            run.show(by_step, slot=f"by step{suffix}")
