@@ -11,23 +11,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from .config import read_sections
 from .core.errors import UserError, gather
 from .core.settings import with_defaults
 from .data.chain import chain
-from .data.order import Order
 from .data.selection import Source, shape_name
 from .data.source import open_source, source
 from .evaluate.show import bucket_table
 from .evaluate.validate import Validate
 from .models.load import load
 from .optim.groups import ParamGroups
-from .optim.optimizers import make_optimizer
-from .train.engine import Learner
 from .train.fit import fit
 from .train.planning import plan_run
 from .train.run import Run
 from .train.settings import settings_of
+from .train.state import State
 
 # %% ../nbs/api/report.ipynb #d4ffa034
 def _skipped(part: Source) -> Iterator[str]:
@@ -57,12 +57,13 @@ def _about(run: Run) -> Iterator[str]:
     for shape, count, mean, most in bucket_table(run.data):
         yield f"  {shape_name(shape):<14}{count:>9,}  {mean:.0%} (at most {most:.0%})"
     if run.data.has_epochs:
-        yield f"  {Order(run.data, run.settings.batch_size, run.settings.seed).length():,} micro-batches per epoch"
+        yield f"  {run.order.length():,} micro-batches per epoch"
     yield f"\nModel\n{run.model!r}\n\nParameter groups"
-    groups = make_optimizer(run.model.denoiser, run.settings.optimizer, Learner(run).heads).param_groups
+    groups = (state := State(run, torch.device("cpu"))).optimizer.param_groups
     yield repr(
         ParamGroups({key: group.get(key, "-") for key in ("name", "params", "lr", "weight_decay")} for group in groups)
     )
+    state.schedule.apply(0)  # a torch scheduler checks its settings only when it is built
 
 
 def check_config(config: dict[str, Any]) -> Iterator[str]:
