@@ -1,5 +1,9 @@
+import multiprocessing
 import os
 from tempfile import TemporaryDirectory
+
+import pytest
+import torch
 
 
 def pytest_configure(config):
@@ -7,3 +11,13 @@ def pytest_configure(config):
     home = TemporaryDirectory()
     config.add_cleanup(home.cleanup)
     os.environ["DIFFUSION_KIT_HOME"] = home.name
+
+
+@pytest.fixture(scope="session")
+def processes():
+    """Starts processes by forking one that has paid for the imports and run nothing."""
+    if torch.cuda.is_available():  # those imports touch CUDA, which a fork then cannot use
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["diffusion_kit.config", "diffusion_kit.testing", "nbdev.test", "pytest"])
+    return context

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import diffusion_kit as dk
-from diffusion_kit.testing import randomize, tiny_sit, tiny_table, tiny_text_encoder, tiny_unet, tiny_vae
+from diffusion_kit.testing import Interrupt, randomize, tiny_sit, tiny_table, tiny_text_encoder, tiny_unet, tiny_vae
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -94,3 +94,33 @@ def test_a_full_cache_keeps_the_encoders_off_the_gpu(precision, tmp_path):
         losses[expected] = [row["loss"] for row in dk.fit(model, data, steps=4, cache=cache, **options).history]
         assert places == [(expected, expected)] * 4 and model.vae.device.type == "cpu"
     assert losses["cpu"] == pytest.approx(losses["cuda"], rel=1e-2)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit"])
+def test_offloaded_state_and_ema_stay_on_the_cpu_across_a_resume(optimizer, tmp_path):
+    options = dict(steps=4, ema={"decay": 0.3, "device": "cpu"}, tf32=False)
+    saving = {"name": optimizer, "offload": True, "in_backward": True}
+    for callbacks in ([Interrupt(2)], []):
+        run = dk.fit(
+            tiny_sit(width=48),
+            tiny_table(4),
+            optimizer=saving,
+            callbacks=callbacks,
+            out=tmp_path,
+            resume=True,
+            **options,
+        )
+    state = [value for each in run.optimizer.state.values() for value in each.values() if getattr(value, "ndim", 0)]
+    assert {tensor.device.type for tensor in [*state, *run.ema.weights.values()]} == {"cpu"}
+    assert run.model.device.type == "cuda" and run.timing[-1]["peak_memory_gb"] > 0
+    plain = dk.fit(tiny_sit(width=48), tiny_table(4), optimizer=optimizer, **options)
+    assert_close(run.model.denoiser.state_dict(), plain.model.denoiser.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("attention", ["flash", "efficient", "math"])
+def test_compiled_blocks_on_a_bf16_base_train_with_each_attention_kernel(attention):
+    def losses(**options):
+        model = dk.load(tiny_sit(width=32), lora={"rank": 2}, dtype="bf16")
+        return [row["loss"] for row in dk.fit(model, tiny_table(4), steps=3, addons=["tread"], **options).history]
+
+    assert losses(attention=attention, compile=True, gradient_checkpointing=True) == pytest.approx(losses(), rel=0.02)

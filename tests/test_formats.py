@@ -1,5 +1,6 @@
 """What an earlier release stored still opens. Never rewrite the samples in formats/: add new ones."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -38,3 +39,18 @@ def test_a_stored_cache_still_serves_its_model(tmp_path):
         return batch.encoded, model.condition(batch.captions, batch.labels)
 
     assert_close(inputs(cache=cache), inputs(), rtol=0.01, atol=1e-3)
+
+
+def train_on(**options):
+    """The run that is stored in checkpoint-1, whose first checkpoint has a LoRA's weights, Adam's state and an EMA."""
+    model, data = dk.load(FORMATS / "lora-1"), dk.source(FORMATS / "cache-1-pictures", resolution=8)
+    return dk.fit(model, data, steps=3, optimizer={"lr": 0.01}, ema=0.3, cpu=True, progress=False, **options)
+
+
+def test_a_stored_checkpoint_still_resumes(tmp_path):
+    """Fails too if a run's identity is worked out in another way, which would refuse users' runs."""
+    resumed = train_on(out=shutil.copytree(FORMATS / "checkpoint-1", tmp_path / "run"), resume=True)
+    unbroken = train_on()
+    assert resumed.timing[0] == json.loads((FORMATS / "checkpoint-1/checkpoints/step-000001/timing.jsonl").read_text())
+    assert resumed.history == [pytest.approx(row, rel=1e-3) for row in unbroken.history]
+    assert_close(resumed.ema.weights, unbroken.ema.weights, atol=1e-3, rtol=0)

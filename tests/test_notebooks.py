@@ -1,6 +1,5 @@
 """Every notebook runs, and the package is their export."""
 
-import multiprocessing
 import os
 import shutil
 import subprocess
@@ -8,8 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from nbdev.test import test_nb as run_notebook
+
+from diffusion_kit.reference import reference_page
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts)
@@ -21,16 +21,6 @@ def _run(path, log):
     with log.open("w") as sys.__stderr__:  # where nbdev reports the failing cell
         passed, _ = run_notebook(path)
     sys.exit(0 if passed else 1)
-
-
-@pytest.fixture(scope="session")
-def processes():
-    """Each notebook gets a process of its own, forked from one that has paid for the imports and run nothing."""
-    if torch.cuda.is_available():  # those imports touch CUDA, which a fork then cannot use
-        return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["diffusion_kit.config", "diffusion_kit.testing", "nbdev.test", "pytest"])
-    return context
 
 
 def _case(path):
@@ -49,6 +39,10 @@ def test_notebook(path, processes, tmp_path):
 
 def test_stored_outputs_hold_no_local_paths():
     assert [path.name for path in NOTEBOOKS if "site-packages" in path.read_text("utf-8")] == []
+
+
+def test_the_config_reference_is_current():
+    assert (ROOT / "nbs/reference.qmd").read_text("utf-8") == reference_page() + "\n", "Run `make export`."
 
 
 def _modules(root):

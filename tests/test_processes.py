@@ -1,6 +1,7 @@
 """Real processes: results, failures, launchers and the installed command."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import diffusion_kit as dk
-from diffusion_kit.testing import randomize, tiny_sit, tiny_table, tiny_unet
+from diffusion_kit.testing import Interrupt, randomize, tiny_sit, tiny_table, tiny_unet
 
 COMMAND = Path(sys.executable).with_name("diffusion-kit")
 SGD = {"name": "sgd", "lr": 0.05}
@@ -81,6 +82,29 @@ def test_two_ranks_that_accumulate_equal_one(tmp_path, capsys):
     assert len({*pids(tmp_path), os.getpid()}) == 3 and "rank 1 of 2" in capsys.readouterr().out
     prompt = {"num_inference_steps": 2}
     assert dk.load(tmp_path).sample(prompt) == two.sample(prompt)
+
+
+class Poison(dk.Addon):
+    def losses(self, model, step):
+        return {"poison": step.prediction.mean() / ("dataset[2]" not in step.batch.keys)}
+
+
+@pytest.mark.slow
+def test_ranks_skip_together_and_one_process_goes_on_from_their_checkpoint(tmp_path):
+    options = dict(steps=8, batch_size=1, optimizer=SGD, schedule="cosine", clip_norm=0.5, ema=0.5, cpu=True)
+    options |= dict(addons=[Poison()], gradient_checkpointing=True, log={"gradients": True})
+    kept, callbacks = dict(out=tmp_path / "run", resume=True), [Witness(tmp_path), Interrupt(4)]
+    two = dk.fit(tiny_sit(), tiny_table(4), devices=2, callbacks=callbacks, **kept, **options)
+    assert (two.step, two.skipped) == (4, 2)
+    assert all("dataset[2]" in row["skipped_keys"] for row in two.history if "skipped" in row)
+    assert_close(*(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), atol=0, rtol=0)
+
+    resumed = dk.fit(two.model, tiny_table(4), accumulate=2, **kept, **options)
+    one = dk.fit(tiny_sit(), tiny_table(4), accumulate=2, **options)
+    assert_close(resumed.model.denoiser.state_dict(), one.model.denoiser.state_dict())
+    assert_close(resumed.ema.weights, one.ema.weights)
+    rates = [0.05 * (1 + math.cos(math.pi * k / 8)) / 2 for k in range(8)]
+    assert [row["lr"] for row in resumed.history] == pytest.approx(rates) and resumed.skipped == 4
 
 
 @pytest.mark.parametrize(
@@ -170,13 +194,14 @@ def test_train_then_sample_from_the_shell(project):
 
     shell(sys.executable, "-m", "diffusion_kit", "sample", "run", "--prompts=prompts.csv", "--out=new", cwd=project)
     assert [Image.open(file).size for file in sorted((project / "new").iterdir())] == [(18, 10), (24, 12)]
-    assert "already holds a run" in shell(COMMAND, "train", project / "run.yaml", code=2).stderr
+    assert "accumulate times devices was 2" in shell(COMMAND, "train", project / "run.yaml", code=2).stderr
 
 
 @pytest.mark.slow
 def test_ranks_under_torchrun_train_together(project):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    shell(*torchrun, "--nproc-per-node=2", "-m", "diffusion_kit", "train", "run.yaml", cwd=project)
-    shell(COMMAND, "train", "run.yaml", "accumulate=2", "out=alone", cwd=project)
-    assert last_row(project / "run")["ranks"] == 2
+    shell(COMMAND, "train", "run.yaml", "accumulate=2", "out=alone", "checkpoint.every=1", cwd=project)
+    branch = "resume_from=alone/checkpoints/step-000001"
+    shell(*torchrun, "--nproc-per-node=2", "-m", "diffusion_kit", "train", "run.yaml", branch, cwd=project)
+    assert [json.loads(line)["ranks"] for line in (project / "run/metrics.jsonl").read_text().splitlines()] == [1, 2, 2]
     assert_close(*(load_file(project / run / "final/diffusion_pytorch_model.safetensors") for run in ("run", "alone")))
