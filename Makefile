@@ -24,7 +24,7 @@ export: .venv/ready  ## Tidy the notebooks and write the package and the config 
 readme: .venv/ready  ## Write README.md from nbs/index.ipynb
 	@command -v quarto >/dev/null || { echo "Install Quarto (quarto.org) and put it on PATH."; exit 1; }
 	$(BIN)/nbdev-readme
-	sed -E -i.bak 's,\]\(([a-z_/]+\.(ipynb|png))\),](nbs/\1),g' README.md && rm README.md.bak  # links from the top level
+	sed -E -i.bak 's,\]\(([a-z_/]+\.(ipynb|qmd|png))\),](nbs/\1),g' README.md && rm README.md.bak  # links from the top level
 
 # torch goes first, so that no other package picks its build.
 .venv/ready: settings.ini constraints.txt pyproject.toml
