@@ -7,10 +7,12 @@ __all__ = ['Family']
 
 # %% ../../nbs/api/core/family.ipynb #068ec82a
 import inspect
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
     from diffusion_kit.core.parts import Addon
 
 # %% ../../nbs/api/core/family.ipynb #a53a4208
+_steps: WeakKeyDictionary[nn.Module, Step | None] = WeakKeyDictionary()  # by denoiser, which adapters may share
+
+
 class Family:
     "A denoiser, and how to train and sample it."
 
@@ -33,10 +38,19 @@ class Family:
     any_size = True  # whether the denoiser takes other sizes too
     frame_multiple: int | None = 1  # clips get this many times k, plus 1, frames; None: it takes only stills
     reads_text = False
-    has_tokens = False  # whether blocks take and return one (batch, tokens, width) tensor
     condition_dropout = 0.0  # the share of samples that train with no condition, by default
     built_as: type | None = None  # the class that `load` builds from a saved config
     lora_targets: Sequence[str] = ()  # patterns; none means every linear and convolution layer
+    usual_guidance, usual_steps = 2.0, 50  # where a prompt gives none
+    embeds_guidance = False  # whether it takes the scale as an input, and so samples in one pass
+    even_times = True  # whether flow sampling spaces its times evenly before shifting, or leaves that to the scheduler
+
+    has_tokens = False  # whether each block takes the picture as its first argument, of (batch, tokens, width)
+    tokens_out = 0  # the place of those tokens, where a block returns a tuple
+    token_width = 0
+    patch = (1, 1, 1)  # the frames, rows and columns of the denoiser's input that make one token
+    joint = False  # whether blocks rewrite the text's tokens too
+    residuals: Sequence[str] = ()  # arguments that the denoiser adds to the tokens between blocks
 
     def __init__(self, denoiser: nn.Module, scheduler: Any = None) -> None:
         self.denoiser = denoiser
@@ -50,7 +64,7 @@ class Family:
         self.vae: Any = None  # an `Encoder` with `latents`, `decode`, `channels` and `scale`, for a latent model
         self.text_encoder: Encoder | None = None
         self.addons: list[Addon] = []  # those that it cannot be sampled without
-        self.step: Step | None = None  # the forward pass in progress, for hooks
+        self.pipeline: Any = None  # the stock pipeline that its encoders belong to
         self._origin: tuple[dict[str, Any], str] | None = None  # `recipe`, and the state that it gave
         self._base: dict[str, Any] | None = None  # for a LoRA, where its base is stored and that base's digest
         self._seeds: frozenset[int] = frozenset()  # those that it has been trained with
@@ -70,6 +84,15 @@ class Family:
         self._origin = None if arguments is None else (arguments, self._state())
 
     @property
+    def step(self) -> Step | None:
+        "The forward pass in progress, for hooks."
+        return _steps.get(self.denoiser)
+
+    @step.setter
+    def step(self, step: Step | None) -> None:
+        _steps[self.denoiser] = step
+
+    @property
     def device(self) -> torch.device:
         return next((p.device for p in self.denoiser.parameters()), torch.device("cpu"))
 
@@ -85,8 +108,19 @@ class Family:
 
     @property
     def token_layers(self) -> tuple[nn.Module, nn.Module]:
-        "The layer whose output is the first tokens, and the one whose input is the last."
-        raise UserError(f"{type(self.denoiser).__name__} has no tokens that we know of. Use a transformer.")
+        "The layer whose output is the first tokens, and the one whose input is the last. More may join in between."
+        raise UserError(f"{type(self.denoiser).__name__} has no place for an extra token. Use a SiT, DiT or SD3.")
+
+    def token_grid(self, shape: Sequence[int]) -> tuple[int, ...]:
+        "The frames, rows and columns of tokens for one input of `shape`. They follow one another in that order."
+        return tuple(math.ceil(side / patch) for side, patch in zip([1, *shape[1:]][-3:], self.patch, strict=True))
+
+    def narrow(self, inputs: dict[str, Any], kept: Tensor) -> dict[str, Any]:
+        "Those of a block's other `inputs` that have a value for each token, cut down to the tokens `kept`."
+        return {}
+
+    def check_route(self, route: range) -> None:
+        "Refuse blocks that cannot run on only some of the tokens."
 
     @cached_property
     def reads_control(self) -> bool:
@@ -142,6 +176,7 @@ class Family:
     def forward(self, step: Step) -> Tensor:
         "`predict`, with `step` in view of the hooks. Fills `step.prediction`."
         outer, self.step = self.step, step
+        step.taps, step.kept, step.extra_tokens = {}, {}, 0  # those of an earlier pass
         try:
             step.prediction = self.predict(step.noisy, step.t, step.condition)
         finally:

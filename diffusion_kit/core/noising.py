@@ -23,9 +23,9 @@ _DDPM_TYPES = {"epsilon": "epsilon", "v": "v_prediction"}
 
 def prediction_of(scheduler: Any) -> str:
     "What a model that is sampled by `scheduler` predicts."
-    if isinstance(scheduler, FlowMatchEulerDiscreteScheduler):
-        return "flow"
     stock = scheduler.config.get("prediction_type")
+    if isinstance(scheduler, FlowMatchEulerDiscreteScheduler) or stock == "flow_prediction":
+        return "flow"
     for name, known in _DDPM_TYPES.items():
         if stock == known and hasattr(scheduler, "alphas_cumprod"):
             return name
@@ -39,7 +39,7 @@ def make_scheduler(prediction: str, like: Any = None) -> Any:
     "A scheduler for `prediction`, with the noise levels of `like` where it has any."
     if prediction == "flow":
         return like if isinstance(like, FlowMatchEulerDiscreteScheduler) else FlowMatchEulerDiscreteScheduler()
-    template = like if hasattr(like, "alphas_cumprod") else DDPMScheduler()
+    template = like if like and prediction_of(like) != "flow" else DDPMScheduler()
     config = {key: value for key, value in template.config.items() if not key.startswith("_")}
     return type(template).from_config(config | {"prediction_type": _DDPM_TYPES[prediction]})
 

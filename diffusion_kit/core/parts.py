@@ -6,8 +6,9 @@
 __all__ = ['Objective', 'Addon', 'encoders_of', 'evaluating', 'Callback']
 
 # %% ../../nbs/api/core/parts.ipynb #c7521a27
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -18,7 +19,8 @@ from .encoders import DTYPES, Encoder, half_precision, visiting
 from .errors import UserError
 from .family import Family
 from .hooks import training_mode
-from .registry import resolve
+from .passes import passes
+from .registry import describe, resolve
 from .types import Batch, Step
 
 if TYPE_CHECKING:
@@ -58,11 +60,14 @@ class Addon(_Part):
     "A change to the forward pass, an extra loss term, or both."
 
     needed_to_sample = False  # if so, it stays with the model after training, and is exported with it
+    training_only: Sequence[str] = ()  # the heads that are left out of that export
     needs_pixels = False  # as for an `Objective`
+    compares_samples = False  # if so, a batch size of 1 is refused
 
     def __init__(self) -> None:
         super().__init__()
         self._host: int | None = None  # id of the denoiser; the module itself would become a child of this one
+        self._latest: tuple[Family, Step] | None = None
 
     def setup(self, model: Family) -> None:
         "Refuse a model that cannot work, and build fresh heads."
@@ -82,9 +87,23 @@ class Addon(_Part):
         "Extra loss terms by name, after the model has run."
         return {}
 
+    def after_update(self, model: Family) -> None:
+        "Called after each step of the optimizer."
+
     def stream_shapes(self, model: Family) -> dict[str, tuple[int, ...]]:
         "The shape of one sample of each stream that the sampler must denoise with the picture."
         return {}
+
+    def exported(self) -> dict[str, Any]:
+        "The settings from which an export builds it again."
+        return describe("addon", self)
+
+    def loss(self, **facts: Any) -> Any:
+        "In your own loop, the sum of its terms for the denoiser's latest call. `facts` are fields of `Step`."
+        if self._latest is None:
+            raise UserError(f"{type(self).__name__} has seen no pass. Call the model, then loss(), inside `attach`.")
+        model, step = self._latest
+        return sum(self.losses(model, replace(step, **facts)).values())
 
     @contextmanager
     def hooked(self, model: Family) -> Iterator[Self]:
@@ -92,10 +111,17 @@ class Addon(_Part):
         outer = self._host
         if outer not in (None, id(model.denoiser)):
             raise UserError(f"This {type(self).__name__} is attached to another model. Make one for each.")
+
+        def note(step: Step) -> None:
+            self._latest = None if step.batch else (model, step)  # whoever made a step for a batch still has it
+
         with ExitStack() as stack:
             stack.callback(setattr, self, "_host", outer)
-            for handle in self.hooks(model) if outer is None else ():
-                stack.callback(handle.remove)
+            if outer is None:
+                stack.callback(setattr, self, "_latest", None)
+                stack.enter_context(passes(model, note))
+                for handle in self.hooks(model):
+                    stack.callback(handle.remove)
             self._host = id(model.denoiser)
             yield self
 
@@ -114,11 +140,9 @@ def encoders_of(model: Family, addons: Iterable[Addon] = ()) -> dict[str, Encode
     found: dict[str, Encoder] = {}
     for addon in [*model.addons, *addons]:
         for name, encoder in addon.encoders(model).items():
-            if (
-                name in ("latents", "text")
-                or found.setdefault(name, encoder) is not encoder
-                or encoder.reads != "pixels"
-            ):
+            first = found.setdefault(name, encoder)
+            clashes = name in ("latents", "text") or (first is not encoder and first.identity != encoder.identity)
+            if clashes or encoder.reads != "pixels":
                 raise UserError(
                     f"{type(addon).__name__}'s encoder {name!r} must read pixels, and have a name of its own."
                 )
@@ -130,7 +154,7 @@ def encoders_of(model: Family, addons: Iterable[Addon] = ()) -> dict[str, Encode
 def evaluating(model: Family) -> Iterator[None]:
     "Eval mode, no gradients, and the hooks of the add-ons that `model` needs. Encoders go back to where they were."
     with ExitStack() as stack, torch.no_grad(), training_mode(False, model.denoiser, *model.addons):
-        stack.enter_context(visiting(encoders_of(model).values()))
+        stack.enter_context(visiting(filter(None, [model.vae, model.text_encoder])))
         if half := half_precision(model.denoiser):
             stack.enter_context(torch.autocast(model.device.type, DTYPES[half]))
         for addon in model.addons:

@@ -19,7 +19,16 @@ _T = TypeVar("_T")
 
 SHORT_NAMES = {
     "objective": {"denoise": "diffusion_kit.objectives.denoise.Denoise"},
-    "addon": {"tread": "diffusion_kit.addons.tread.Tread"},
+    "addon": {
+        "tread": "diffusion_kit.addons.tread.Tread",
+        "sprint": "diffusion_kit.addons.sprint.Sprint",
+        "repa": "diffusion_kit.addons.repa.Repa",
+        "reg": "diffusion_kit.addons.reg.Reg",
+        "sra": "diffusion_kit.addons.sra.Sra",
+        "layersync": "diffusion_kit.addons.layersync.LayerSync",
+        "contrastive": "diffusion_kit.addons.contrastive.Contrastive",
+        "dispersive": "diffusion_kit.addons.dispersive.Dispersive",
+    },
     "callback": {
         "validate": "diffusion_kit.evaluate.validate.Validate",
         "profile": "diffusion_kit.train.profile.Profile",

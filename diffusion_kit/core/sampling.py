@@ -8,25 +8,44 @@ __all__ = ['integrate']
 # %% ../../nbs/api/core/sampling.ipynb #8cd8ff8d
 import copy
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from .noising import Shift, prediction_of, shifted
 
-# %% ../../nbs/api/core/sampling.ipynb #11eb66fb
-def _started(scheduler: Any, steps: int, shift: Shift, shape: Sequence[int]) -> Any:
-    scheduler = copy.deepcopy(scheduler)  # schedulers keep state between steps
-    if prediction_of(scheduler) == "flow":
-        times = np.linspace(1, 1 / steps, steps)  # by default the last step would be wasted
-        scheduler.set_timesteps(sigmas=shifted(times, shift if scheduler.config.shift == 1 else 1, shape))
-    else:
-        scheduler.set_timesteps(steps)
+# %% ../../nbs/api/core/sampling.ipynb #702a08a7
+def _started(scheduler: Any, steps: int, times: Any, shift: Shift, shape: Sequence[int], **changes: Any) -> Any:
+    "A copy of `scheduler` that is ready to step, through the flow's `times` if there are any."
+    scheduler, config = copy.deepcopy(scheduler), scheduler.config  # schedulers keep state between steps
+    if "learned" in (config.get("variance_type") or ""):  # we predict no variance
+        scheduler.variance_type = changes["variance_type"] = "fixed_small"
+    scheduler.register_to_config(**changes)
+    options: dict[str, Any] = {"num_inference_steps": steps}
+    if isinstance(scheduler, FlowMatchEulerDiscreteScheduler):
+        if config.use_dynamic_shifting:  # by the number of 2x2 patches
+            way = math.prod(shape[1:]) / 4 - config.base_image_seq_len
+            way /= config.max_image_seq_len - config.base_image_seq_len
+            options["mu"] = config.base_shift + way * (config.max_shift - config.base_shift)
+        if times is not None:
+            options["sigmas"] = shifted(times, 1 if config.shift != 1 or "mu" in options else shift, shape)
+    scheduler.set_timesteps(**options)
     return scheduler
+
+
+def _sde_step(x: Tensor, velocity: Tensor, times: Tensor, generators: list[torch.Generator]) -> Tensor:
+    now, then = times[:2].tolist()
+    if then == 0:
+        return x - now * velocity
+    drift = velocity + (1 - now) * velocity + x  # the velocity, less t times the score
+    return x - (now - then) * drift + math.sqrt(2 * now * (now - then)) * randn_tensor(x.shape, generators, x.device)
 
 
 def integrate(
@@ -37,21 +56,28 @@ def integrate(
     seeds: Sequence[int],  # one per sample
     device: torch.device,
     shift: Shift = 1.0,  # of the times, for a flow scheduler that has none of its own
+    sde: bool = False,  # for a flow, add fresh noise at each step
+    even: bool = True,  # space a flow's times evenly; otherwise as the scheduler does
 ) -> dict[str, Tensor]:
-    "Denoise pure noise in `steps` steps."
-    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    schedulers = {name: _started(scheduler, steps, shift, next(iter(shapes.values()))) for name in shapes}
-    first = next(iter(schedulers.values()))
+    "Denoise pure noise in `steps` steps. The first tensor is the picture."
+    generators, picture = [torch.Generator().manual_seed(seed) for seed in seeds], next(iter(shapes))
+    times = np.linspace(1, min(0.04, 1 / steps) if sde else 1 / steps, steps) if even or sde else None
+    start = partial(_started, scheduler, steps, times, shift, shapes[picture])
+    # Only a picture lies between -1 and 1.
+    schedulers = {name: start() if name == picture else start(clip_sample=False, thresholding=False) for name in shapes}
+    first = schedulers[picture]
     options = {"generator": generators} if "generator" in inspect.signature(first.step).parameters else {}
     centre = 0.0 if prediction_of(scheduler) == "flow" else 0.5  # mid-level, so that rounding cannot leave it
     scale = getattr(first, "init_noise_sigma", 1.0)
     state = {name: scale * randn_tensor((len(seeds), *shape), generators, device) for name, shape in shapes.items()}
-    for level in first.timesteps:
+    for number, level in enumerate(first.timesteps):
         t = torch.full((len(seeds),), (float(level) + centre) / scheduler.config.num_train_timesteps, device=device)
         scaled = {name: schedulers[name].scale_model_input(x, level) for name, x in state.items()} if centre else state
         predictions = predict(scaled, t)
         state = {
-            name: schedulers[name].step(predictions[name].float(), level, x, **options).prev_sample
+            name: _sde_step(x, predictions[name].float(), first.sigmas[number:], generators)
+            if sde
+            else schedulers[name].step(predictions[name].float(), level, x, **options).prev_sample
             for name, x in state.items()
         }
     return state

@@ -9,7 +9,7 @@ __all__ = ['Sample', 'Batch', 'Stream', 'Step', 'Prompt']
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from PIL import Image
@@ -75,6 +75,8 @@ class Stream:
     noisy: Tensor
     target: Tensor | None = None
     prediction: Tensor | None = None
+    clean: Tensor | None = None
+    noise: Tensor | None = None
 
 
 @dataclass
@@ -96,10 +98,23 @@ class Step:
     kept: dict[int, Tensor] = field(default_factory=dict)  # for a block that saw only some tokens, their indices
     extra_tokens: int = 0  # how many leading tokens are not of the picture; routing always keeps them
     control: Tensor | None = None  # the control pictures, as pixels
+    token_count: int = 0  # of all tokens, if `kept` has any
+    measure: Callable[[Tensor, Tensor], Tensor] | None = None  # the objective's loss of a prediction and a target
+    guidance_scale: float | None = None  # in sampling, for a model that takes the scale as an input
+    guiding: bool = False  # in sampling, whether this is the pass that guidance steers away from
 
     def randn_like(self, like: Tensor) -> Tensor:
         "Gaussian noise from this step's generator."
         return torch.randn(like.shape, generator=self.generator).to(like)
+
+    def spread(self, block: int, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        "A tapped block's tokens, or `values` made from them, each at its place among all tokens; and which it saw."
+        values = self.taps[block] if values is None else values
+        if (kept := self.kept.get(block)) is None:
+            return values, values.new_ones(values.shape[:2], dtype=torch.bool)
+        gaps = values.new_zeros(len(values), self.token_count, values.shape[2])
+        seen = torch.zeros_like(gaps[..., 0], dtype=torch.bool).scatter(1, kept, True)
+        return gaps.scatter(1, kept[..., None].expand_as(values), values), seen
 
 # %% ../../nbs/api/core/types.ipynb #79616fab
 @dataclass(frozen=True)
@@ -117,3 +132,6 @@ class Prompt:
     num_frames: PositiveInt | None = None  # for a video model
     frame_rate: Annotated[float, Field(gt=0, le=1000)] | None = None  # at which a clip plays
     control_image: str | Path | Image.Image | None = None  # for a model that reads one
+    sampler: Literal["ode", "sde"] | None = None  # for a flow model; by default the model's scheduler steps
+    guidance_t_min: Annotated[float, Field(ge=0, le=1)] | None = None  # guide only from this t
+    guidance_t_max: Annotated[float, Field(ge=0, le=1)] | None = None  # up to this one

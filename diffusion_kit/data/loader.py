@@ -6,7 +6,7 @@
 __all__ = ['micro_batches', 'batches']
 
 # %% ../../nbs/api/data/loader.ipynb #cf3fb0a3
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import count, islice
 from typing import Any
@@ -16,7 +16,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from ..core.errors import UserError
 from ..core.family import Family
-from ..core.parts import encoders_of
+from ..core.parts import Addon, encoders_of
 from ..core.settings import checked
 from ..core.types import Batch
 from .cache import cache_of, feed_of
@@ -67,6 +67,7 @@ def batches(
     batch_size: PositiveInt = 16,
     *,
     model: Family | None = None,  # whose sizes, classes, encoders and device the batches follow
+    addons: Sequence[Addon] = (),  # that are attached to it, for their encoders
     cache: Any = None,  # as `fit` takes it; filled first
     seed: int = 0,
     rank: NonNegativeInt = 0,
@@ -77,11 +78,13 @@ def batches(
 ) -> Iterator[Batch]:
     "Micro-batches without end."
     check_rank(rank, world_size)
-    ready, encoders = (for_model(refreshed(data), model), encoders_of(model)) if model else (refreshed(data), {})
+    ready, encoders = for_model(refreshed(data), model) if model else refreshed(data), {}
+    if model:
+        encoders = encoders_of(model, addons)
     device, folder = model.device if model else torch.device("cpu"), cache_of(cache)
     if folder and not encoders:
         raise UserError("A cache holds what a model's encoders make. Give a `model` that has some, or no `cache`.")
-    feed = feed_of(ready, encoders, folder)
+    feed = feed_of(ready, encoders, folder, any(addon.needs_pixels for addon in addons))
     if folder:
         fill(feed, device, workers)
     reading: dict[str, Any] = {"workers": workers, "prefetch": prefetch, "pin_memory": pin_memory}

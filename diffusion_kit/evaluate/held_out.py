@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from pydantic import PositiveInt
 
+from ..core.encoders import visiting
 from ..core.errors import UserError
 from ..core.parts import encoders_of, evaluating
 from ..core.seeds import generator_for
@@ -43,7 +44,7 @@ def held_out_loss(
     if not data.has_epochs:
         raise UserError("Data with no epochs has no mean loss. Give a source a `holdout`, or measure other data.")
     order, feed = Order(data, batch_size), feed_of(data, encoders_of(model), cache_of(cache))
-    with evaluating(model):
+    with evaluating(model), visiting(feed.encoders.values()):
         for number, _, batch in micro_batches(order, feed, model.device, range(order.length())):
             for level, time in enumerate(totals):
                 t = torch.full((len(batch),), time)

@@ -57,9 +57,11 @@ def _prompt(item: Any, where: str, folder: Path = Path()) -> Prompt:
     given = {field_of(key): value.strip() if isinstance(value, str) else value for key, value in item.items()}
     if len(given) < len(item):
         raise UserError(f"{where}: two of {listing(item)} mean the same field. Keep one.")
-    for key in ("guidance_scale", "frame_rate"):
+    for key in ("guidance_scale", "guidance_t_min", "guidance_t_max", "frame_rate"):
         if isinstance(number := given.get(key), str):
             given[key] = number.replace(",", ".")  # a spreadsheet's decimal comma
+    if isinstance(given.get("sampler"), str):
+        given["sampler"] = given["sampler"].lower()
     for key in ("prompt", "negative_prompt"):
         if type(given.get(key)) in (int, float):  # YAML and JSON read 1984 as a number
             given[key] = str(given[key])

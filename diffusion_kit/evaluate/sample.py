@@ -77,28 +77,37 @@ def _control(model: Family, prompt: Prompt, size: tuple[int, int]) -> Image.Imag
         raise UserError(f"Cannot read the control picture {given}: {error}. Mend or replace it.") from None
 
 
+def _scale(model: Family, p: Prompt) -> float:
+    able = model.guided or model.embeds_guidance
+    scale = (model.usual_guidance if able else 1.0) if p.guidance_scale is None else p.guidance_scale
+    if scale != 1 and not able:
+        model.say_once("This model was trained without condition dropout, so it ignores guidance_scale.")
+        scale = 1.0
+    if p.negative_prompt and model.reads_text and (scale == 1 or model.embeds_guidance):
+        model.say_once("A negative prompt needs guidance by a second pass. There is none here, so it has no effect.")
+    if p.guidance_t_max is not None and (p.guidance_t_min or 0) > p.guidance_t_max:
+        raise UserError("guidance_t_min is above guidance_t_max. Swap them: t = 0 is the data, and t = 1 is noise.")
+    return scale
+
+
 def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
     "`prompts` with every default filled in and labels as names, checked against `model`."
     result = []
     for place, p in enumerate(prompts):
         height, width = model.size or (None, None)
-        height, width, steps = p.height or height, p.width or width, p.num_inference_steps or 50
+        height, width, steps = p.height or height, p.width or width, p.num_inference_steps or model.usual_steps
         if not (height and width):
             raise UserError("This model has seen no data, so it has no usual size. Give `height` and `width`.")
         if not model.any_size and (height % model.size_multiple or width % model.size_multiple):
             raise UserError(f"This model cannot draw {height}x{width}. Use multiples of {model.size_multiple}.")
         if prediction_of(model.scheduler) != "flow" and steps > (most := model.scheduler.config.num_train_timesteps):
             raise UserError(f"This model has {most} noise levels. Keep num_inference_steps within that.")
-        scale = (2.0 if model.guided else 1.0) if p.guidance_scale is None else p.guidance_scale
-        if scale != 1 and not model.guided:
-            model.say_once("This model was trained without condition dropout, so it ignores guidance_scale.")
-            scale = 1.0
-        seed = place if p.seed is None else p.seed
-        if p.negative_prompt and model.reads_text and scale == 1:
-            model.say_once("A negative prompt works through guidance, so at guidance_scale 1 it has no effect.")
+        if p.sampler and prediction_of(model.scheduler) != "flow":
+            raise UserError(f"The {p.sampler} sampler is for flow models. Leave it out, to use the model's scheduler.")
         frames, control = _frames(model, p), _control(model, p, (height, width))
-        settings = (height, width, seed, scale, steps, p.negative_prompt, frames, p.frame_rate, control)
-        result.append(Prompt(p.prompt, _class_name(model, p), *settings))
+        p = replace(p, label=_class_name(model, p), height=height, width=width, num_inference_steps=steps)
+        p = replace(p, guidance_scale=_scale(model, p), num_frames=frames, control_image=control)
+        result.append(replace(p, seed=place if p.seed is None else p.seed))
     texts = [p.prompt for p in prompts if p.label is not None or not model.classes]
     model.notice(texts + [p.negative_prompt for p in prompts])
     return result
@@ -110,28 +119,30 @@ def _draw(model: Family, prompts: Sequence[Any]) -> Tensor:
     shapes = {name: shape for addon in model.addons for name, shape in addon.stream_shapes(model).items()}
     labels = [None if p.label is None else (model.classes or []).index(p.label) for p in prompts]
     condition = model.condition([p.prompt for p in prompts], labels)
-    nothing = (
-        model.condition([p.negative_prompt for p in prompts], [None] * count) if first.guidance_scale != 1 else None
-    )
+    low, high = first.guidance_t_min or 0, 1 if first.guidance_t_max is None else first.guidance_t_max
+    twice = first.guidance_scale != 1 and not model.embeds_guidance
+    nothing = model.condition([p.negative_prompt for p in prompts], [None] * count) if twice else None
     channels, *size = model.shape(first.height, first.width)
     control = first.control_image and torch.stack([to_tensor(p.control_image) for p in prompts]).to(model.device)
     if first.num_frames:
         size = [(first.num_frames - 1) // ((model.vae and model.frame_multiple) or 1) + 1, *size]
         control = None if control is None else repeat(control, "b c h w -> b c f h w", f=first.num_frames)
 
-    def forward(state: dict[str, Tensor], t: Tensor, condition: Any) -> dict[str, Any]:
-        step = Step(state[""], t, condition, streams={name: Stream(state[name]) for name in shapes}, control=control)
-        return {"": model.forward(step)} | {name: stream.prediction for name, stream in step.streams.items()}
+    def forward(state: dict[str, Tensor], t: Tensor, condition: Any, **facts: Any) -> dict[str, Any]:
+        streams = {name: Stream(state[name]) for name in shapes}
+        step = Step(state[""], t, condition, streams=streams, control=control, **facts)
+        return {"": model.forward(step)} | {name: stream.prediction for name, stream in streams.items()}
 
     def guided(state: dict[str, Tensor], t: Tensor) -> dict[str, Tensor]:
-        told = forward(state, t, condition)
-        if first.guidance_scale == 1:
+        scale = first.guidance_scale if low <= t[0] <= high else 1.0
+        told = forward(state, t, condition, guidance_scale=scale)
+        if not twice or scale == 1:
             return told
-        return {name: v.lerp(told[name], first.guidance_scale) for name, v in forward(state, t, nothing).items()}
+        return {name: v.lerp(told[name], scale) for name, v in forward(state, t, nothing, guiding=True).items()}
 
-    everything = {"": (channels, *size)} | shapes
-    seeds = [p.seed for p in prompts]
-    clean = integrate(guided, everything, model.scheduler, first.num_inference_steps, seeds, model.device, model.shift)
+    everything, seeds = {"": (channels, *size)} | shapes, [p.seed for p in prompts]
+    how: Any = {"shift": model.shift, "sde": first.sampler == "sde", "even": model.even_times}
+    clean = integrate(guided, everything, model.scheduler, first.num_inference_steps, seeds, model.device, **how)
     return model.decode(clean[""])
 
 
@@ -149,7 +160,7 @@ def sample(model: Family, prompts: Any, batch_size: int = 32) -> list[Any]:
                 pixels = _draw(model, [completed[place] for place in some])
                 if not pixels.isfinite().all():
                     raise UserError("The model's samples are not finite. If it diverged, train with a lower rate.")
-                for place, one in zip(some, pixels, strict=True):
+                for place, one in zip(some, pixels.squeeze(2) if pixels.ndim == 5 else pixels, strict=True):
                     rate = completed[place].frame_rate or 8
                     pictures[place] = Video(map(to_image, one.unbind(1)), rate) if one.ndim == 4 else to_image(one)
     return [pictures[place] for place in range(len(completed))]

@@ -22,7 +22,7 @@ from ..core.family import Family
 from ..core.files import whole_folder
 from ..core.identity import weights_id
 from ..core.parts import Addon
-from ..core.registry import build, describe
+from ..core.registry import build
 from ..core.text import read_json
 from .lora import base_id, has_lora, lora_settings, save_lora, without_lora
 from .presets import LOADERS
@@ -49,7 +49,7 @@ def check_exportable(model: Family) -> None:
         lora_settings(model.denoiser)
     for addon in model.addons:
         try:
-            json.dumps(describe("addon", addon))
+            json.dumps(addon.exported())
         except TypeError:
             raise UserError(
                 f"Cannot export {type(addon).__name__}, which sampling needs. Give it only plain arguments, "
@@ -77,12 +77,21 @@ def _read_encoder(role: str, spec: dict[str, Any], folder: Path) -> Any:
     return encoder
 
 
+def _kept_heads(model: Family) -> nn.Module:
+    "The add-ons that sampling needs, without the heads that only training does."
+    kept = nn.ModuleList(map(copy.copy, model.addons))
+    for part, addon in zip(kept, model.addons, strict=True):
+        part._modules = {name: head for name, head in addon._modules.items() if name not in addon.training_only}
+    return kept
+
+
 def _write(model: Family, folder: Path) -> None:
     scheduler = json.loads(model.scheduler.to_json_string())
     card: dict[str, Any] = {"format": _FORMAT, "classes": model.classes, "size": model.size, "guided": model.guided}
-    card |= {"channels": model.channels, "scheduler": scheduler, "addons": [describe("addon", a) for a in model.addons]}
+    card |= {"channels": model.channels, "scheduler": scheduler, "addons": [a.exported() for a in model.addons]}
     card |= {"frames": model.frames, "shift": model.shift}
-    card["encoders"] = {role: _write_encoder(e, folder / role) for role in LOADERS if (e := getattr(model, role))}
+    encoders = {} if model.pipeline else {role: getattr(model, role) for role in LOADERS}  # a pipeline has its own
+    card["encoders"] = {role: _write_encoder(encoder, folder / role) for role, encoder in encoders.items() if encoder}
     if has_lora(model.denoiser):
         save_lora(model, folder)
         weights = base_id(model.denoiser)
@@ -101,7 +110,7 @@ def _write(model: Family, folder: Path) -> None:
         card["layout"] = "own"
         save_model(model.denoiser, str(folder / OWN_WEIGHTS))
     if model.addons:
-        save_model(nn.ModuleList(model.addons), str(folder / _HEADS))
+        save_model(_kept_heads(model), str(folder / _HEADS))
     (folder / _CARD).write_text(json.dumps(card, indent=2))
 
 
@@ -144,4 +153,4 @@ def apply_card(model: Family, card: dict[str, Any], folder: Path) -> None:
     for addon in model.addons:
         addon.setup(model)
     if model.addons:
-        load_model(nn.ModuleList(model.addons), folder / _HEADS)
+        load_model(_kept_heads(model), folder / _HEADS)

@@ -9,7 +9,7 @@ __all__ = ['adapt', 'pretrained', 'load', 'check_load']
 from pathlib import Path
 from typing import Any
 
-from diffusers import DiffusionPipeline, ModelMixin, UNet2DModel
+from diffusers import DiffusionPipeline, ModelMixin
 from safetensors.torch import load_model
 from torch import nn
 
@@ -21,20 +21,26 @@ from ..core.patterns import unwrap
 from ..core.seeds import seeded
 from ..core.settings import check, checked
 from .ddpm import DDPMFamily
+from .dit import DiTFamily
 from .export import OWN_WEIGHTS, apply_card, read_card, scheduler_from
+from .flux import FluxFamily
 from .lora import add_lora, base_id, base_weights, load_lora
 from .presets import encoder_settings, preset
-from .sit import PRESETS, SiT
+from .sd3 import SD3Family
+from .sit import PRESETS
 from .sit_family import SiTFamily
 from .stored import is_stored, loading, read_config
+from .wan import WanFamily
 
 # %% ../../nbs/api/models/load.ipynb #cf763811
-_FAMILIES = {SiT: SiTFamily, UNet2DModel: DDPMFamily}
+_STOCK = (DiTFamily, SD3Family, FluxFamily, WanFamily)
+_PIPELINES = [family.pipeline_name for family in _STOCK]
+_FAMILIES: dict[Any, Any] = {family.built_as: family for family in (SiTFamily, DDPMFamily, *_STOCK)}
 
 
 def _unknown(what: str) -> UserError:
     return UserError(
-        f"No family here trains {what}. We know {listing(kind.__name__ for kind in _FAMILIES)} on pixels, and any "
+        f"No family here trains {what}. We know {listing(_PIPELINES)}, UNet2DModel on pixels, SiT, and any "
         "plain module that is called as (x, t, condition). For another model, subclass Family."
     )
 
@@ -44,6 +50,10 @@ def adapt(model: Any, scheduler: Any = None) -> Family:
     if isinstance(model, Family):
         return model
     if isinstance(model, DiffusionPipeline):
+        if type(model).__name__ in _PIPELINES and model.transformer is not None:
+            stock: Any = adapt(model.transformer, model.scheduler)
+            stock.take(model)
+            return stock
         if set(model.components) != {"unet", "scheduler"}:
             raise _unknown(f"a {type(model).__name__}")
         return adapt(model.unet, model.scheduler)
@@ -63,9 +73,11 @@ def adapt(model: Any, scheduler: Any = None) -> Family:
 def _stock(name: str, revision: str | None, variant: str | None) -> Family:
     "Read part by part, since early DDPM repositories keep every file at the top and newer ones use subfolders."
     index = read_config(name, "model_index.json", revision) or {}
-    if {key for key, value in index.items() if isinstance(value, list)} - {"unet", "scheduler"}:
+    whole = index.get("_class_name") in _PIPELINES
+    if not whole and {key for key, value in index.items() if isinstance(value, list)} - {"unet", "scheduler"}:
         raise _unknown(f"{name}, a {index.get('_class_name')}")
-    nested = read_config(name, "unet/config.json", revision)
+    part = "transformer" if whole else "unet"
+    nested = read_config(name, f"{part}/config.json", revision)
     config = nested or read_config(name, "config.json", revision)
     if config is None and Path(name).is_dir():
         raise UserError(f"Found no model's config.json in {name}. Give a diffusers model, or a run that has finished.")
@@ -75,10 +87,12 @@ def _stock(name: str, revision: str | None, variant: str | None) -> Family:
     if kind is None:
         raise _unknown(f"{name}, a {config.get('_class_name', 'model from outside diffusers')}")
     denoiser, report = kind.from_pretrained(
-        name, subfolder="unet" if nested else None, revision=revision, variant=variant, output_loading_info=True
+        name, subfolder=part if nested else None, revision=revision, variant=variant, output_loading_info=True
     )
     if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise UserError(f"The weights in {name} do not match its config, at {listing(odd, 3)}. Replace its files.")
+    if whole:
+        return adapt(DiffusionPipeline.from_pretrained(name, transformer=denoiser, revision=revision, variant=variant))
     noise = read_config(name, "scheduler/scheduler_config.json", revision)
     noise = noise or read_config(name, "scheduler_config.json", revision)
     if "scheduler" in index and noise is None:  # guessing could train for the wrong target
@@ -174,6 +188,8 @@ def load(
             model = adapt(name)
         if prediction and prediction != prediction_of(model.scheduler):
             model.scheduler = make_scheduler(prediction, like=model.scheduler)
+            if model.vae and prediction != "flow":
+                model.scheduler.register_to_config(clip_sample=False)  # latents do not lie between -1 and 1
         if lora is not None:
             add_lora(model, **lora)
     if dtype:

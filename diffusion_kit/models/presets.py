@@ -38,14 +38,18 @@ def encoder_settings(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 def preset(
     name: str,
     data: Any,
-    channels: PositiveInt | None = None,
-    classes: NonNegativeInt | list[str] | None = None,
-    depth: PositiveInt | None = None,
-    width: PositiveInt | None = None,
+    channels: PositiveInt | None = None,  # a preset's, as are the keys down to text_encoder; by default the data's
+    classes: NonNegativeInt | list[str] | None = None,  # their number or their names; by default the data's
+    depth: PositiveInt | None = None,  # blocks
+    width: PositiveInt | None = None,  # of a token
     heads: PositiveInt | None = None,
     patch_size: PositiveInt | None = None,
-    vae: Any = None,
-    text_encoder: Any = None,
+    rms_norm: bool = False,  # in place of LayerNorm
+    qk_norm: bool = False,  # normalise queries and keys
+    rope: bool = False,  # rotary positions
+    value_residual: bool = False,  # mix the first block's values into the others'
+    vae: Any = None,  # to train on its latents
+    text_encoder: Any = None,  # to train on captions
 ) -> tuple[Family, dict[str, Any]]:
     "The model, and the arguments that build it with no data."
     specs = encoder_settings({"vae": vae, "text_encoder": text_encoder})
@@ -57,8 +61,9 @@ def preset(
     if classes is None:
         classes = data.classes if data else 0
     names = [str(number) for number in range(classes)] if isinstance(classes, int) else list(classes)
-    shape = {"depth": depth, "width": width, "heads": heads, "patch_size": patch_size}
+    shape: dict[str, Any] = {"depth": depth, "width": width, "heads": heads, "patch_size": patch_size}
     shape = {key: value or PRESETS[name][key] for key, value in shape.items()}
+    shape |= {"rms_norm": rms_norm, "qk_norm": qk_norm, "rope": rope, "value_residual": value_residual}
     channels = vae.channels if vae else channels or (data.channels if data else 3)
     model = SiTFamily(SiT(channels, len(names), **shape, text_width=text_encoder.width if text_encoder else 0))
     model.use(vae, text_encoder)

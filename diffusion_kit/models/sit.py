@@ -6,6 +6,8 @@
 __all__ = ['PRESETS', 'PatchEmbed', 'Attention', 'Block', 'SiT']
 
 # %% ../../nbs/api/models/sit.ipynb #879de434
+from typing import Any, Literal
+
 import torch
 from diffusers import ConfigMixin, ModelMixin
 from diffusers.configuration_utils import register_to_config
@@ -23,8 +25,18 @@ def _waves(values: Tensor, width: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
-def _modulate(tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return torch.addcmul(shift, F.layer_norm(tokens, tokens.shape[-1:], eps=1e-6), 1 + scale)
+def _modulate(tokens: Tensor, shift: Tensor, scale: Tensor, norm: Any = F.layer_norm) -> Tensor:
+    return torch.addcmul(shift, norm(tokens, tokens.shape[-1:], eps=1e-6), 1 + scale)
+
+
+def _places(rows: int, columns: int, device: torch.device) -> Tensor:
+    return torch.cartesian_prod(torch.arange(rows, device=device), torch.arange(columns, device=device))
+
+
+def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
+    "Turn pairs of channels by the angles whose cosines and sines `rope` holds."
+    (first, second), (cos, sin) = heads.chunk(2, dim=-1), rope[:, None].unbind(-2)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
 class PatchEmbed(nn.Module):
@@ -38,45 +50,80 @@ class PatchEmbed(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         grid = self.proj(rearrange(x, "b c (h p) (w q) -> b h w (p q c)", p=self.patch_size, q=self.patch_size))
         _, rows, columns, width = grid.shape
-        places = torch.cartesian_prod(torch.arange(rows, device=x.device), torch.arange(columns, device=x.device))
-        return grid.flatten(1, 2) + _waves(places, width // 2).flatten(1).to(x.dtype)
+        return grid.flatten(1, 2) + _waves(_places(rows, columns, x.device), width // 2).flatten(1).to(x.dtype)
 
 
 class Attention(nn.Module):
     "Attention to the tokens themselves or to others, with diffusers' layer names so that the same patterns work."
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, qk_norm: bool = False) -> None:
         super().__init__()
         self.heads = heads
         self.to_q, self.to_v, self.to_out = (nn.Linear(width, width) for _ in range(3))
         self.to_k = nn.Linear(width, width, bias=False)  # a bias would shift all of a query's scores alike
+        self.norm_q, self.norm_k = (nn.RMSNorm(width // heads, 1e-6) if qk_norm else None for _ in range(2))
 
-    def forward(self, tokens: Tensor, others: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        others: Tensor | None = None,
+        mask: Tensor | None = None,
+        rope: Tensor | None = None,
+        values: Tensor | None = None,  # in place of its own
+    ) -> Tensor:
         others = tokens if others is None else others
-        parts = (self.to_q(tokens), self.to_k(others), self.to_v(others))
+        parts = (self.to_q(tokens), self.to_k(others), self.to_v(others) if values is None else values)
         q, k, v = (rearrange(part, "b n (h d) -> b h n d", h=self.heads) for part in parts)
-        return self.to_out(rearrange(F.scaled_dot_product_attention(q, k, v, mask), "b h n d -> b n (h d)"))
+        if self.norm_q and self.norm_k:
+            q, k = self.norm_q(q.to(self.norm_q.weight)), self.norm_k(k.to(self.norm_k.weight))
+        if rope is not None:
+            q, k = _rotate(q, rope), _rotate(k, rope)
+        attended = F.scaled_dot_product_attention(q.to(v.dtype), k.to(v.dtype), v, mask)
+        return self.to_out(rearrange(attended, "b h n d -> b n (h d)"))
 
 
 class Block(nn.Module):
     "Attention, then a feed-forward layer, each steered by `context`. Between them, it may read text."
 
-    def __init__(self, width: int, heads: int, reads_text: bool = False) -> None:
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        reads_text: bool = False,
+        rms_norm: bool = False,
+        qk_norm: bool = False,
+        values: Literal["own", "lends", "mixes"] = "own",  # its part in the value residual
+    ) -> None:
         super().__init__()
+        self.norm: Any = F.rms_norm if rms_norm else F.layer_norm
+        self.lends_values = values == "lends"
+        self.value_share = nn.Parameter(torch.tensor([0.5])) if values == "mixes" else None
         self.modulation = nn.Linear(width, 6 * width)
-        self.attn = Attention(width, heads)
+        self.attn = Attention(width, heads, qk_norm)
         if reads_text:
-            self.cross_attn = Attention(width, heads)
+            self.cross_attn = Attention(width, heads, qk_norm)
         self.ff = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(
-        self, tokens: Tensor, context: Tensor, text: Tensor | None = None, mask: Tensor | None = None
-    ) -> Tensor:
+        self,
+        tokens: Tensor,
+        context: Tensor,
+        text: Tensor | None = None,
+        mask: Tensor | None = None,
+        rope: Tensor | None = None,
+        first_values: Tensor | None = None,
+    ) -> Any:
+        "The new tokens; and from the block that lends them, its values too."
         shift, scale, gate, ff_shift, ff_scale, ff_gate = self.modulation(context).chunk(6, dim=-1)
-        tokens = tokens + gate * self.attn(_modulate(tokens, shift, scale))
+        inner = _modulate(tokens, shift, scale, self.norm)
+        values = self.attn.to_v(inner)
+        if self.value_share is not None:
+            values = (values + self.value_share * (first_values - values)).to(values.dtype)
+        tokens = tokens + gate * self.attn(inner, rope=rope, values=values)
         if text is not None:
-            tokens = tokens + self.cross_attn(F.layer_norm(tokens, tokens.shape[-1:], eps=1e-6), text, mask)
-        return tokens + ff_gate * self.ff(_modulate(tokens, ff_shift, ff_scale))
+            tokens = tokens + self.cross_attn(self.norm(tokens, tokens.shape[-1:], eps=1e-6), text, mask)
+        tokens = tokens + ff_gate * self.ff(_modulate(tokens, ff_shift, ff_scale, self.norm))
+        return (tokens, values) if self.lends_values else tokens
 
 # %% ../../nbs/api/models/sit.ipynb #4124a2cb
 class SiT(ModelMixin, ConfigMixin):
@@ -92,10 +139,16 @@ class SiT(ModelMixin, ConfigMixin):
         heads: int = 3,
         patch_size: int = 4,
         text_width: int = 0,  # of the text encoder's states, if there is one
+        rms_norm: bool = False,
+        qk_norm: bool = False,
+        rope: bool = False,
+        value_residual: bool = False,
     ) -> None:
         super().__init__()
         if width % heads or width % 4:
             raise UserError(f"The width is {width}. Make it a multiple of 4 and of the {heads} heads.")
+        if rope and width // heads % 4:
+            raise UserError(f"Each head is {width // heads} wide, and rope needs a multiple of 4. Change the width.")
         self.patch_embed = PatchEmbed(channels, width, patch_size)
         self.time_embed = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
         self.class_embed = nn.Embedding(num_classes + 1, width) if num_classes else None
@@ -103,7 +156,8 @@ class SiT(ModelMixin, ConfigMixin):
             self.text_embed = nn.Sequential(
                 nn.LayerNorm(text_width, elementwise_affine=False), nn.Linear(text_width, width)
             )
-        self.blocks = nn.ModuleList(Block(width, heads, text_width > 0) for _ in range(depth))
+        parts: Any = (["lends"] + ["mixes"] * depth if value_residual else ["own"] * depth)[:depth]
+        self.blocks = nn.ModuleList(Block(width, heads, text_width > 0, rms_norm, qk_norm, part) for part in parts)
         self.out_modulation = nn.Linear(width, 2 * width)
         self.out_proj = nn.Linear(width, channels * patch_size**2)
         for name, weight in self.named_parameters():
@@ -118,7 +172,7 @@ class SiT(ModelMixin, ConfigMixin):
                 nn.init.normal_(weight, std=0.02)
             elif name.startswith("class_embed"):
                 nn.init.normal_(weight, std=0.3)  # with DiT's 0.02, a short run is slow to tell classes apart
-            else:
+            elif weight.ndim > 1:
                 nn.init.xavier_uniform_(weight)
 
     def forward(
@@ -145,10 +199,19 @@ class SiT(ModelMixin, ConfigMixin):
         (height, width), patch = x.shape[-2:], self.config.patch_size
         x = F.pad(x, (0, -width % patch, 0, -height % patch))
         tokens = self.patch_embed(x)
+        rows, columns = x.shape[-2] // patch, x.shape[-1] // patch
+        inputs: dict[str, Any] = {} if text is None else {"text": text, "mask": text_mask}
+        if self.config.rope:
+            extra = tokens.shape[1] - rows * columns  # tokens that an add-on put first are not turned
+            places = F.pad(_places(rows, columns, x.device), (0, 0, extra, 0))
+            waves = _waves(places, self.config.width // self.config.heads // 2)
+            inputs["rope"] = rearrange(waves, "n axis (part f) -> 1 n part (axis f)", part=2)
         for block in self.blocks:
-            tokens = block(tokens, context) if text is None else block(tokens, context, text, text_mask)
+            tokens = block(tokens, context, **inputs)
+            if isinstance(tokens, tuple):
+                tokens, inputs["first_values"] = tokens
         patches = self.out_proj(_modulate(tokens, *self.out_modulation(context).chunk(2, dim=-1)))
-        x = rearrange(patches, "b (h w) (p q c) -> b c (h p) (w q)", h=x.shape[-2] // patch, p=patch, q=patch)
+        x = rearrange(patches, "b (h w) (p q c) -> b c (h p) (w q)", h=rows, p=patch, q=patch)
         return x[..., :height, :width]
 
 # %% ../../nbs/api/models/sit.ipynb #fc8d45b3

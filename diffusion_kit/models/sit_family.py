@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.encoders import Encoder
+from ..core.errors import UserError
 from ..core.family import Family
+from ..core.hooks import take
 from .sit import SiT
 
 # %% ../../nbs/api/models/sit_family.ipynb #38fbde5e
@@ -33,6 +35,7 @@ class SiTFamily(Family):
         super().__init__(denoiser, scheduler)
         config = denoiser.config
         self.channels, self.size_multiple = config.channels, config.patch_size
+        self.token_width, self.patch = config.width, (1, config.patch_size, config.patch_size)
         self.classes = [str(number) for number in range(config.num_classes)]
         self.guided = bool(self.classes)
 
@@ -58,6 +61,13 @@ class SiTFamily(Family):
     @property
     def token_layers(self) -> tuple[nn.Module, nn.Module]:
         return self.denoiser.patch_embed, self.denoiser.out_proj
+
+    def narrow(self, inputs: dict[str, Any], kept: Tensor) -> dict[str, Any]:
+        return {name: take(inputs[name], kept) for name in ("rope", "first_values") if name in inputs}
+
+    def check_route(self, route: range) -> None:
+        if 0 in route and self.denoiser.config.value_residual:
+            raise UserError("With value_residual, block 0 must see every token. Start the route at block 1 or later.")
 
     def write(self, folder: Path) -> None:
         self.denoiser.save_pretrained(folder)

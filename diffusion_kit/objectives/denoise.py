@@ -49,7 +49,8 @@ class Denoise(Objective):
         guided = self._rate(model) > 0 and bool(model.classes or model.reads_text)
         if guided and not model.reads_text:
             model.condition([""], [None])  # a model that cannot go without refuses now, not at the first dropped sample
-        model.guided, model.shift = guided, self.shift or model.shift
+        model.guided = model.guided if model.pipeline else guided  # a released model has learnt that already
+        model.shift = self.shift or model.shift
 
     def prepare(self, model: Family, batch: Batch, generator: torch.Generator, t: Tensor | None = None) -> Step:
         "Noise a batch, at random times unless `t` is given."
@@ -66,19 +67,21 @@ class Denoise(Objective):
         condition, control = model.condition(captions, labels), batch.paired.get("control")
         return Step(noisy, t, condition, generator, batch, clean, noise, target, control=control)
 
+    def _measure(self, mask: Tensor | None, weights: Any, prediction: Tensor, target: Tensor) -> Tensor:
+        kinds: Any = {"mse": F.mse_loss, "l1": F.l1_loss, "huber": partial(F.huber_loss, delta=self.huber_delta)}
+        errors = kinds[self.loss](prediction.float(), target.float(), reduction="none")
+        if mask is not None:
+            mask = mask[:, :, None] if mask.ndim < target.ndim else mask
+            errors = errors * F.interpolate(mask, target.shape[2:], mode="area")
+        return (weights * reduce(errors, "sample ... -> sample", self.reduction)).mean()
+
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         assert step.target is not None
-        prediction, target = model.forward(step).float(), step.target.float()
         paired = step.batch.paired if step.batch else {}
         if unused := [role for role in paired if role != "mask" and not (role == "control" and model.reads_control)]:
             model.say_once(
                 f"The data has a {unused[0]} picture for each sample, which the denoising loss does not use."
             )
-        measure: Any = {"mse": F.mse_loss, "l1": F.l1_loss, "huber": partial(F.huber_loss, delta=self.huber_delta)}
-        errors = measure[self.loss](prediction, target, reduction="none")
-        if "mask" in paired:
-            mask = paired["mask"][:, :, None] if paired["mask"].ndim < target.ndim else paired["mask"]
-            errors = errors * F.interpolate(mask, target.shape[2:], mode="area")
-        each = reduce(errors, "sample ... -> sample", self.reduction)
         weights = min_snr_weights(model.scheduler, step.t, self.min_snr) if self.min_snr else 1
-        return {"denoise": (weights * each).mean()}
+        step.measure = partial(self._measure, paired.get("mask"), weights)
+        return {"denoise": step.measure(model.forward(step), step.target)}

@@ -15,7 +15,10 @@ from ..optim.ema import Ema
 from .run import Run
 
 # %% ../../nbs/api/train/advice.ipynb #8f0a512b
-_EVENTS = {Addon: ("hooks", "before_forward", "losses"), Callback: ("before_fit", "after_step", "after_fit")}
+_EVENTS = {
+    Addon: ("hooks", "before_forward", "losses", "after_update"),
+    Callback: ("before_fit", "after_step", "after_fit"),
+}
 
 
 def _doubts(run: Run) -> Iterator[str]:

@@ -96,6 +96,8 @@ class Gradients:
             if not first or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise UserError(f"The optimizer failed at its first step: {error}. Change it, or its rules.") from error
+        for addon in settings.addons:
+            addon.after_update(run.model)
         if run.ema:
             run.ema.update()
         self.streak = 0

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from ..core.encoders import half_precision
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.passes import replaced
 from .run import Run
 
 # %% ../../nbs/api/train/numerics.ipynb #ab4ef58e
@@ -98,8 +99,6 @@ def blockwise(model: Family, checkpointing: bool = False, compile: bool | dict[s
                 torch._dynamo.config.patch(recompile_limit=256)
             )  # one for each bucket and kind of block
         for block in dict.fromkeys(model.blocks or [model.denoiser]) if checkpointing or compile is not False else ():
-            own = vars(block)
-            stack.callback(own.update, {"forward": own["forward"]} if "forward" in own else {})
-            own["forward"] = partial(_wrapped, block.forward, call, checkpointing)  # a deep copy rebinds a partial
-            stack.callback(own.pop, "forward")
+            wrapped = partial(_wrapped, block.forward, call, checkpointing)  # a deep copy rebinds a partial
+            stack.enter_context(replaced(block, "forward", wrapped))
         yield

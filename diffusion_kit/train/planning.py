@@ -14,6 +14,7 @@ import torch
 
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.parts import Addon
 from ..core.seeds import seeded
 from ..data.chain import Chain
 from ..data.meeting import for_model, refreshed
@@ -33,7 +34,7 @@ def _meet(model: Family, data: Any) -> Chain:
         model.say_once("This model has no classes, so it ignores labels.")
     model.notice([next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources])
     model.channels, model.classes, model.size = ready.channels, ready.classes, ready.usual_size
-    model.frames = ready.usual_frames or model.frames
+    model.frames = ready.usual_frames or (model.frames and 1)
     return ready
 
 
@@ -51,6 +52,15 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     return run
 
 
+def _check_batches(run: Run, addon: Addon) -> None:
+    sizes = [bucket.batch_size for bucket in run.order.buckets]
+    if min(sizes, default=run.settings.batch_size) < 2:
+        raise UserError(
+            f"{type(addon).__name__} compares the samples of a micro-batch, and batch_size is 1. Raise it, for the run "
+            "and for every source. `accumulate` and `devices` do not help."
+        )
+
+
 def _set_up(run: Run) -> None:
     "Let the parts check the model and build their heads."
     model, settings = run.model, run.settings
@@ -59,6 +69,8 @@ def _set_up(run: Run) -> None:
     fresh = [addon for addon in settings.addons if addon not in model.addons]
     if twice := {type(addon) for addon in fresh} & {type(addon) for addon in model.addons}:
         raise UserError(f"The model has its own {twice.pop().__name__} already, which trains with it. Leave it out.")
+    for addon in [addon for addon in fresh if addon.compares_samples]:
+        _check_batches(run, addon)
     for place, setup in enumerate([settings.objective.setup, *(addon.setup for addon in fresh)]):
         with seeded(settings.seed, "setup", place):
             setup(model)
