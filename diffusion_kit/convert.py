@@ -31,7 +31,10 @@ class _Keys:
         "The value here, or else in the tables around this one."
         self.taken.add(key)
         outer = self.outer.take(key, default) if self.outer else default
-        return outer if self.table.get(key) is None else self.table[key]
+        value = outer if self.table.get(key) is None else self.table[key]
+        if isinstance(value, str) and value.lower() in ("true", "false"):  # quoted, both would be true
+            return value.lower() == "true"
+        return value
 
     def leave(self, key: str, reason: str) -> None:
         self.notes[key] = reason
@@ -94,6 +97,7 @@ def _optimizer(keys: _Keys) -> dict[str, Any]:
     if not (names := keys.take("sensitive_keys")):
         for key in ("sensitive_keys", "learning_rate_sensitive", "optimizer_args_sensitive"):
             keys.leave(key, "there are no sensitive_keys to make a rule of")
+    names = [names] if isinstance(names, str) and names else names
     if not keys.take("override_sensitive_keys"):
         keys.leave("override_sensitive_keys", "no model's own keys, norms or biases are added; name them in a rule")
     return _set(
@@ -181,7 +185,7 @@ def _diffusion_trainer(keys: _Keys) -> dict[str, Any]:
             "accumulate": take("gradient_accumulation_steps"),
             "precision": "bf16" if weights == "bf16" else _DTYPES.get(precision, precision),
             "trainable_dtype": "bf16" if weights == "bf16" else None,
-            "loss_scale": "dynamic" if take("use_grad_scaler") else None,
+            "loss_scale": "dynamic" if take("use_grad_scaler") else 1 if precision == "fp16" else None,
             "clip_norm": take("max_grad_norm") or None,
             "clip_value": take("max_grad_clip") or None,
             "gradient_checkpointing": take("gradient_checkpointing"),
@@ -201,7 +205,8 @@ def _diffusion_trainer(keys: _Keys) -> dict[str, Any]:
 
 # %% ../nbs/api/convert.ipynb #5602c5c7
 def _finetrainers_source(keys: _Keys) -> dict[str, Any]:
-    kind = keys.take("dataset_type", "image")
+    if (kind := keys.take("dataset_type", "image")) not in ("image", "video"):
+        raise UserError(f"{keys.path}dataset_type is {kind!r}. Give image or video.")
     sizes = keys.take(f"{kind}_resolution_buckets", [])
     keys.leave(f"{'image' if kind == 'video' else 'video'}_resolution_buckets", f"the data set's type is {kind}")
     if keys.take("reshape_mode", "resize_crop") != "resize_crop":

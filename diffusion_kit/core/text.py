@@ -45,9 +45,9 @@ def read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 # %% ../../nbs/api/core/text.ipynb #0d9361ce
-def read_json(path: Path) -> Any:
+def read_json(path: Path, **options: Any) -> Any:
     "The value in a JSON file."
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path), **options)
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}. Mend the JSON there.") from None

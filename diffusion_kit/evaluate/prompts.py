@@ -47,6 +47,8 @@ def _line(text: str, where: str) -> dict[str, str]:
     options = dict(zip(map(str.lower, rest[::2]), rest[1::2], strict=True))
     if unknown := [f"--{name}" for name in options if name not in _OPTIONS]:
         log.warning(f"{where}: leaving out {listing(unknown)}. We read {listing(f'--{name}' for name in _OPTIONS)}.")
+    if odd := re.findall(r"(?:^|\s)(--[A-Za-z]\S*)", prompt):
+        log.warning(f"{where}: {listing(odd)} stays in the prompt's text. Options are written as --w 512.")
     return {"prompt": prompt} | {field: options[name] for name, field in _OPTIONS.items() if name in options}
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, StrictBool
+from pydantic import Field, PositiveInt, StrictBool
 from torch import Tensor, nn
 
 from ..core.encoders import DTYPES, Dtype
@@ -36,7 +36,7 @@ class Ema:
         self,
         module: nn.Module,
         decay: Annotated[float, Field(ge=0, lt=1)] | None = None,  # per update; 0.999 by default
-        warmup: StrictBool | PositiveFloat = False,  # let the decay grow from 0, with this power
+        warmup: StrictBool | Annotated[float, Field(gt=0, le=1)] = False,  # let the decay grow from 0; or the power
         sigma_rel: Annotated[float, Field(ge=0.001, le=0.28)] | None = None,  # the power profile, in place of those two
         every: PositiveInt = 1,  # average only at every Nth update, with the decay of all N
         dtype: Dtype = "fp32",  # 16-bit averages are rounded stochastically

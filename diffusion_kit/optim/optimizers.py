@@ -7,6 +7,7 @@ __all__ = ['optimizer_keys', 'optimizer_settings', 'make_optimizer']
 
 # %% ../../nbs/api/optim/optimizers.ipynb #af9be600
 import inspect
+import json
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial
@@ -19,7 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..core.encoders import cast
-from ..core.errors import UserError, gather, suggest
+from ..core.errors import UserError, gather, listing, log, suggest
 from ..core.registry import resolve
 from ..core.settings import check
 from .groups import param_groups, parse_rule
@@ -28,12 +29,13 @@ from .state import has_modes
 
 # %% ../../nbs/api/optim/optimizers.ipynb #9783acbb
 _GROUPING = ("rules", "lr", "weight_decay", "layer_decay")
+_NOT = ("learning_rate", "wd", "warmup", "schedule", "clip_norm", "clip_value", "accumulate", "ema")  # its keys
 _OWN_RATE = ("adafactor", "prodigy", "schedulefree")
 
 
 def optimizer_keys(
     name: Any = "adamw",  # a short name, or a class by dotted path, which takes any other keys
-    lr: NonNegativeFloat | None = None,  # the base rate; 1e-4 for AdamW
+    lr: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None,  # the base rate; 1e-4 for AdamW
     weight_decay: NonNegativeFloat | None = None,  # norms and biases get none
     rules: Sequence[Any] = (),  # each is [pattern, lr], or has `match` and any settings; the first match wins
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0,  # multiplies the rate once per block below the output
@@ -61,12 +63,12 @@ def optimizer_settings(spec: Any) -> dict[str, Any]:
     name = given.pop("name")
     if not callable(maker := _maker(name)):
         raise UserError(f"optimizer is {name!r}. Give a name, a class, or a function of the groups.")
-    if isinstance(name, str) and "." not in name:
+    if is_short := isinstance(name, str) and "." not in name:
         given = ({} if name.lower() in _OWN_RATE else {"lr": 1e-4}) | {"weight_decay": 0.0} | given
     ours, rules = {key: value for key, value in given.items() if key in _KEYS}, given.get("rules")
     checked_ours, _, *rules = gather(
         partial(check, optimizer_keys, ours, "optimizer"),
-        partial(_check_keys, given, inspect.signature(maker).parameters),
+        partial(_check_keys, given, inspect.signature(maker).parameters, is_short),
         *(partial(_rule, number, rule) for number, rule in enumerate(rules if isinstance(rules, list | tuple) else ())),
     )
     return {"name": name} | given | checked_ours | {"rules": rules}
@@ -79,16 +81,18 @@ def _rule(number: int, rule: Any) -> dict[str, Any]:
         raise UserError(f"optimizer.rules.{number}: {error}") from None
 
 
-def _check_keys(given: Mapping[str, Any], takes: Mapping[str, inspect.Parameter]) -> None:
+def _check_keys(given: Mapping[str, Any], takes: Mapping[str, inspect.Parameter], is_short: bool) -> None:
     known = [*_KEYS, *(key for key in list(takes)[1:] if key != "hidden")]
     unknown = [key for key in given if key not in known]
-    if any(p.kind is p.VAR_KEYWORD for p in takes.values()):  # it would swallow a misspelt key
-        unknown = [key for key in unknown if get_close_matches(str(key), known, 1, 0.8) or key == "learning_rate"]
+    if not is_short and any(p.kind is p.VAR_KEYWORD for p in takes.values()):  # it would swallow a misspelt key
+        doubtful, unknown = unknown, [key for key in unknown if get_close_matches(str(key), [*known, *_NOT], 1, 0.8)]
+        if passed := [key for key in doubtful if key not in unknown]:
+            log.warning(f"The optimizer takes any key, so we cannot tell whether it reads {listing(passed)}.")
     problems = [f"Unknown key 'optimizer.{key}'. {suggest(key, known)}" for key in unknown]
     for key, value in given.items():  # a file has no types, and a quoted "false" would be true
         usual = takes[key].default if key in takes and key not in _KEYS else None
         if isinstance(value, str) and isinstance(usual, int | float | tuple):
-            problems.append(f"optimizer.{key} is the text {value!r}. Give a value like {usual}.")
+            problems.append(f"optimizer.{key} is the text {value!r}. Give a value like {json.dumps(usual)}.")
     if problems:
         raise UserError("\n".join(problems))
 
@@ -130,6 +134,8 @@ def make_optimizer(
         raise UserError(f"The optimizer refused its settings: {error}. {cure}.") from error
     if wanted != {p for group in getattr(optimizer, "param_groups", []) for p in group["params"]}:
         raise UserError("The optimizer does not hold the model's parameters. Build it from the groups it is given.")
+    if not hasattr(optimizer, "defaults"):
+        raise UserError(f"{type(optimizer).__name__} is no torch optimizer. Use a subclass of torch.optim.Optimizer.")
     _check_rules(optimizer, grouping)
     if has_modes(optimizer):
         optimizer.train()

@@ -6,13 +6,15 @@
 __all__ = ['OWN_SCHEDULES', 'schedule_keys', 'schedule_settings', 'Schedule']
 
 # %% ../../nbs/api/optim/schedule.ipynb #d2b878ff
+import inspect
 import math
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, StrictInt
 from torch.optim import Optimizer, lr_scheduler
 
 from ..core.errors import UserError, suggest
@@ -40,6 +42,8 @@ def _stock(settings: Mapping[str, Any], optimizer: Optimizer) -> Any:
     options = dict(settings)
     kind = _stock_class(options.pop("name"))
     if "schedulers" in options:
+        if not all(isinstance(each, Mapping) for each in options["schedulers"]):
+            raise UserError("Give each of schedule.schedulers as settings, such as {name: LinearLR, total_iters: 9}.")
         options["schedulers"] = [_stock(each, optimizer) for each in options["schedulers"]]
     return kind(optimizer=optimizer, **options)
 
@@ -48,7 +52,7 @@ def schedule_keys(
     name: str = "constant",  # constant, linear, cosine, wsd, or a torch scheduler, which takes any other keys
     warmup: NonNegativeInt = 0,  # updates over which the rate rises
     end_lr: NonNegativeFloat = 0.0,  # the base rate that linear, cosine and wsd fall towards
-    decay: PositiveInt | Annotated[float, Field(gt=0, lt=1)] = 0.2,  # the updates, or share, over which wsd falls
+    decay: Annotated[StrictInt, Field(gt=0)] | Annotated[float, Field(gt=0, le=1)] = 0.2,  # of wsd: updates, or a share
 ) -> None:
     "The settings under `schedule`."
 
@@ -60,7 +64,11 @@ def schedule_settings(spec: Any) -> dict[str, Any]:
     )
     ours = check(schedule_keys, {key: given.pop(key) for key in ("name", "warmup")}, "schedule")
     if (name := ours["name"]) not in OWN_SCHEDULES:
-        return ours | check(_stock_class(name), given, "schedule", supplied=["optimizer"], typed=False)
+        takes = inspect.signature(kind := _stock_class(name)).parameters
+        for key, value in given.items():  # a text of numbers would be read letter by letter
+            if isinstance(value, str) and key in takes and re.search(r"\b(int|float|bool)\b", str(takes[key])):
+                raise UserError(f"schedule.{key} is the text {value!r}. Give a number, or a list such as [1, 2].")
+        return ours | check(kind, given, "schedule", supplied=["optimizer"], typed=False)
     given = check(schedule_keys, given, "schedule")
     if idle := [key for key in given if key not in OWN_SCHEDULES[name]]:
         raise UserError(f"schedule.{idle[0]} has no effect on a {name} schedule. Remove it, or change `name`.")
@@ -82,6 +90,7 @@ class Schedule:
         self._stand_in = torch.optim.SGD([torch.zeros(())], self.lr or 1.0)
         self._scheduler: Any = None
         self._done = 0
+        self.moves = {"lr"}  # the settings of a group that it has set
 
     def _followed(self, done: int) -> float:
         try:
@@ -89,7 +98,7 @@ class Schedule:
                 self._scheduler = self._scheduler or _stock(self.settings, self._stand_in)
                 for _ in range(self._done, done):
                     self._scheduler.step()
-        except (TypeError, ValueError, KeyError) as error:
+        except (TypeError, ValueError, KeyError, ZeroDivisionError) as error:
             raise UserError(f"The scheduler refused its settings: {error}. Change them under `schedule`.") from error
         if getattr(self._scheduler, "total_steps", math.inf) < self.steps - self.warmup:
             raise UserError(f"The scheduler ends before the run does. Give it {self.steps - self.warmup} total_steps.")
@@ -101,7 +110,8 @@ class Schedule:
         if name not in OWN_SCHEDULES:
             return rise * self._followed(max(0, step - self.warmup))
         decay = self.settings.get("decay", 0.2)
-        start = max(self.warmup, self.steps - (decay if decay >= 1 else decay * self.steps) if name == "wsd" else 0)
+        falling = decay if isinstance(decay, int) else decay * self.steps
+        start = max(self.warmup, self.steps - falling if name == "wsd" else 0)
         if name == "constant" or step <= start:
             return rise
         done, end = (step - start) / (self.steps - start), self.settings.get("end_lr", 0) / (self.lr or 1.0)
@@ -114,5 +124,7 @@ class Schedule:
             if rate is not None:
                 group["lr"] = rate * factor
             if momentum := self._stand_in.param_groups[0]["momentum"]:  # OneCycleLR and CyclicLR move that too
-                group |= {"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum}
+                key = "betas" if "betas" in group and not group.get("muon") else "momentum"
+                group[key] = (momentum, *group[key][1:]) if key == "betas" else momentum
+                self.moves.add(key)
         return self.lr * factor

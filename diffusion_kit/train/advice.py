@@ -30,6 +30,15 @@ def _doubts(run: Run) -> Iterator[str]:
             yield f"After {steps} steps, the EMA is still {start:.0%} initial weights. Lower its decay, or add warmup."
     if ema and ema.get("every", 1) > steps:
         yield f"The run ends after {steps} steps, before ema.every, so the EMA keeps the initial weights."
+    elif ema and (left := steps % ema.get("every", 1)):
+        yield f"The EMA leaves out the last {left} update(s). Make `steps` a multiple of ema.every."
+    if settings.trainable_dtype == "bf16":
+        yield (
+            "bf16 weights lose any step under about 0.3% of their size, which at a low rate is most steps. "
+            "Keep trainable_dtype at fp32, unless the optimizer makes up for the rounding."
+        )
+    if "max_lr" in settings.schedule and settings.optimizer.get("lr") not in (None, 1e-4, settings.schedule["max_lr"]):
+        yield "This scheduler takes its rates from schedule.max_lr. optimizer.lr sets only the ratios between groups."
     if settings.seed in run.model._seeds and not (run._continues or settings.resume_from):
         yield f"The model was trained with seed {settings.seed} before, so batches and noise repeat. Give another seed."
     order = run.order
@@ -39,6 +48,8 @@ def _doubts(run: Run) -> Iterator[str]:
             f"The pictures fall into {len(sizes)} buckets, so a batch holds {counts.sum() / batches:.1f} on average. "
             "For fewer and fuller ones, raise the source's bucket_step, or list its `buckets`."
         )
+    for addon in run.model.addons if run.model.pipeline else ():
+        yield f"The stock pipeline lacks {type(addon).__name__}'s layers. Sample this model through dk.load."
     if settings.cache and not encoders_of(run.model, settings.addons):
         yield "This model has no VAE or text encoder, so there is nothing to cache."
     for part in [*settings.addons, *settings.callbacks]:

@@ -10,11 +10,12 @@ import heapq
 import math
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import accumulate, count, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..core.errors import log, writing
+from ..core.errors import UserError, log, writing
 from ..core.files import remove
 from .run import LOGS, Run
 from .storage import pack, write_checkpoint
@@ -74,6 +75,17 @@ class Checkpoints:
             )
         log.info(f"Saved {folder}")
         self._pruned = False
+
+    @contextmanager
+    def on_failure(self) -> Iterator[None]:
+        "Save if the block fails. For use between updates, when the state is whole."
+        try:
+            yield
+        except Exception:
+            with suppress(UserError):  # the first error is the one to tell
+                if not self.state.gradients.streak:
+                    self._save()
+            raise
 
     def after_step(self) -> None:
         if self.state.gradients.streak:

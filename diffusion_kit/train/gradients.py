@@ -92,7 +92,7 @@ class Gradients:
             nn.utils.clip_grads_with_norm_(self.parameters, settings.clip_norm, norm)
         try:
             self.stepper.step()
-        except (TypeError, ValueError, RuntimeError) as error:
+        except Exception as error:  # each package has exceptions of its own
             if not first or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise UserError(f"The optimizer failed at its first step: {error}. Change it, or its rules.") from error
@@ -140,5 +140,6 @@ class Gradients:
         good = [path for path in (checkpoints_in(run.out) if run.out else []) if step_of(path) < run.step - self.streak]
         raise UserError(
             f"{what}. Look at the samples that were named, or try a lower rate, a warm-up, clip_norm or a higher "
-            "precision." + (f" The last good checkpoint is {good[-1]}; give it as resume_from." if good else "")
+            "precision."
+            + (f" The last good checkpoint is {good[-1]}; give it as resume_from, with a new `out`." if good else "")
         )

@@ -8,6 +8,7 @@ __all__ = ['START', 'SHAPES', 'began_as', 'identity_of', 'changes']
 # %% ../../nbs/api/train/identity.ipynb #cdd34b23
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,11 +16,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import nn
 
+from ..core.errors import UserError
 from ..core.family import Family
 from ..core.identity import digest_of, essence, weights_id
 from ..core.parts import encoders_of
 from ..core.registry import describe, resolve
 from ..core.settings import parameters_of
+from ..core.text import read_json
 from ..data.selection import Source
 from .resolved import flat
 from .run import Run
@@ -120,6 +123,13 @@ def _of_model(model: Family) -> dict[str, Any]:
     }
 
 
+def _trunk(path: Path) -> str | None:
+    "The run and the checkpoint that a branch starts from, wherever they lie."
+    with suppress(UserError, KeyError):
+        return f"#{read_json(path / 'run.json')['id']}" + f" {path.name}" * (path.parent.name == "checkpoints")
+    return None
+
+
 def identity_of(run: Run) -> dict[str, Any]:
     "What makes `run` the run that it is, by name. A digest starts with `#`."
     settings, maker = run.settings, run.settings.optimizer["name"]
@@ -138,7 +148,7 @@ def identity_of(run: Run) -> dict[str, Any]:
         "optimizer.name": essence(maker) if isinstance(maker, type) else _shown(maker),
         "the frozen rules": [rule["match"] for rule in settings.optimizer["rules"] if rule.get("freeze")],
         "having an ema": settings.ema is not None,
-        "resume_from": settings.resume_from and str(settings.resume_from),
+        "resume_from": settings.resume_from and _trunk(settings.resume_from),
     }
     return json.loads(json.dumps(flat(facts)))
 

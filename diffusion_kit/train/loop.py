@@ -27,7 +27,7 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
         with stoppable(run):
             while run.step < run.steps and not engine.interrupted():
                 row = engine.update()
-                with logbook.recording(row):
+                with checkpoints.on_failure(), logbook.recording(row):
                     for callback in run.settings.callbacks:
                         with as_signal(run):
                             callback.after_step(run)

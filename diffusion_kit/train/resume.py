@@ -8,6 +8,7 @@ __all__ = ['find_origin']
 # %% ../../nbs/api/train/resume.ipynb #9036b488
 import json
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,21 @@ from .checkpoints import checkpoints_in
 from .identity import SHAPES, START, began_as, changes, identity_of
 from .resolved import flat, resolved
 from .run import Origin, Run
+from .settings import USUAL_CHECKPOINTS
 from .storage import FORMAT, damage
 
 # %% ../../nbs/api/train/resume.ipynb #adc1d687
-_OURS = ("run.json", "config.yaml", "metrics.jsonl", "samples", "loss.png", "checkpoints", "final", "raw")
+_OURS = (
+    "run.json",
+    "config.yaml",
+    "metrics.jsonl",
+    "samples",
+    "samples.png",
+    "loss.png",
+    "checkpoints",
+    "final",
+    "raw",
+)
 _UNREMARKABLE = ("model", "data", "callbacks", "out", "progress", "resume_from")
 
 
@@ -67,13 +79,14 @@ def _continue(run: Run, out: Path, facts: dict[str, Any]) -> Path | None:
     stored = read_json((checkpoint or out) / "run.json")
     if checkpoint and began_as.get(run.model.denoiser) == stored["identity"][START]:
         del identity[START]  # this very run trained it, and the checkpoint replaces all that it changed
-    if checkpoint and not run.settings.resume_from:
+    if checkpoint and not identity["resume_from"]:  # a branch needs its trunk no more
         del identity["resume_from"]
     if changed := changes(stored["identity"], identity):
         cure = " Load the model afresh, as that run did." if START in changed else ""
+        carry = checkpoint and "resume_from" not in changed
         raise UserError(
             f"{out} holds another run: {'; '.join(changed.values())}.{cure} Or choose another `out`"
-            + (f", and add resume_from={checkpoint} to carry these weights into it." if checkpoint else ".")
+            + (f", and add resume_from={checkpoint} to carry these weights into it." if carry else ".")
         )
     facts |= {"id": stored["id"], "identity": facts["identity"] | stored["identity"]}
     if checkpoint:
@@ -87,8 +100,13 @@ def _continue(run: Run, out: Path, facts: dict[str, Any]) -> Path | None:
 
 def find_origin(run: Run) -> Origin:
     "Where `run` starts from. Writes nothing."
-    out, settings, config, checkpoint = run.out, run.settings, resolved(run), None
+    out, settings, checkpoint = run.out, run.settings, None
+    if out and run._continues and settings.checkpoint is USUAL_CHECKPOINTS:  # or it would prune what was to be kept
+        with suppress(UserError, KeyError):
+            settings.checkpoint = read_json(out / "run.json")["checkpoint"] or USUAL_CHECKPOINTS
+    config = resolved(run)
     facts = {"format": FORMAT, "id": uuid.uuid4().hex, "identity": identity_of(run), "settings": flat(config)}
+    facts["checkpoint"] = settings.checkpoint
     taken = [name for name in _OURS if out and (out / name).exists()]
     if out and taken:
         resumable = bool("run.json" in taken or checkpoints_in(out))
@@ -101,4 +119,6 @@ def find_origin(run: Run) -> Origin:
     step = json.loads((checkpoint / "run.json").read_bytes())["step"] if checkpoint else 0
     if step > run.steps:
         raise UserError(f"{checkpoint} is at step {step}, past this run's {run.steps}. Ask for a longer run.")
+    if step == run.steps and not taken:
+        raise UserError(f"{checkpoint} is at step {step}, and `steps` counts from that run's start. Ask for more.")
     return Origin(facts, config, checkpoint, step, is_new=not taken)

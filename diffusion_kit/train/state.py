@@ -62,7 +62,7 @@ class State:
         self.check_weights()
         return self.learner.changing() | {
             "counters": {"step": run.step, "skipped": run.skipped, "samples": run.samples, "streak": gradients.streak},
-            "optimizer": self._learnt.state_dict(),
+            "optimizer": self._learnt.state_dict(but=self.schedule.moves),
             "ema": run.ema and run.ema.state_dict(),
             "scaler": gradients.scaler.state_dict() if gradients.scale == "dynamic" else None,
             "callbacks": {name: callback.state_dict() for name, callback in _by_name(run.settings.callbacks).items()},
@@ -86,6 +86,11 @@ class State:
         )
         run.history, run.timing = (read_log(checkpoint / name) for name in LOGS)
         self._callbacks = state["callbacks"]
+        if run.is_main and not carried and state["optimizer"]["has_modes"]:
+            log.warning(
+                "The checkpoint has a schedule-free optimizer's training weights, not the averaged ones. "
+                "To start from those, load that run's `final` as the model."
+            )
         if run.is_main and (fresh := ([] if carried else ["the optimizer's state"]) + fresh):
             log.warning(f"These are not in the checkpoint, and start afresh: {listing(fresh, 4)}.")
 

@@ -39,7 +39,9 @@ def pack(value: Any, tensors: dict[str, Tensor], where: str = "") -> Any:
     if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
         key = where if where not in tensors else f"{where}#{len(tensors)}"
         tensors[key] = value.detach()
-        return {"tensor": key}
+        # The layout in memory decides how a product rounds.
+        strides = {} if value.is_contiguous() else {"strides": torch.empty_like(value, device="meta").stride()}
+        return {"tensor": key} | strides
     if isinstance(value, Mapping):
         return {"dict": [[pack(k, tensors, where), pack(v, tensors, f"{where}/{k}")] for k, v in value.items()]}
     if isinstance(value, list | tuple | set | deque):
@@ -55,6 +57,8 @@ def pack(value: Any, tensors: dict[str, Tensor], where: str = "") -> Any:
 
 def _unpack(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
     match tree:
+        case {"tensor": key, "strides": strides}:
+            return tensors[key].new_empty_strided(tensors[key].shape, strides).copy_(tensors[key])
         case {"tensor": key}:
             return tensors[key].clone()  # off the mapped file, which may be pruned
         case {"array": inner}:

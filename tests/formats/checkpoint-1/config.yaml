@@ -67,8 +67,8 @@ addons: []
 callbacks: []
 cache: null
 checkpoint:
-  keep: 2
   every: 1000
+  keep: 2
 resume_from: null
 log:
   every: 1
