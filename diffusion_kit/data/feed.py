@@ -135,6 +135,7 @@ class Feed:
             raise UserError(
                 f"The features {others.pop()!r} are made from pictures, and the data has only latents. Give pictures."
             )
+        needs_pixels = needs_pixels or "latents" not in encoders  # with no VAE, the model itself trains on them
         self.read = Reader(
             data, {n: s for n, s in self.stores.items() if n in self.pictures}, self.stores.get("text"), needs_pixels
         )
