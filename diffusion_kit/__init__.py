@@ -8,13 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .addons.contrastive import Contrastive
+    from .addons.dispersive import Dispersive
+    from .addons.layersync import LayerSync
+    from .addons.reg import Reg
+    from .addons.repa import Repa
+    from .addons.sprint import Sprint
+    from .addons.sra import Sra
     from .addons.tread import Tread
     from .core.encoders import Encoder
     from .core.errors import UserError
     from .core.family import Family
-    from .core.hooks import after_block, before_block, tap
+    from .core.hooks import after_block, before_block, block_inputs, tap
     from .core.parts import Addon, Callback, Objective
     from .core.types import Batch, Prompt, Sample, Step, Stream
+    from .core.weights import scheduled
     from .data.cache import Cache
     from .data.chain import chain
     from .data.loader import batches
@@ -35,20 +43,29 @@ if TYPE_CHECKING:
     from .train.run import Run
 
 __all__ = [
-    "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Denoise", "Ema", "Encoder", "Family", "Objective",
-    "Profile", "Prompt", "Run", "Sample", "SiT", "Step", "Stream", "Tread", "UserError", "Validate", "Video",
-    "after_block", "batches", "before_block", "chain", "fit", "grid", "held_out_loss", "load", "param_groups",
-    "read_prompts", "source", "tap",
+    "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Contrastive", "Denoise", "Dispersive", "Ema", "Encoder",
+    "Family", "LayerSync", "Objective", "Profile", "Prompt", "Reg", "Repa", "Run", "Sample", "SiT", "Sprint", "Sra",
+    "Step", "Stream", "Tread", "UserError", "Validate", "Video", "after_block", "batches", "before_block",
+    "block_inputs", "chain", "fit", "grid", "held_out_loss", "load", "param_groups", "read_prompts", "scheduled",
+    "source", "tap",
 ]
 
 _MODULES = {
+    "addons.contrastive": ["Contrastive"],
+    "addons.dispersive": ["Dispersive"],
+    "addons.layersync": ["LayerSync"],
+    "addons.reg": ["Reg"],
+    "addons.repa": ["Repa"],
+    "addons.sprint": ["Sprint"],
+    "addons.sra": ["Sra"],
     "addons.tread": ["Tread"],
     "core.encoders": ["Encoder"],
     "core.errors": ["UserError"],
     "core.family": ["Family"],
-    "core.hooks": ["after_block", "before_block", "tap"],
+    "core.hooks": ["after_block", "before_block", "block_inputs", "tap"],
     "core.parts": ["Addon", "Callback", "Objective"],
     "core.types": ["Batch", "Prompt", "Sample", "Step", "Stream"],
+    "core.weights": ["scheduled"],
     "data.cache": ["Cache"],
     "data.chain": ["chain"],
     "data.loader": ["batches"],

@@ -9,6 +9,7 @@ __all__ = ['parse_file', 'override', 'read_config', 'read_sections', 'fit_config
 import copy
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any
 import yaml
 
 from .core.errors import UserError, gather, listing
+from .core.recipes import recipe_file
 from .core.settings import check, with_defaults
 from .core.text import read_json, read_text
 from .data.chain import chain
@@ -51,6 +53,15 @@ _Loader.add_implicit_resolver(
 )
 
 
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # out: 2026-01-31 is a folder
+
+
+def _once_each(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise UserError(f"{path}: {twice[0]!r} is set twice. Keep one.")
+    return dict(pairs)
+
+
 def _yaml(text: str, where: object) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -63,7 +74,7 @@ def _yaml(text: str, where: object) -> Any:
 def parse_file(path: Path) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".json":
-        return read_json(path)
+        return read_json(path, object_pairs_hook=partial(_once_each, path))
     if suffix in (".yaml", ".yml"):
         return _yaml(read_text(path), path)
     if suffix != ".toml":
@@ -76,13 +87,15 @@ def parse_file(path: Path) -> Any:
 
 def _longhand(config: dict[str, Any]) -> dict[str, Any]:
     "Spell out the short forms, such as `model: sit-nano` and `data: photos`."
-    named = {
+    named: dict[str, Any] = {
         key: {"name": config[key]}
         for key in ("model", "optimizer", "schedule", "objective")
         if isinstance(config.get(key), str)
     }
     if isinstance(model := config.get("model"), dict):
         named["model"] = model | {role: {"name": model[role]} for role in LOADERS if isinstance(model.get(role), str)}
+    if isinstance(config.get("addons"), list):
+        named["addons"] = [{"name": item} if isinstance(item, str) else item for item in config["addons"]]
     if isinstance(config.get("ema"), float):
         named["ema"] = {"decay": config["ema"]}
     if isinstance(config.get("cache"), str):
@@ -91,6 +104,10 @@ def _longhand(config: dict[str, Any]) -> dict[str, Any]:
         items = config["data"] if isinstance(config["data"], list) else [config["data"]]
         return config | named | {"data": [item if isinstance(item, dict) else {"path": item} for item in items]}
     return config | named
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 def _anchor(config: dict[str, Any], folder: Path) -> None:
@@ -117,6 +134,7 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
         (config, "resume_from", moved),
         (config.get("cache"), "path", moved),
         *((part, "name", model_name) for part in parts),
+        *((addon, "encoder", model_name) for addon in _listed(config.get("addons"))),
     ]
     for section, key, move in [*places, *((item, "path", data_path) for item in config.get("data") or [])]:
         if isinstance(section, dict) and key in section:
@@ -159,10 +177,12 @@ def override(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
 
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    "The settings in a file, with `overrides` applied."
-    config = parse_file(path)
+    "The settings in a file or a recipe, with `overrides` applied."
+    config = parse_file(path if path.suffix else recipe_file(str(path)))
     if not isinstance(config, dict):
         raise UserError(f"{path} holds no settings. Give at least `model`, `data` and `steps`.")
+    if config.keys() & {"dataset_paths", "datasets"} and "data" not in config:
+        raise UserError(f"{path} looks like another trainer's config. Run: diffusion-kit convert {path}")
     config = _longhand(config)
     _anchor(config, path.absolute().parent)
     return override(config, overrides)
@@ -175,10 +195,6 @@ def _live(value: Any, path: str = "") -> Iterator[str]:
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _live(item, f"{path}.{key}")
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 def _respelt(config: dict[str, Any]) -> dict[str, Any]:

@@ -87,7 +87,8 @@ def tiny_model(name: str, **options: Any) -> Family:
     if name == "sit":
         options |= dict.fromkeys(["rms_norm", "qk_norm", "rope", "value_residual"], True)
         return tiny_sit(depth=4, width=16, channels=3, **options)
-    model: Any = load(tiny_pipeline(name), **{"prediction": "flow"} | options)
+    options.setdefault("prediction", "flow")
+    model: Any = load(tiny_pipeline(name), **options)
     if model.text_encoder:
         model.text_encoder.max_length = 8
     model.denoiser.train()

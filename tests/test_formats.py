@@ -16,7 +16,13 @@ FORMATS = Path(__file__).parent / "formats"
 
 
 @pytest.mark.parametrize(
-    ("name", "prompt"), [("run-1", {"label": "Bag"}), ("lora-1", {}), ("latent-1", {"prompt": "a fox"})]
+    ("name", "prompt"),
+    [
+        ("run-1", {"label": "Bag"}),
+        ("lora-1", {}),
+        ("latent-1", {"prompt": "a fox"}),
+        ("addons-1", {"label": "dark", "sampler": "sde"}),
+    ],
 )
 def test_a_stored_export_draws_the_picture_that_it_drew(name, prompt):
     (picture,) = dk.load(FORMATS / name).sample(prompt | {"num_inference_steps": 3})

@@ -72,5 +72,6 @@ def test_a_wheel_built_from_the_sdist_holds_the_data(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "-o", tmp_path, tmp_path / "source"], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = wheel.namelist()
-    for name in ["py.typed", "data/fashion-mnist.parquet", "data/fashion-mnist.LICENSE", "train/fit.py"]:
+    for name in ["py.typed", "data/fashion-mnist.parquet", "data/fashion-mnist.LICENSE", "recipes/speedrun.yaml"]:
         assert f"diffusion_kit/{name}" in names
+    assert "diffusion_kit/train/fit.py" in names

@@ -6,26 +6,20 @@
 __all__ = ['Tread']
 
 # %% ../../nbs/api/addons/tread.ipynb #18dbb9e1
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Annotated
 
 import torch
-from einops import repeat
 from pydantic import Field
-from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..core.errors import UserError
+from .routing import route_between, routing
 from ..core.family import Family
-from ..core.hooks import after_block, before_block, block_index
 from ..core.parts import Addon
 from ..core.settings import checked
+from ..core.weights import Share
 
-# %% ../../nbs/api/addons/tread.ipynb #793f160a
-_routed: OrderedDict[int, nn.Module] = OrderedDict()  # the blocks that are inside a route now, by handle
-
-
+# %% ../../nbs/api/addons/tread.ipynb #2533b0a1
 class Tread(Addon):
     "Route a share of the tokens past blocks `start` to `end`, both included."
 
@@ -35,55 +29,25 @@ class Tread(Addon):
         ratio: Annotated[float, Field(ge=0, lt=1)] = 0.5,  # the share that skips
         start: int | None = None,  # by default a sixth of the way in: block 2 of 12
         end: int | None = None,  # by default a quarter from the end: block 8 of 12
+        until: Share = 1.0,  # the share of the run after which nothing is routed
     ) -> None:
         super().__init__()
-        self.ratio, self.start, self.end = ratio, start, end
+        self.ratio, self.start, self.end, self.until = ratio, start, end, until
 
     def route(self, model: Family) -> range:
         "The blocks that are skipped."
         depth = len(model.blocks)
-        start = block_index(model, depth // 6 if self.start is None else self.start)
-        end = block_index(model, -1 - max(1, depth // 4) if self.end is None else self.end)
-        if start > end:
-            raise UserError(f"This route starts at block {start} and ends at {end}. Make start the earlier one.")
-        return range(start, end + 1)
+        start = max(depth // 6, int(depth > 2)) if self.start is None else self.start
+        return route_between(model, start, -1 - max(1, depth // 4) if self.end is None else self.end)
 
     def setup(self, model: Family) -> None:
         self.route(model)
 
     def hooks(self, model: Family) -> Iterator[RemovableHandle]:
-        route = self.route(model)
-        waiting: list[tuple[Tensor, Tensor]] = []  # all tokens, and the places of those that went on
-
-        def leave(tokens: Tensor) -> Tensor:
-            waiting.clear()
-            step, (batch, count, width) = model.step, tokens.shape
-            extra = step.extra_tokens if step else 0
-            skipping = int(self.ratio * (count - extra))
-            if not model.denoiser.training and tokens.requires_grad:
+        def keep(count: int) -> int:
+            if not model.denoiser.training and torch.is_grad_enabled():
                 model.say_once("Tread routes nothing in eval mode. To train with it, call train() on the model.")
-            if not model.denoiser.training or not skipping:
-                return tokens
-            scores = torch.rand(batch, count, generator=step.generator if step else None)
-            scores[:, :extra] = -1
-            kept = scores.argsort()[:, : count - skipping].sort().values.to(tokens.device)
-            if step:
-                step.kept |= dict.fromkeys(route, kept)
-            places = repeat(kept, "b n -> b n d", d=width)
-            waiting.append((tokens, places))
-            return tokens.gather(1, places)
+            active = model.denoiser.training and (model.step.progress if model.step else 0) < self.until
+            return count - int(self.ratio * count) if active else count
 
-        def rejoin(tokens: Tensor) -> Tensor:
-            if not waiting:
-                return tokens
-            everyone, places = waiting.pop()
-            return everyone.scatter(1, places, tokens.to(everyone.dtype))
-
-        for block in model.blocks[route.start : route.stop]:
-            if block in _routed.values():
-                raise UserError("Two routes overlap, so tokens would rejoin in the wrong places. Move one of them.")
-            handle = RemovableHandle(_routed)
-            _routed[handle.id] = block
-            yield handle
-        yield before_block(model, route[0], leave)
-        yield after_block(model, route[-1], rejoin)
+        return routing(model, self.route(model), keep)

@@ -98,10 +98,10 @@ class Addon(_Part):
         "The settings from which an export builds it again."
         return describe("addon", self)
 
-    def loss(self, **facts: Any) -> Any:
+    def latest_loss(self, **facts: Any) -> Any:
         "In your own loop, the sum of its terms for the denoiser's latest call. `facts` are fields of `Step`."
         if self._latest is None:
-            raise UserError(f"{type(self).__name__} has seen no pass. Call the model, then loss(), inside `attach`.")
+            raise UserError(f"{type(self).__name__} has seen no pass. Call the model first, inside `attach`.")
         model, step = self._latest
         return sum(self.losses(model, replace(step, **facts)).values())
 

@@ -32,7 +32,8 @@ Weight = _Amount | _Points | Callable[[float], float]
 def scheduled(weight: Weight, progress: float) -> float:
     "The value of `weight` when the share `progress` of the run is done."
     if isinstance(weight, list):
-        return float(np.interp(progress, *zip(*weight, strict=True)))
+        points = np.array(weight)
+        return float(np.interp(progress, points[:, 0], points[:, 1]))
     value = float(weight(progress) if callable(weight) else weight)
     if not 0 <= value < math.inf:
         raise UserError(f"A weight is {value} at {progress:.0%} of the run. Keep it finite, and 0 or more.")

@@ -54,7 +54,7 @@ class FluxFamily(PipelineFamily):
         return {"encoder_hidden_states": text, "pooled_projections": pooled}
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
-        grid, scale = self.token_grid(x.shape[1:]), self.step and self.step.guidance_scale
+        grid, scale = self.token_grid(x.shape[1:]), self.step.guidance_scale if self.step else None
         packed = self.denoiser(
             rearrange(x, "b c (h p) (w q) -> b (h w) (c p q)", p=2, q=2),
             timestep=t,

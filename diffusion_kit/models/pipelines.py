@@ -44,7 +44,7 @@ class PipelineFamily(Family):
 
     denoiser: Any
     pipeline_name = ""  # the class of pipeline that it comes in
-    vae_class = Vae
+    vae_class: Any = Vae
     max_length = 0  # of a caption in tokens, as the pipeline's call has it; 0 if it reads none
     has_tokens, any_size = True, False
     frame_multiple: int | None = None

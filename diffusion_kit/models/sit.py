@@ -205,7 +205,7 @@ class SiT(ModelMixin, ConfigMixin):
             extra = tokens.shape[1] - rows * columns  # tokens that an add-on put first are not turned
             places = F.pad(_places(rows, columns, x.device), (0, 0, extra, 0))
             waves = _waves(places, self.config.width // self.config.heads // 2)
-            inputs["rope"] = rearrange(waves, "n axis (part f) -> 1 n part (axis f)", part=2)
+            inputs["rope"] = rearrange(waves, "n side (part f) -> 1 n part (side f)", part=2)
         for block in self.blocks:
             tokens = block(tokens, context, **inputs)
             if isinstance(tokens, tuple):

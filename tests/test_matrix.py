@@ -1,0 +1,101 @@
+"""Every add-on on every transformer family. Run this file as a script to write the docs' table from the results."""
+
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import diffusion_kit as dk
+from diffusion_kit.core.registry import SHORT_NAMES
+from diffusion_kit.testing import tiny_dino, tiny_step
+from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model
+from diffusion_kit.train.numerics import blockwise
+
+TABLE = Path(__file__).parent.parent / "nbs/_matrix.md"
+ADDONS = {
+    "Tread": (dk.Tread, []),
+    "Sprint": (dk.Sprint, []),
+    "Repa": (lambda: dk.Repa(tiny_dino(), head_width=8), ["repa"]),
+    "iREPA": (lambda: dk.Repa(tiny_dino(), variant="irepa"), ["irepa"]),
+    "Reg": (lambda: dk.Reg(tiny_dino(), head_width=8), ["reg_align", "reg_token"]),
+    "Sra": (dk.Sra, ["sra"]),
+    "LayerSync": (dk.LayerSync, ["layersync"]),
+    "Contrastive": (dk.Contrastive, ["contrastive"]),
+    "Dispersive": (dk.Dispersive, ["dispersive"]),
+}
+REFUSED = {("Sprint", "sd3"), ("Sprint", "flux"), ("Reg", "flux"), ("Reg", "wan")}
+
+
+def train(family, *addons):
+    data = tiny_clips(3, 16, frames=5 if family == "wan" else None)
+    sgd = {"name": "sgd", "lr": 0.01}
+    return dk.fit(tiny_model(family), data, steps=2, optimizer=sgd, addons=addons, cpu=True, progress=False)
+
+
+@cache
+def baseline(family):
+    return torch.nn.utils.parameters_to_vector(train(family).model.denoiser.parameters())
+
+
+def gradients(model, addon):
+    """Of two forward passes before one backward."""
+    steps = [tiny_step(model, seed=seed) for seed in (0, 1)]
+    loss = 0
+    with addon.hooked(model):
+        for step in steps:
+            addon.before_forward(model, step)
+            loss += sum((dk.Denoise().losses(model, step) | addon.losses(model, step)).values())
+        return torch.autograd.grad(loss, [*model.denoiser.parameters(), *addon.parameters()], allow_unused=True)
+
+
+def traces(module):
+    return [(sorted(vars(part)), len(part._forward_hooks), len(part._forward_pre_hooks)) for part in module.modules()]
+
+
+@cache
+def works(name, family):
+    """False if it is refused. Otherwise it must pass every check."""
+    make, terms = ADDONS[name]
+    try:
+        run = train(family, addon := make())
+    except dk.UserError:
+        return False
+    model = run.model
+    assert [key[5:] for key in run.history[-1] if key.startswith("loss/")] == ["denoise", *terms] and not run.skipped
+    assert (torch.nn.utils.parameters_to_vector(model.denoiser.parameters()) - baseline(family)).abs().max() > 1e-6
+
+    plain = gradients(model, addon)
+    assert all(each.abs().sum() > 0 for each in plain[len(list(model.denoiser.parameters())) :]), "an idle head"
+    with blockwise(model, checkpointing=True):
+        assert_close(gradients(model, addon), plain)
+    if family != "sit":  # diffusers' own switch, as someone's loop would set it
+        model.denoiser.enable_gradient_checkpointing()
+        assert_close(gradients(model, addon), plain)
+
+    untouched = tiny_model(family)
+    untouched.denoiser.load_state_dict(model.denoiser.state_dict())
+    assert traces(model.denoiser) == traces(untouched.denoiser)
+    assert torch.equal(*(each.forward(tiny_step(each)) for each in (model, untouched)))
+    return True
+
+
+@pytest.mark.parametrize(("name", "family"), list(product(ADDONS, FAMILIES)))
+def test_an_addon_works_on_a_family_or_is_refused(name, family):
+    assert works(name, family) == ((name, family) not in REFUSED)
+
+
+def table():
+    rows = [[name, *("yes" if works(name, family) else "refused" for family in FAMILIES)] for name in ADDONS]
+    return "".join(f"| {' | '.join(row)} |\n" for row in [["", "SiT", "DiT", "SD3", "Flux", "Wan"], ["---"] * 6, *rows])
+
+
+def test_the_docs_table_holds_these_results():
+    assert {name.lower() for name in ADDONS} >= set(SHORT_NAMES["addon"])
+    assert TABLE.read_text() == table(), "Run `python tests/test_matrix.py`."
+
+
+if __name__ == "__main__":
+    TABLE.write_text(table())
