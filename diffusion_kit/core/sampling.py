@@ -22,7 +22,9 @@ from torch import Tensor
 from .noising import Shift, prediction_of, shifted
 
 # %% ../../nbs/api/core/sampling.ipynb #702a08a7
-def _started(scheduler: Any, steps: int, times: Any, shift: Shift, shape: Sequence[int], **changes: Any) -> Any:
+def _started(
+    scheduler: Any, steps: int, times: Any, shift: Shift, shape: Sequence[int], mu: Any, **changes: Any
+) -> Any:
     "A copy of `scheduler` that is ready to step, through the flow's `times` if there are any."
     scheduler, config = copy.deepcopy(scheduler), scheduler.config  # schedulers keep state between steps
     if "learned" in (config.get("variance_type") or ""):  # we predict no variance
@@ -30,10 +32,7 @@ def _started(scheduler: Any, steps: int, times: Any, shift: Shift, shape: Sequen
     scheduler.register_to_config(**changes)
     options: dict[str, Any] = {"num_inference_steps": steps}
     if isinstance(scheduler, FlowMatchEulerDiscreteScheduler):
-        if config.use_dynamic_shifting:  # by the number of 2x2 patches
-            way = math.prod(shape[1:]) / 4 - config.base_image_seq_len
-            way /= config.max_image_seq_len - config.base_image_seq_len
-            options["mu"] = config.base_shift + way * (config.max_shift - config.base_shift)
+        options |= {"mu": mu()} if config.use_dynamic_shifting else {}
         if times is not None:
             options["sigmas"] = shifted(times, 1 if config.shift != 1 or "mu" in options else shift, shape)
     scheduler.set_timesteps(**options)
@@ -58,11 +57,12 @@ def integrate(
     shift: Shift = 1.0,  # of the times, for a flow scheduler that has none of its own
     sde: bool = False,  # for a flow, add fresh noise at each step
     even: bool = True,  # space a flow's times evenly; otherwise as the scheduler does
+    mu: Callable[[], float] = float,  # for a scheduler with dynamic shifting
 ) -> dict[str, Tensor]:
     "Denoise pure noise in `steps` steps. The first tensor is the picture."
     generators, picture = [torch.Generator().manual_seed(seed) for seed in seeds], next(iter(shapes))
     times = np.linspace(1, min(0.04, 1 / steps) if sde else 1 / steps, steps) if even or sde else None
-    start = partial(_started, scheduler, steps, times, shift, shapes[picture])
+    start = partial(_started, scheduler, steps, times, shift, shapes[picture], mu)
     # Only a picture lies between -1 and 1.
     schedulers = {name: start() if name == picture else start(clip_sample=False, thresholding=False) for name in shapes}
     first = schedulers[picture]

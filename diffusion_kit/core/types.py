@@ -92,7 +92,7 @@ class Step:
     noise: Tensor | None = None
     target: Tensor | None = None
     prediction: Tensor | None = None
-    progress: float = 0.0  # the share of the run's updates that is done
+    progress: float | None = None  # the share of the run's updates that is done, if that is known
     streams: dict[str, Stream] = field(default_factory=dict)
     taps: dict[int, Tensor] = field(default_factory=dict)  # outputs of the blocks that were asked for
     kept: dict[int, Tensor] = field(default_factory=dict)  # for a block that saw only some tokens, their indices
@@ -101,6 +101,7 @@ class Step:
     token_count: int = 0  # of all tokens, if `kept` has any
     measure: Callable[[Tensor, Tensor], Tensor] | None = None  # the objective's loss of a prediction and a target
     guidance_scale: float | None = None  # in sampling, for a model that takes the scale as an input
+    frame_rate: float | None = None  # likewise, for one that takes that
     guiding: bool = False  # in sampling, whether this is the pass that guidance steers away from
 
     def randn_like(self, like: Tensor) -> Tensor:

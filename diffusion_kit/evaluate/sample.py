@@ -9,11 +9,13 @@ __all__ = ['complete', 'sample']
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 from einops import repeat
 from PIL import Image
 from torch import Tensor
@@ -130,7 +132,7 @@ def _draw(model: Family, prompts: Sequence[Any]) -> Tensor:
 
     def forward(state: dict[str, Tensor], t: Tensor, condition: Any, **facts: Any) -> dict[str, Any]:
         streams = {name: Stream(state[name]) for name in shapes}
-        step = Step(state[""], t, condition, streams=streams, control=control, **facts)
+        step = Step(state[""], t, condition, streams=streams, control=control, frame_rate=first.frame_rate, **facts)
         return {"": model.forward(step)} | {name: stream.prediction for name, stream in streams.items()}
 
     def guided(state: dict[str, Tensor], t: Tensor) -> dict[str, Tensor]:
@@ -138,11 +140,16 @@ def _draw(model: Family, prompts: Sequence[Any]) -> Tensor:
         told = forward(state, t, condition, guidance_scale=scale)
         if not twice or scale == 1:
             return told
-        return {name: v.lerp(told[name], scale) for name, v in forward(state, t, nothing, guiding=True).items()}
+        untold = forward(state, t, nothing, guiding=True)
+        return {name: model.guide(told[name], untold[name], scale) for name in told}
 
     everything, seeds = {"": (channels, *size)} | shapes, [p.seed for p in prompts]
     how: Any = {"shift": model.shift, "sde": first.sampler == "sde", "even": model.even_times}
-    clean = integrate(guided, everything, model.scheduler, first.num_inference_steps, seeds, model.device, **how)
+    how["mu"] = partial(model.mu, everything[""], first.num_inference_steps)
+    scheduler = model.scheduler
+    if first.sampler and not isinstance(scheduler, FlowMatchEulerDiscreteScheduler):
+        scheduler = FlowMatchEulerDiscreteScheduler(shift=scheduler.config.flow_shift)
+    clean = integrate(guided, everything, scheduler, first.num_inference_steps, seeds, model.device, **how)
     return model.decode(clean[""])
 
 
@@ -161,6 +168,6 @@ def sample(model: Family, prompts: Any, batch_size: int = 32) -> list[Any]:
                 if not pixels.isfinite().all():
                     raise UserError("The model's samples are not finite. If it diverged, train with a lower rate.")
                 for place, one in zip(some, pixels.squeeze(2) if pixels.ndim == 5 else pixels, strict=True):
-                    rate = completed[place].frame_rate or 8
+                    rate = completed[place].frame_rate or model.usual_frame_rate
                     pictures[place] = Video(map(to_image, one.unbind(1)), rate) if one.ndim == 4 else to_image(one)
     return [pictures[place] for place in range(len(completed))]

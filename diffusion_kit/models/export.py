@@ -18,7 +18,7 @@ from torch import nn
 
 from ..core.encoders import DTYPES, half_precision
 from ..core.errors import UserError, writing
-from ..core.family import Family
+from ..core.family import Family, owned
 from ..core.files import whole_folder
 from ..core.identity import weights_id
 from ..core.parts import Addon
@@ -153,4 +153,7 @@ def apply_card(model: Family, card: dict[str, Any], folder: Path) -> None:
     for addon in model.addons:
         addon.setup(model)
     if model.addons:
+        if not (folder / _HEADS).exists():
+            raise UserError(f"{folder} lacks {_HEADS}, whose layers the model needs. Restore it.")
         load_model(_kept_heads(model), folder / _HEADS)
+        owned[model.denoiser] = model.addons

@@ -6,7 +6,6 @@
 __all__ = ['FluxFamily']
 
 # %% ../../nbs/api/models/flux.ipynb #3959ff84
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,27 +14,10 @@ from einops import rearrange
 from torch import Tensor
 
 from ..core.encoders import Fields
-from ..core.errors import UserError
-from ..core.hooks import take
+from .per_token import PerSample, among, narrow_mask
 from .pipelines import PipelineFamily
 
 # %% ../../nbs/api/models/flux.ipynb #7d48d69e
-@dataclass
-class _PerSample:
-    table: Tensor  # (batch, tokens, head width)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.table[:, :, None]
-
-
-def _narrow_mask(mask: Tensor, places: Tensor) -> Tensor:
-    if mask.ndim != 4:
-        raise UserError("To route tokens, give the attention mask four axes: (batch, heads, queries, keys), or 1s.")
-    for axis in (2, 3):
-        mask = mask if mask.shape[axis] == 1 else take(mask.transpose(1, axis), places).transpose(1, axis)
-    return mask
-
-
 class FluxFamily(PipelineFamily):
     built_as, pipeline_name, max_length = FluxTransformer2DModel, "FluxPipeline", 512
     usual_guidance, usual_steps = 3.5, 28
@@ -54,11 +36,11 @@ class FluxFamily(PipelineFamily):
         return {"encoder_hidden_states": text, "pooled_projections": pooled}
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
-        grid, scale = self.token_grid(x.shape[1:]), self.step.guidance_scale if self.step else None
+        grid = self.token_grid(x.shape[1:])
         packed = self.denoiser(
             rearrange(x, "b c (h p) (w q) -> b (h w) (c p q)", p=2, q=2),
             timestep=t,
-            guidance=torch.full_like(t, 1 if scale is None else scale) if self.embeds_guidance else None,
+            guidance=self.scales(t) if self.embeds_guidance else None,
             img_ids=torch.cartesian_prod(*(torch.arange(side, device=x.device) for side in grid)).float(),
             txt_ids=torch.zeros(condition["encoder_hidden_states"].shape[1], 3, device=x.device),
             **condition,
@@ -66,9 +48,11 @@ class FluxFamily(PipelineFamily):
         return rearrange(packed, "b (h w) (c p q) -> b c (h p) (w q)", h=grid[1], p=2, q=2)
 
     def narrow(self, inputs: dict[str, Any], kept: Tensor) -> dict[str, Any]:
-        words, options = inputs["encoder_hidden_states"].shape[1], inputs.get("joint_attention_kwargs") or {}
-        places = torch.cat([torch.arange(words, device=kept.device).expand(len(kept), -1), words + kept], dim=1)
-        changes: dict[str, Any] = {"image_rotary_emb": [_PerSample(t[places]) for t in inputs["image_rotary_emb"]]}
+        tables, options = inputs["image_rotary_emb"], inputs.get("joint_attention_kwargs") or {}
+        words = inputs["encoder_hidden_states"]  # which Flux 2's single blocks hold together with the picture
+        count = inputs["hidden_states"].shape[1] - kept.shape[1] if words is None else words.shape[1]
+        places = among(kept, len(tables[0]), before=count)
+        changes: dict[str, Any] = {"image_rotary_emb": [PerSample(table[places]) for table in tables]}
         if (mask := options.get("attention_mask")) is not None:
-            changes["joint_attention_kwargs"] = options | {"attention_mask": _narrow_mask(mask, places)}
+            changes["joint_attention_kwargs"] = options | {"attention_mask": narrow_mask(mask, places)}
         return changes

@@ -13,7 +13,7 @@ from diffusers import DiffusionPipeline, ModelMixin
 from safetensors.torch import load_model
 from torch import nn
 
-from ..core.encoders import Dtype, cast
+from ..core.encoders import DTYPES, Dtype, cast
 from ..core.errors import UserError, listing, log, suggest
 from ..core.family import Family
 from ..core.noising import Prediction, make_scheduler, prediction_of
@@ -24,23 +24,31 @@ from .ddpm import DDPMFamily
 from .dit import DiTFamily
 from .export import OWN_WEIGHTS, apply_card, read_card, scheduler_from
 from .flux import FluxFamily
+from .flux2 import Flux2Family
+from .hunyuan_video import HunyuanVideoFamily
+from .latte import LatteFamily
 from .lora import add_lora, base_id, base_weights, load_lora
+from .ltx import LTXFamily
 from .presets import encoder_settings, preset
+from .qwen_image import QwenImageFamily
+from .sd import SDFamily, SDXLFamily
 from .sd3 import SD3Family
 from .sit import PRESETS
 from .sit_family import SiTFamily
 from .stored import is_stored, loading, read_config
 from .wan import WanFamily
+from .z_image import ZImageFamily
 
 # %% ../../nbs/api/models/load.ipynb #cf763811
-_STOCK = (DiTFamily, SD3Family, FluxFamily, WanFamily)
-_PIPELINES = [family.pipeline_name for family in _STOCK]
-_FAMILIES: dict[Any, Any] = {family.built_as: family for family in (SiTFamily, DDPMFamily, *_STOCK)}
+_STOCK = (DiTFamily, SDXLFamily, SDFamily, SD3Family, FluxFamily, Flux2Family, QwenImageFamily, ZImageFamily)
+_VIDEO = (WanFamily, HunyuanVideoFamily, LTXFamily, LatteFamily)
+_PIPELINES: dict[str, Any] = {family.pipeline_name: family for family in (*_STOCK, *_VIDEO)}
+_FAMILIES: dict[Any, Any] = {family.built_as: family for family in (SiTFamily, DDPMFamily, *_STOCK, *_VIDEO)}
 
 
 def _unknown(what: str) -> UserError:
     return UserError(
-        f"No family here trains {what}. We know {listing(_PIPELINES)}, UNet2DModel on pixels, SiT, and any "
+        f"No family here trains {what}. We know {', '.join(_PIPELINES)}, UNet2DModel on pixels, SiT, and any "
         "plain module that is called as (x, t, condition). For another model, subclass Family."
     )
 
@@ -50,8 +58,8 @@ def adapt(model: Any, scheduler: Any = None) -> Family:
     if isinstance(model, Family):
         return model
     if isinstance(model, DiffusionPipeline):
-        if type(model).__name__ in _PIPELINES and model.transformer is not None:
-            stock: Any = adapt(model.transformer, model.scheduler)
+        if (family := _PIPELINES.get(type(model).__name__)) and getattr(model, family.part):
+            stock = family(unwrap(getattr(model, family.part)), model.scheduler)
             stock.take(model)
             return stock
         if set(model.components) != {"unet", "scheduler"}:
@@ -70,13 +78,13 @@ def adapt(model: Any, scheduler: Any = None) -> Family:
     return Family(module, scheduler)
 
 # %% ../../nbs/api/models/load.ipynb #d9d6ca99
-def _stock(name: str, revision: str | None, variant: str | None) -> Family:
+def _stock(name: str, revision: str | None, variant: str | None, dtype: str | None) -> Family:
     "Read part by part, since early DDPM repositories keep every file at the top and newer ones use subfolders."
     index = read_config(name, "model_index.json", revision) or {}
-    whole = index.get("_class_name") in _PIPELINES
+    whole = _PIPELINES.get(index.get("_class_name", ""))
     if not whole and {key for key, value in index.items() if isinstance(value, list)} - {"unet", "scheduler"}:
         raise _unknown(f"{name}, a {index.get('_class_name')}")
-    part = "transformer" if whole else "unet"
+    part = whole.part if whole else "unet"
     nested = read_config(name, f"{part}/config.json", revision)
     config = nested or read_config(name, "config.json", revision)
     if config is None and Path(name).is_dir():
@@ -86,13 +94,17 @@ def _stock(name: str, revision: str | None, variant: str | None) -> Family:
     kind = next((kind for kind in _FAMILIES if kind.__name__ == config.get("_class_name")), None)
     if kind is None:
         raise _unknown(f"{name}, a {config.get('_class_name', 'model from outside diffusers')}")
+    options: dict[str, Any] = {"revision": revision, "variant": variant}
+    half = DTYPES[dtype if whole and dtype else "fp32"]  # as it is read, or a large one would not fit in memory
+    subfolder = part if nested else None
     denoiser, report = kind.from_pretrained(
-        name, subfolder=part if nested else None, revision=revision, variant=variant, output_loading_info=True
+        name, subfolder=subfolder, torch_dtype=half, output_loading_info=True, **options
     )
     if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise UserError(f"The weights in {name} do not match its config, at {listing(odd, 3)}. Replace its files.")
     if whole:
-        return adapt(DiffusionPipeline.from_pretrained(name, transformer=denoiser, revision=revision, variant=variant))
+        dtypes = {"default": half, "vae": DTYPES["fp32"]}  # VAEs are small, and some overflow in fp16
+        return adapt(DiffusionPipeline.from_pretrained(name, torch_dtype=dtypes, **options | {part: denoiser}))
     noise = read_config(name, "scheduler/scheduler_config.json", revision)
     noise = noise or read_config(name, "scheduler_config.json", revision)
     if "scheduler" in index and noise is None:  # guessing could train for the wrong target
@@ -114,7 +126,7 @@ def _own(folder: Path, into: Any) -> Family:
 def _adapted(folder: Path, base: dict[str, Any], into: Any) -> Family:
     name = str(folder / "base") if base["name"] == "base" else base["name"]
     try:
-        model = pretrained(name, base.get("revision"), base.get("variant"), into)
+        model = pretrained(name, base.get("revision"), base.get("variant"), into, base.get("dtype"))
     except UserError as error:
         raise UserError(f"{folder} is a LoRA, whose base is named in its diffusion_kit.json. {error}") from error
     if "dtype" in base:
@@ -135,7 +147,13 @@ def _located(name: str | Path) -> str:
     return str((path / "final" if (path / "final").is_dir() else path).absolute() if path.is_dir() else name)
 
 
-def pretrained(name: str, revision: str | None = None, variant: str | None = None, into: Any = None) -> Family:
+def pretrained(
+    name: str,
+    revision: str | None = None,  # of a Hub repository
+    variant: str | None = None,  # of its weights' files, such as fp16
+    into: Any = None,
+    dtype: str | None = None,
+) -> Family:
     path = Path(name)
     if not is_stored(name):
         raise UserError(f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}")
@@ -148,7 +166,7 @@ def pretrained(name: str, revision: str | None = None, variant: str | None = Non
         raise UserError(f"{name} builds its own network. Leave `into` out.")
     else:
         with loading(name, "a model"):
-            model = _stock(name, revision, variant)
+            model = _stock(name, revision, variant, dtype)
     if card:
         apply_card(model, card, path)
     return model
@@ -172,7 +190,8 @@ def load(
     *,
     lora: dict[str, Any] | None = None,  # rank, alpha, targets
     prediction: Prediction | None = None,  # by default what it was trained for; flow, if it is new
-    dtype: Dtype | None = None,  # of all weights but a LoRA's; `fit` casts those that train to its `trainable_dtype`
+    dtype: Dtype
+    | None = None,  # of all weights but a LoRA's and a VAE's; `fit` casts those that train to its `trainable_dtype`
     **options: Any,  # a preset's overrides, or `revision`, `variant` and `into`
 ) -> Family:
     "Build or load a model."
@@ -183,7 +202,7 @@ def load(
             model, recipe = preset(name, data, **options)
         elif isinstance(name, str | Path):
             recipe = stored = {"name": _located(name), **options}
-            model = pretrained(**stored)
+            model = pretrained(**stored, dtype=dtype)
         else:
             model = adapt(name)
         if prediction and prediction != prediction_of(model.scheduler):

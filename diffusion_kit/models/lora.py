@@ -83,7 +83,7 @@ def lora_settings(denoiser: nn.Module) -> tuple[str, dict[str, Any]]:
 
 def save_lora(model: Family, folder: Path) -> None:
     "Write the adapters alone."
-    prefix, (adapter, settings) = "transformer" if model.has_tokens else "unet", lora_settings(model.denoiser)
+    prefix, (adapter, settings) = model.part, lora_settings(model.denoiser)
     weights = get_peft_model_state_dict(model.denoiser, adapter_name=adapter)
     header = json.dumps({f"{prefix}.{key}": value for key, value in settings.items()})
     tensors = {f"{prefix}.{name}": weight.contiguous() for name, weight in weights.items()}

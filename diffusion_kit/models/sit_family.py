@@ -26,7 +26,7 @@ class SiTFamily(Family):
 
     denoiser: SiT
     built_as = SiT
-    has_tokens = True
+    part, has_tokens = "transformer", True
     frame_multiple = None
     condition_dropout = 0.1
     lora_targets = ("(cross_)?attn", "ff")

@@ -59,12 +59,13 @@ class Vae(Encoder):
         shift, factor = self._normal(drawn)
         return (drawn - shift) * factor
 
+    def _decoded(self, latent: Tensor) -> Tensor:
+        return self.module.decode(latent).sample
+
     def decode(self, latents: Tensor) -> Tensor:
         shift, factor = self._normal(latents)
         with self.running(latents.device):
-            return torch.cat(
-                [self.module.decode(one[None].to(self.dtype)).sample for one in latents / factor + shift]
-            ).float()
+            return torch.cat([self._decoded(one[None].to(self.dtype)) for one in latents / factor + shift]).float()
 
     def write(self, folder: Path) -> dict[str, Any]:
         self.module.save_pretrained(folder)

@@ -34,9 +34,12 @@ class VisionEncoder(Encoder):
         self.stride, self.frame_stride, self.largest = stride, frame_stride, largest
         self.mean, self.std = ((colours or {}).get(key) or usual for key, usual in _IMAGENET.items())
         self.kind = getattr(getattr(self.module, "config", None), "model_type", None)
-        self.patch = getattr(self.module.config, "patch_size", None) if self.kind else None
         if self.kind == "vit_mae":
             raise UserError("An MAE shuffles its tokens. Load its weights as a ViTModel, and give that.")
+        with self.running(self.device):
+            probe = self._states(torch.zeros(1, 3, 224, 224, device=self.device, dtype=self.dtype))
+        usual = getattr(getattr(self.module, "config", None), "patch_size", 1)
+        self.patch = round(224 / probe.shape[-1]) if getattr(probe, "ndim", 0) == 4 else usual  # pixels to a feature
 
     def settings(self) -> dict[str, Any]:
         sizes = {"vision": self.kind or repr(self.module), "sizes": [self.stride, self.frame_stride, self.largest]}
@@ -44,21 +47,24 @@ class VisionEncoder(Encoder):
 
     def _resized(self, pixels: Tensor) -> Tensor:
         pixels = F.pad(pixels.float(), (0, -pixels.shape[-1] % self.stride, 0, -pixels.shape[-2] % self.stride))
-        patch, grid = self.patch or 16, [side // self.stride for side in pixels.shape[-2:]]
+        patch, grid = self.patch, [side // self.stride for side in pixels.shape[-2:]]
         shrink = min(1, self.largest / patch / max(grid))
         size = [patch * max(1, round(side * shrink)) for side in grid]
         pixels = F.interpolate(pixels / 2 + 0.5, size, mode="bicubic", antialias=True)
         mean, std = (pixels.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return ((pixels.expand(-1, 3, -1, -1) - mean) / std).to(self.dtype)
 
-    def _features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        "The patches' features, channels last, and the class token or else their mean."
+    def _states(self, pixels: Tensor) -> Any:
         asks = "interpolate_pos_encoding" in inspect.signature(self.module.forward).parameters
         states = self.module(pixels, **{"interpolate_pos_encoding": True} if asks else {})
-        states = getattr(states, "last_hidden_state", states)
+        return getattr(states, "last_hidden_state", states)
+
+    def _features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        "The patches' features, channels last, and the class token or else their mean."
+        states = self._states(pixels)
         if getattr(states, "ndim", 0) == 4:
             return states.movedim(1, -1), states.mean((2, 3))
-        rows, columns = (side // (self.patch or 1) for side in pixels.shape[-2:])
+        rows, columns = (side // self.patch for side in pixels.shape[-2:])
         if getattr(states, "ndim", 0) != 3 or (leading := states.shape[1] - rows * columns) < 0:
             name = type(self.module).__name__
             raise UserError(f"Cannot tell where the patches of a {name} lie. Wrap it in an Encoder of your own.")

@@ -6,42 +6,23 @@
 __all__ = ['WanFamily']
 
 # %% ../../nbs/api/models/wan.ipynb #d6f553f5
-import json
 from typing import Any
 
 from diffusers import WanTransformer3DModel
 from torch import Tensor
 
-from ..core.encoders import Encoder, Fields
+from ..core.encoders import Fields
 from ..core.errors import UserError
 from ..core.hooks import take
 from ..core.noising import timestep
 from .pipelines import PipelineFamily
-from .vae import Vae
+from .video_vae import ClipVae
 
 # %% ../../nbs/api/models/wan.ipynb #c14a6935
-class _WanVae(Vae):
-    def __init__(self, module: Any) -> None:
-        Encoder.__init__(self, module)
-        self.channels, self.scale = module.config.z_dim, module.config.scale_factor_spatial
-
-    def settings(self) -> dict[str, Any]:
-        layers = [self.module.config[key] for key in ("temperal_downsample", "patch_size", "is_residual")]
-        return {"wan": json.dumps(layers), "tiles": self.module.use_tiling and self.module.tile_sample_min_height}
-
-    def encode(self, pixels: Tensor) -> Fields:
-        return super().encode(pixels if pixels.ndim == 5 else pixels[:, :, None])
-
-    def _normal(self, like: Tensor) -> tuple[Any, Any]:
-        config = self.module.config
-        mean, std = (like.new_tensor(values).view(-1, 1, 1, 1) for values in (config.latents_mean, config.latents_std))
-        return mean, 1 / std
-
-
 class WanFamily(PipelineFamily):
-    built_as, pipeline_name, vae_class = WanTransformer3DModel, "WanPipeline", _WanVae
+    built_as, pipeline_name, vae_class = WanTransformer3DModel, "WanPipeline", ClipVae
     max_length = 512  # encode_prompt's own default, 226, gives other predictions
-    usual_guidance, even_times = 5.0, False
+    usual_guidance, usual_frame_rate, even_times = 5.0, 16.0, False
     lora_targets = ("attn[12]",)
 
     def __init__(self, denoiser: Any, scheduler: Any = None) -> None:
