@@ -125,7 +125,10 @@ def cache(config: Path, overrides: tuple[str, ...], as_json: bool, size: bool, p
         return click.echo(json.dumps({"bytes": folder.size, "freed": freed}) if as_json else said)
     with redirect_stdout(sys.stderr):  # libraries and the user's parts may print
         run = cache_config(settings)
-    counts = {name: {"encoded": 0, "reused": 0} for name in ("latents", "text")} | run.encoded
+    counts = {name: {"encoded": 0, "reused": 0} for name in ("latents", "text")}
+    for name, more in run.encoded.items():  # add-ons' encoders are named features-DIGEST
+        total = counts.setdefault(name.partition("-")[0], dict.fromkeys(more, 0))
+        total |= {key: total[key] + number for key, number in more.items()}
     lines = [f"{name}: {count['encoded']:,} encoded, {count['reused']:,} reused" for name, count in counts.items()]
     if run.is_main:
         click.echo(json.dumps(counts) if as_json else "\n".join([*lines, f"{folder!r}: {folder.path}"]))

@@ -15,24 +15,32 @@ from PIL import Image, ImageDraw
 from torch.testing import assert_close
 
 import diffusion_kit as dk
+from diffusion_kit.report import check_config
 from diffusion_kit.testing import Interrupt, assert_same, tiny_dino, tiny_step, tiny_unet
 from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model, tiny_pipeline
 from diffusion_kit.train.learner import Learner
 
+SPRINT, REG, VIDEO = ("sit", "dit", "wan", "ltx"), ("sit", "dit", "sd3"), ("wan", "hunyuan_video", "ltx")
 OPTIONS = dict(batch_size=2, optimizer={"name": "sgd", "lr": 0.02}, cpu=True, progress=False)
+
+
+def families(*quick):
+    return pytest.mark.parametrize(
+        "family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in quick)) for f in FAMILIES]
+    )
 
 
 def everything(family):
     """All that the family takes, with each loss reading a routed block."""
     aligned = dict(encoder=tiny_dino(), block=1, head_width=8, largest=28)
-    addons = [dk.Tread(0.5, 1, 2 if family in ("sd3", "flux") else 1), dk.Repa(**aligned, variant="irepa")]
+    addons = [dk.Tread(0.5, 1, 1 if family in SPRINT else 2), dk.Repa(**aligned, variant="irepa")]
     addons += [dk.Sra(block=1, target=3), dk.LayerSync(block=1, target=2), dk.Contrastive(), dk.Dispersive(block=1)]
-    addons += [] if family in ("sd3", "flux") else [dk.Sprint(0.5, 2, 2)]
-    return [*addons, dk.Repa(**aligned) if family in ("flux", "wan") else dk.Reg(**aligned)]
+    addons += [dk.Sprint(0.5, 2, 2)] if family in SPRINT else []
+    return [*addons, dk.Reg(**aligned) if family in REG else dk.Repa(**aligned)]
 
 
 def data(family):
-    return tiny_clips(6, 16, frames=5 if family == "wan" else None)
+    return tiny_clips(6, 16, frames=5 if family in VIDEO else None)
 
 
 def test_every_subset_trains_and_leaves_the_other_terms_alone():
@@ -56,7 +64,7 @@ def test_every_subset_trains_and_leaves_the_other_terms_alone():
     assert len({value for (_, name), value in found.items() if name == "denoise"}) == 8
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@families("sit", "flux", "wan")
 def test_all_at_once_resume_exactly_with_lora_bf16_ema_and_validation(family, tmp_path):
     def train(**more):
         model = dk.load(tiny_model(family), lora={"rank": 2})
@@ -85,7 +93,7 @@ def moved(family, **options):
     return {name: weight - start[name] for name, weight in weights(steps=3, **options).items()}
 
 
-@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f != "flux")) for f in FAMILIES])
+@families("flux")
 def test_compiled_blocks_have_no_graph_breaks_and_train_alike(family):
     torch.compiler.reset()
     compiled = moved(family, compile={"backend": "aot_eager", "fullgraph": True}, gradient_checkpointing=True)
@@ -103,6 +111,13 @@ def test_two_processes_train_the_heads_as_one_does(family):
 def test_a_unet_is_refused_before_any_encoder_loads(name):
     with pytest.raises(dk.UserError, match="UNet2DModel has no"):
         dk.fit(tiny_unet(), tiny_clips(2), steps=1, addons=[name])
+
+
+def test_overlapping_routes_are_refused_by_check():
+    with pytest.raises(dk.UserError, match="overlap"):
+        list(
+            check_config({"model": "sit-nano", "data": "demo:fashion-mnist", "addons": ["tread", "sprint"], "steps": 1})
+        )
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """Every add-on on every transformer family. Run this file as a script to write the docs' table from the results."""
 
 from functools import cache
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -26,13 +25,15 @@ ADDONS = {
     "Contrastive": (dk.Contrastive, ["contrastive"]),
     "Dispersive": (dk.Dispersive, ["dispersive"]),
 }
-REFUSED = {("Sprint", "sd3"), ("Sprint", "flux"), ("Reg", "flux"), ("Reg", "wan")}
+TITLES = ["SiT", "DiT", "SD3", "Flux", "Flux 2", "Qwen-Image", "Z-Image", "Wan", "HunyuanVideo", "LTX-Video"]
+ONLY = {"Sprint": ("sit", "dit", "wan", "ltx"), "Reg": ("sit", "dit", "sd3")}
+QUICK = ("sit", "dit", "sd3", "flux", "wan")
 
 
 def train(family, *addons):
-    data = tiny_clips(3, 16, frames=5 if family == "wan" else None)
+    data = tiny_clips(3, 16, frames=(model := tiny_model(family)).frames and 5)
     sgd = {"name": "sgd", "lr": 0.01}
-    return dk.fit(tiny_model(family), data, steps=2, optimizer=sgd, addons=addons, cpu=True, progress=False)
+    return dk.fit(model, data, steps=2, optimizer=sgd, addons=addons, cpu=True, progress=False)
 
 
 @cache
@@ -82,16 +83,20 @@ def works(name, family):
     return True
 
 
-@pytest.mark.parametrize(("name", "family"), list(product(ADDONS, FAMILIES)))
+@pytest.mark.parametrize("name", ADDONS)
+@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in QUICK)) for f in FAMILIES])
 def test_an_addon_works_on_a_family_or_is_refused(name, family):
-    assert works(name, family) == ((name, family) not in REFUSED)
+    assert works(name, family) == (family in ONLY.get(name, FAMILIES))
 
 
 def table():
-    rows = [[name, *("yes" if works(name, family) else "refused" for family in FAMILIES)] for name in ADDONS]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [["", "SiT", "DiT", "SD3", "Flux", "Wan"], ["---"] * 6, *rows])
+    rows = [["", *ADDONS], ["---"] * (1 + len(ADDONS))]
+    for title, family in zip(TITLES, FAMILIES, strict=True):
+        rows.append([title, *("yes" if works(name, family) else "refused" for name in ADDONS)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+@pytest.mark.slow
 def test_the_docs_table_holds_these_results():
     assert {name.lower() for name in ADDONS} >= set(SHORT_NAMES["addon"])
     assert TABLE.read_text() == table(), "Run `python tests/test_matrix.py`."

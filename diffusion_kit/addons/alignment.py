@@ -26,7 +26,8 @@ def block_at(model: Family, index: int | None, share: float) -> int:
 def block_pair(model: Family, block: int | None, target: int | None, share: float) -> tuple[int, int]:
     "An early block, and the one at `share` of the depth that it learns from."
     first = block_at(model, block, 0.28)
-    return first, block_index(model, max(first + 1, block_at(model, None, share)) if target is None else target)
+    usual = min(max(first + 1, block_at(model, None, share)), len(model.blocks) - 1)
+    return first, block_index(model, usual if target is None else target)
 
 
 def learning(addon: Addon, step: Step, block: int) -> Tensor:

@@ -33,14 +33,17 @@ class Contrastive(Addon):
         for progress in [point[0] for point in weight] if isinstance(weight, list) else [0]:
             self._weight_at(progress)
 
-    def _weight_at(self, progress: float) -> float:
+    def _weight_at(self, progress: float | None) -> float:
         if (weight := scheduled(self.weight, progress)) >= 1:
             raise UserError(f"Contrastive's weight is {weight}, so the loss has no minimum. Keep it under 1.")
         return weight
 
     def setup(self, model: Family) -> None:
         if (prediction := prediction_of(model.scheduler)) != "flow":
-            raise UserError(f"Contrastive is for flows, and this model predicts {prediction}. Leave it out.")
+            raise UserError(
+                f"Contrastive is for flows, and we take it that this model predicts {prediction}. Leave it out; "
+                "or to train a flow, use load(model, prediction='flow')."
+            )
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         if step.prediction is None or step.target is None:

@@ -44,8 +44,8 @@ class LayerSync(Addon):
         return (tap(model, block) for block in self._blocks)
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
-        if not (weight := scheduled(self.weight, step.progress)):
-            return {}
         early, late = self._blocks
         (ours, seen), (theirs, also) = step.spread(early, learning(self, step, early)), step.spread(late)
+        if not (weight := scheduled(self.weight, step.progress)):
+            return {}
         return {"layersync": -weight * mean_seen(F.cosine_similarity(ours, theirs.detach().float(), -1), seen & also)}

@@ -52,7 +52,8 @@ class Reg(Repa):
 
     def exported(self) -> dict[str, Any]:
         name = str(self.encoder) if isinstance(self.encoder, str | Path) else None
-        return super().exported() | {"encoder": name, "features": self._width}
+        settings = super().exported() | {"encoder": name, "features": self._width, "block": self._block}
+        return {key: value for key, value in settings.items() if not callable(value)}  # sampling reads no weight
 
     def _feature_width(self, model: Family) -> int:
         return self.features or super()._feature_width(model)

@@ -101,7 +101,7 @@ class Repa(Addon):
         return patches.flatten(1, 3)
 
     def _projected(self, model: Family, step: Step) -> tuple[Tensor, Tensor]:
-        tokens = learning(self, step, self._block)
+        tokens = step.taps[self._block].float()
         if self.variant == "repa":
             return step.spread(self._block, self.head(tokens))
         (tokens, seen), (_, h, w) = step.spread(self._block, tokens), model.token_grid(step.noisy.shape[1:])
@@ -110,6 +110,7 @@ class Repa(Addon):
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         usual = 1.0 if self.variant == "irepa" else 0.5
+        learning(self, step, self._block)  # refuse now, even if the weight is still 0
         if not (weight := scheduled(usual if self.weight is None else self.weight, step.progress)):
             return {}
         targets = self._targets(model, step)

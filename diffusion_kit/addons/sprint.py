@@ -7,14 +7,14 @@ __all__ = ['Sprint']
 
 # %% ../../nbs/api/addons/sprint.ipynb #d186c99e
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .routing import put_back, route_between, routing
+from .routing import put_back, route_between, routing, training_until
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.parts import Addon
@@ -46,7 +46,7 @@ class Sprint(Addon):
         return route_between(model, start, end)
 
     def setup(self, model: Family) -> None:
-        self.route(model)
+        self._route = self.route(model)
         if model.joint:
             raise UserError("Sprint cannot drop a path that also rewrites the text's tokens. Use Tread.")
         self.mask = nn.Parameter(torch.zeros(model.token_width))
@@ -54,12 +54,15 @@ class Sprint(Addon):
         nn.init.xavier_uniform_(self.fuse.weight)
         nn.init.zeros_(self.fuse.bias)
 
+    def exported(self) -> dict[str, Any]:
+        return super().exported() | {"start": self._route[0], "end": self._route[-1]}  # whatever later defaults are
+
     def hooks(self, model: Family) -> Iterator[RemovableHandle]:
         def weakened() -> bool:
             return bool(self.path_drop and model.step and model.step.guiding)
 
         def keep(count: int) -> int:
-            if model.denoiser.training and (model.step.progress if model.step else 0) < self.until:
+            if training_until(model, self.until):
                 return max(1, int((1 - self.ratio) * count))
             return 1 if weakened() else count
 

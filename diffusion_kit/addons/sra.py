@@ -110,9 +110,10 @@ class Sra(Addon):
         if step.clean is None:
             raise UserError("Sra noises the picture again. Make a step with Denoise().prepare, and run model.forward.")
         (early, late), average = self._blocks, self._average(model)
+        tokens = learning(self, step, early)
         if not (weight := scheduled(self.weight, step.progress)):
             return {}
-        ours, seen = step.spread(early, self.head(learning(self, step, early)).float())
+        ours, seen = step.spread(early, self.head(tokens).float())
         live = dict(model.denoiser.named_parameters())
         weights = {f"denoiser.{name}": value.to(live[name]) for name, value in average.weights.items()}
         theirs = torch.func.functional_call(_Teacher(model, late), weights, (_cleaner(model, step, self.gap),))

@@ -13,7 +13,7 @@ import torch
 from pydantic import Field
 from torch.utils.hooks import RemovableHandle
 
-from .routing import route_between, routing
+from .routing import route_between, routing, training_until
 from ..core.family import Family
 from ..core.parts import Addon
 from ..core.settings import checked
@@ -47,7 +47,6 @@ class Tread(Addon):
         def keep(count: int) -> int:
             if not model.denoiser.training and torch.is_grad_enabled():
                 model.say_once("Tread routes nothing in eval mode. To train with it, call train() on the model.")
-            active = model.denoiser.training and (model.step.progress if model.step else 0) < self.until
-            return count - int(self.ratio * count) if active else count
+            return count - int(self.ratio * count) if training_until(model, self.until) else count
 
         return routing(model, self.route(model), keep)

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from .family import Family
+from .hooks import uncopied
 from .types import Step
 
 # %% ../../nbs/api/core/passes.ipynb #3424c796
@@ -52,7 +53,7 @@ def passes(model: Family, note: Callable[[Step], None]) -> Iterator[None]:
 
     with (
         undo,
-        model.denoiser.register_forward_pre_hook(begin, with_kwargs=True),
-        model.denoiser.register_forward_hook(lambda *_: undo.close(), always_call=True),
+        uncopied(model.denoiser.register_forward_pre_hook(begin, with_kwargs=True)),
+        uncopied(model.denoiser.register_forward_hook(lambda *_: undo.close(), always_call=True)),
     ):
         yield

@@ -29,8 +29,11 @@ _Points = Annotated[list[tuple[Share, _Amount]], Field(min_length=1), AfterValid
 Weight = _Amount | _Points | Callable[[float], float]
 
 
-def scheduled(weight: Weight, progress: float) -> float:
+def scheduled(weight: Weight, progress: float | None) -> float:
     "The value of `weight` when the share `progress` of the run is done."
+    if progress is None and not isinstance(weight, int | float):
+        raise UserError("A schedule needs the run's progress. In your own loop, set addon.progress, from 0 to 1.")
+    progress = progress or 0.0
     if isinstance(weight, list):
         points = np.array(weight)
         return float(np.interp(progress, points[:, 0], points[:, 1]))

@@ -35,7 +35,7 @@ class Denoise(Objective):
         huber_delta: PositiveFloat = 1.0,  # the error at which Huber's loss turns from square to linear
         reduction: Literal["mean", "sum"] = "mean",  # over one sample's values; samples are always averaged
         timesteps: str | Mapping[str, Any] = "uniform",  # uniform, logit_normal or mode, or settings with that name
-        shift: Shift | None = None,  # of the times, towards noise; a flow model is then sampled with it too
+        shift: Shift | None = None,  # of the times, towards noise; sampling follows, unless the scheduler has its own
         min_snr: PositiveFloat | None = None,  # the gamma of min-SNR weights; 5 is usual
     ) -> None:
         super().__init__()

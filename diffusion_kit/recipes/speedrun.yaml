@@ -3,7 +3,7 @@
 #     diffusion-kit train speedrun data.0.path=imagenet/train devices=8 batch_size=32
 #
 # SpeedrunDiT uses the 32-channel INVAE at patch size 1. This has the usual VAE at patch size 2, for the same
-# 256 tokens. It has not been trained at this size.
+# 256 tokens; so the shift by resolution is 1 here, where theirs is 1.41. It has not been trained at this size.
 model:
   name: sit-b
   vae: {name: stabilityai/sd-vae-ft-ema}

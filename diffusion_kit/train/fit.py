@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.encoders import Dtype
 from ..core.errors import UserError
+from ..core.family import owned
 from ..core.settings import checked
 from ..models.export import check_exportable
 from ..models.load import adapt
@@ -89,4 +90,6 @@ def fit(
         if run is None or run.step == 0:
             vars(model).update(before)
         raise
+    finally:
+        owned[model.denoiser] = model.addons
     return run

@@ -8,13 +8,14 @@ __all__ = ['plan_run']
 # %% ../../nbs/api/train/planning.ipynb #e6bf1a62
 import math
 import os
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from ..core.errors import UserError
 from ..core.family import Family
-from ..core.parts import Addon
+from ..core.parts import Addon, set_up
 from ..core.seeds import seeded
 from ..data.chain import Chain
 from ..data.meeting import for_model, refreshed
@@ -65,16 +66,19 @@ def _set_up(run: Run) -> None:
     "Let the parts check the model and build their heads."
     model, settings = run.model, run.settings
     if run._continues:  # the checkpoint has the heads of any add-on that this run gave the model
-        model.addons = [own for own in model.addons if type(own) not in map(type, settings.addons)]
-    fresh = [addon for addon in settings.addons if addon not in model.addons]
-    if twice := {type(addon) for addon in fresh} & {type(addon) for addon in model.addons}:
-        raise UserError(f"The model has its own {twice.pop().__name__} already, which trains with it. Leave it out.")
-    for addon in [addon for addon in fresh if addon.compares_samples]:
-        _check_batches(run, addon)
-    for place, setup in enumerate([settings.objective.setup, *(addon.setup for addon in fresh)]):
-        with seeded(settings.seed, "setup", place):
-            setup(model)
-    settings.addons = [*model.addons, *fresh]
+        replaced = [type(addon) for addon in settings.addons if addon not in model.addons]
+        model.addons = [own for own in model.addons if type(own) not in replaced]
+    settings.addons = [*settings.addons, *(own for own in model.addons if own not in settings.addons)]
+    with seeded(settings.seed, "setup", 0):
+        settings.objective.setup(model)
+    with ExitStack() as stack:
+        for place, addon in enumerate(settings.addons, 1):
+            if addon.compares_samples:
+                _check_batches(run, addon)
+            if addon not in model.addons:
+                with seeded(settings.seed, "setup", place):
+                    set_up(addon, model)
+            stack.enter_context(addon.hooked(model))  # so that a clash shows before the cache is filled
     model.addons = [addon for addon in settings.addons if addon.needed_to_sample]
 
 

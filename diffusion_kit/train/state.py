@@ -6,35 +6,24 @@
 __all__ = ['State']
 
 # %% ../../nbs/api/train/state.ipynb #6470d0c6
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..core.errors import listing, log
-from ..core.parts import Callback
 from ..optim.ema import Ema
 from ..optim.optimizers import make_optimizer
 from ..optim.schedule import Schedule
 from ..optim.state import OptimizerState, has_modes
 from .gradients import Gradients
-from .learner import Learner
+from .learner import Learner, by_kind
 from .logbook import read_log
 from .numerics import precision_of
 from .run import LOGS, Run
 from .storage import read_state
 
 # %% ../../nbs/api/train/state.ipynb #48d5ecec
-def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
-    "Each under its class, and its place among its kind, so that others may come and go."
-    names, seen = {}, Counter[str]()
-    for callback in callbacks:
-        seen[kind := type(callback).__name__] += 1
-        names[f"{kind}.{seen[kind]}"] = callback
-    return names
-
-
 class State:
     "The learner, the optimizer and the EMA of `run`, on `device`."
 
@@ -65,19 +54,21 @@ class State:
             "optimizer": self._learnt.state_dict(but=self.schedule.moves),
             "ema": run.ema and run.ema.state_dict(),
             "scaler": gradients.scaler.state_dict() if gradients.scale == "dynamic" else None,
-            "callbacks": {name: callback.state_dict() for name, callback in _by_name(run.settings.callbacks).items()},
+            "callbacks": {name: callback.state_dict() for name, callback in by_kind(run.settings.callbacks).items()},
         }
 
     def load(self, checkpoint: Path) -> None:
         run, state, gradients = self.run, read_state(checkpoint), self.gradients
-        fresh = self.learner.restore(state)
+        fresh, renamed, learnt = self.learner.restore(state), self.learner.renaming(state), state["optimizer"]
+        learnt["names"] = [list(map(renamed, names)) for names in learnt["names"]]
+        learnt["tensors"] = {renamed(name): value for name, value in learnt.get("tensors", {}).items()}
         if run.settings.optimizer.get("offload"):
             self.learner.cpu()  # or the optimizer would bring all its state to its parameters' device
-        carried = self._learnt.load_state_dict(state["optimizer"], but=fresh)
+        carried = self._learnt.load_state_dict(learnt, but=fresh)
         self.learner.to(self.device)
         if run.ema:
             saved, now = state["ema"] or {"updates": 0, "weights": {}}, self.learner.state_dict()
-            averages = {name: average for name, average in saved["weights"].items() if name not in fresh}
+            averages = {renamed(name): value for name, value in saved["weights"].items() if renamed(name) not in fresh}
             run.ema.load_state_dict(saved | {"weights": now | averages})
         if state["scaler"] and gradients.scale == "dynamic":
             gradients.scaler.load_state_dict(state["scaler"])
@@ -86,7 +77,11 @@ class State:
         )
         run.history, run.timing = (read_log(checkpoint / name) for name in LOGS)
         self._callbacks = state["callbacks"]
-        if run.is_main and not carried and state["optimizer"]["has_modes"]:
+        if run.is_main and (lost := set(state["needed"]) - {type(addon).__name__ for addon in run.model.addons}):
+            log.warning(
+                f"These weights were trained with {listing(lost)}, and now lack its layers. Add it to `addons`."
+            )
+        if run.is_main and not carried and learnt["has_modes"]:
             log.warning(
                 "The checkpoint has a schedule-free optimizer's training weights, not the averaged ones. "
                 "To start from those, load that run's `final` as the model."
@@ -95,7 +90,7 @@ class State:
             log.warning(f"These are not in the checkpoint, and start afresh: {listing(fresh, 4)}.")
 
     def start_callbacks(self) -> None:
-        for name, callback in _by_name(self.run.settings.callbacks).items():
+        for name, callback in by_kind(self.run.settings.callbacks).items():
             callback.before_fit(self.run)
             if saved := self._callbacks.pop(name, None):
                 callback.load_state_dict(saved)
