@@ -12,7 +12,7 @@ test: .venv/ready  ## Lint, types, every API notebook and the quick tests
 	$(BIN)/mypy diffusion_kit
 	$(BIN)/pytest -m "not slow"
 
-test-all: test  ## The same, then the slow suites; these download three models
+test-all: test  ## The same, then the slow suites; these download four models
 	$(BIN)/pytest -m slow
 
 export: .venv/ready  ## Tidy the notebooks and write the package and the config reference

@@ -134,6 +134,7 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
         (config, "resume_from", moved),
         (config.get("cache"), "path", moved),
         *((part, "name", model_name) for part in parts),
+        (model.get("lora") if isinstance(model, dict) else None, "init", model_name),
         *((addon, "encoder", model_name) for addon in _listed(config.get("addons"))),
     ]
     for section, key, move in [*places, *((item, "path", data_path) for item in config.get("data") or [])]:

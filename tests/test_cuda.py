@@ -6,7 +6,17 @@ import torch
 from torch.testing import assert_close
 
 import diffusion_kit as dk
-from diffusion_kit.testing import Interrupt, randomize, tiny_sit, tiny_table, tiny_text_encoder, tiny_unet, tiny_vae
+from diffusion_kit.testing import (
+    Interrupt,
+    randomize,
+    tiny_dino,
+    tiny_sit,
+    tiny_table,
+    tiny_text_encoder,
+    tiny_unet,
+    tiny_vae,
+)
+from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -124,3 +134,15 @@ def test_compiled_blocks_on_a_bf16_base_train_with_each_attention_kernel(attenti
         return [row["loss"] for row in dk.fit(model, tiny_table(4), steps=3, addons=["tread"], **options).history]
 
     assert losses(attention=attention, compile=True, gradient_checkpointing=True) == pytest.approx(losses(), rel=0.02)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_addons_on_an_fp8_base_train_as_on_the_cpu(family):
+    def losses(cpu):
+        model = dk.load(tiny_model(family), lora={"rank": 2}, dtype="fp8")
+        addons = ["tread", "sra", "layersync", "dispersive", "contrastive", dk.Repa(tiny_dino(), head_width=8)]
+        run = dk.fit(model, tiny_clips(4, 16), steps=2, addons=addons, gradient_checkpointing=True, cpu=cpu)
+        assert run.sample({"num_inference_steps": 2, "sampler": "sde"})
+        return [row["loss/denoise"] for row in run.history]
+
+    assert losses(cpu=False) == pytest.approx(losses(cpu=True), rel=0.05)

@@ -209,9 +209,9 @@ class Family:
         "Write the weights in the layout that `built_as` loads. Users call `save`, which adds the rest."
         raise NotImplementedError
 
-    def save(self, folder: str | Path) -> Path:
-        "Export the model to a new folder."
-        return resolve("function", "save")(self, Path(folder))
+    def save(self, path: str | Path, format: str | None = None) -> Path:
+        "Export to a new folder. A LoRA may be `merged` into its base, or be one file for `kohya` or `comfyui`."
+        return resolve("function", "save")(self, Path(path), format)
 
     def say_once(self, message: str) -> None:
         if message not in self._said:

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_model, save_model
 from torch import nn
 
-from ..core.encoders import DTYPES, half_precision
+from ..core.encoders import DTYPES
 from ..core.errors import UserError, writing
 from ..core.family import Family, owned
 from ..core.files import whole_folder
@@ -25,6 +25,8 @@ from ..core.parts import Addon
 from ..core.registry import build
 from ..core.text import read_json
 from .lora import base_id, has_lora, lora_settings, save_lora, without_lora
+from .lora_formats import save_lora_as
+from .precision import stored_as
 from .presets import LOADERS
 
 # %% ../../nbs/api/models/export.ipynb #a53f4936
@@ -99,8 +101,8 @@ def _write(model: Family, folder: Path) -> None:
         bare.denoiser, bare.addons, bare.vae, bare.text_encoder = without_lora(model.denoiser), [], None, None
         stored = model._base if model._base and model._base["weights"] == weights and _rebuildable(bare) else None
         card |= {"layout": "lora", "base": stored or {"name": "base", "weights": weights}}
-        if len({p.dtype for p in bare.denoiser.parameters()}) == 1 and (half := half_precision(bare.denoiser)):
-            card["base"] = card["base"] | {"dtype": half}
+        if dtype := stored_as(bare.denoiser):
+            card["base"] = card["base"] | {"dtype": dtype}
         if not stored:
             save(bare, folder / "base")
     elif _rebuildable(model):
@@ -114,8 +116,23 @@ def _write(model: Family, folder: Path) -> None:
     (folder / _CARD).write_text(json.dumps(card, indent=2))
 
 
-def save(model: Family, folder: Path) -> Path:
+def save(model: Family, folder: Path, format: str | None = None) -> Path:
     "Export `model`. The folder appears whole or not at all."
+    if format not in (None, "merged", "kohya", "comfyui"):
+        raise UserError(f"There is no format {format!r}. Choose merged, kohya or comfyui, or leave it out.")
+    if format and not has_lora(model.denoiser):
+        raise UserError(f"The {format} format is for a LoRA, and this model has no LoRA. Leave the format out.")
+    if format == "merged":
+        model = copy.copy(model)
+        model.denoiser = without_lora(model.denoiser, merged=True)
+    elif format:
+        if folder.exists() or folder.suffix != ".safetensors" or model.addons:
+            raise UserError(
+                f"The {format} format is one new .safetensors file, and holds no add-on's layers. Choose another "
+                "path, or leave the format out."
+            )
+        save_lora_as(model, folder, format)
+        return folder
     check_exportable(model)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Choose a new folder.")

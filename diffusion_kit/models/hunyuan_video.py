@@ -40,7 +40,7 @@ class HunyuanVideoFamily(PipelineFamily):
     @staticmethod
     def encode_text(pipeline: Any, captions: list[str], **options: Any) -> Fields:
         text, pooled, mask = pipeline.encode_prompt(captions, **options)
-        return {"encoder_hidden_states": text, "pooled_projections": pooled, "encoder_attention_mask": mask}
+        return {"encoder_hidden_states": text, "pooled_projections": pooled, "encoder_attention_mask": mask.bool()}
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         return self.denoiser(x, timestep(self.scheduler, t), guidance=1000 * self.scales(t), **condition).sample

@@ -10,13 +10,16 @@ __all__ = ['LORA_FILE', 'has_lora', 'base_weights', 'base_id', 'add_lora', 'lora
 import copy
 import json
 import re
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from pydantic import PositiveFloat, PositiveInt
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -25,8 +28,9 @@ from ..core.errors import UserError, listing
 from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.patterns import select
+from ..core.settings import check
 
-# %% ../../nbs/api/models/lora.ipynb #2e1c7862
+# %% ../../nbs/api/models/lora.ipynb #6ffc7716
 def has_lora(denoiser: nn.Module) -> bool:
     return any(isinstance(module, LoraLayer) for module in denoiser.modules())
 
@@ -41,24 +45,66 @@ def base_id(denoiser: nn.Module) -> str:
 
 
 def _inject(denoiser: nn.Module, target_modules: list[str], **settings: Any) -> None:
-    if has_lora(denoiser):
-        raise UserError("This model has a LoRA already. Leave `lora` out to go on training it.")
     exactly = "|".join(map(re.escape, target_modules))  # given a list, peft would match the ends of names
     inject_adapter_in_model(LoraConfig(target_modules=exactly, **settings), denoiser)
     cast((p for name, p in denoiser.named_parameters() if ".lora_" in name), "fp32")  # peft gives them the base's dtype
 
 
+def _rule(match: str, rank: PositiveInt | None = None, alpha: PositiveFloat | None = None) -> None:
+    "The keys of one of `rules`."
+
+
+def _take_over(model: Family, name: str) -> None:
+    "Go on from a stored adapter, in any format that the pipeline reads."
+    path, pipeline = Path(name).expanduser(), model.pipeline
+    path = next((file for file in (path / "final" / LORA_FILE, path / LORA_FILE) if file.is_file()), path)
+    try:
+        if hasattr(pipeline, "load_lora_weights"):
+            file = {"weight_name": path.name} if path.is_file() else {}
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "The following alpha_pattern")  # or its strength would be wrong
+                pipeline.load_lora_weights(str(path.parent) if file else name, "default", use_safetensors=True, **file)
+        else:
+            load_lora(model, path)
+    except (OSError, ValueError, RuntimeError, LookupError, TypeError, SafetensorError, RuntimeWarning) as error:
+        raise UserError(
+            f"Cannot load {name} onto this model. Give a LoRA that was made for it. ({error!s:.300})"
+        ) from error
+    if not has_lora(model.denoiser) or (model.text_encoder and has_lora(model.text_encoder.module)):
+        raise UserError(f"{name} must adapt this model's denoiser, and no text encoder. Give another LoRA.")
+    for key, p in model.denoiser.named_parameters():
+        p.requires_grad_(".lora_" in key)
+
+
 def add_lora(
     model: Family,
-    rank: PositiveInt = 16,
-    alpha: PositiveFloat | None = None,  # by default the rank, for a scale of 1
-    targets: str | list[str] | None = None,
+    rank: PositiveInt | None = None,  # 16 by default
+    alpha: PositiveFloat | None = None,  # by default each layer's rank, for a scale of 1
+    targets: str | list[str] | None = None,  # patterns; by default the family's, which are mostly its attention
+    rules: Sequence[Mapping[str, Any]] = (),  # each has `match`, and a `rank` or an `alpha`; the first match wins
+    dora: bool = False,  # learn each output's magnitude apart from its direction
+    init: str | Path | None = None,  # a LoRA's file, folder or Hub id to go on from, which settles all the above
 ) -> None:
     "Freeze the denoiser, and add trainable adapters."
-    layers = [name for name, module in model.denoiser.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    patterns = [targets] if isinstance(targets, str) else targets or ["|".join(model.lora_targets) or ".*"]
-    chosen = dict.fromkeys(name for pattern in patterns for name in select(pattern, layers))
-    _inject(model.denoiser, list(chosen), r=rank, lora_alpha=alpha or rank)
+    if has_lora(model.denoiser):
+        raise UserError("This model has a LoRA already. Leave `lora` out to go on training it.")
+    if init and (rank or alpha or targets or rules or dora):
+        raise UserError("lora.init brings its own ranks and targets. Leave the other settings out.")
+    if init:
+        _take_over(model, str(init))
+    else:
+        layers = [name for name, m in model.denoiser.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+        patterns = [targets] if isinstance(targets, str) else targets or ["|".join(model.lora_targets) or ".*"]
+        chosen = list(dict.fromkeys(name for pattern in patterns for name in select(pattern, layers)))
+        ranks, alphas = dict[str, int](), dict[str, float]()
+        for number, given in enumerate(rules):
+            rule = check(_rule, given, f"model.lora.rules.{number}")
+            for key in [f"^{name}" for name in select(rule["match"], chosen)]:
+                ranks.setdefault(key, rule.get("rank") or rank or 16)
+                alphas.setdefault(key, rule.get("alpha") or alpha or ranks[key])
+        usual = {"r": rank or 16, "lora_alpha": alpha or rank or 16, "use_dora": dora}
+        _inject(model.denoiser, chosen, **usual, rank_pattern=ranks, alpha_pattern=alphas)
+    cast((p for name, p in model.denoiser.named_parameters() if ".lora_" in name), "fp32")
 
 # %% ../../nbs/api/models/lora.ipynb #3a1c4067
 LORA_FILE = "pytorch_lora_weights.safetensors"
@@ -90,20 +136,27 @@ def save_lora(model: Family, folder: Path) -> None:
     save_file(tensors, folder / LORA_FILE, {"format": "pt", _HEADER: header})
 
 
-def load_lora(model: Family, folder: Path) -> None:
+def load_lora(model: Family, path: Path) -> None:
     "Add the adapters that `save_lora` wrote. They stay trainable."
-    with safe_open(folder / LORA_FILE, "pt") as file:
+    path = path / LORA_FILE if path.is_dir() else path
+    with safe_open(path, "pt") as file:
         settings = {key.partition(".")[2]: value for key, value in json.loads(file.metadata()[_HEADER]).items()}
-    weights = {name.partition(".")[2]: weight for name, weight in load_file(folder / LORA_FILE).items()}
+    weights = {name.partition(".")[2]: weight for name, weight in load_file(path).items()}
     _inject(model.denoiser, **settings)
     set_peft_model_state_dict(model.denoiser, weights)
 
 
-def without_lora(denoiser: nn.Module) -> nn.Module:
-    "A copy of the layers under the adapters, which shares their weights."
+def without_lora(denoiser: nn.Module, merged: bool = False) -> nn.Module:
+    "A copy of the layers under the adapters, which shares their weights; or with the adapters added to them."
     bare = copy.deepcopy(denoiser, {id(p): p for p in denoiser.parameters()})
     for name, module in list(bare.named_modules()):
         if isinstance(module, LoraLayer):
+            if merged:
+                module = copy.deepcopy(module)
+                dtype = module.get_base_layer().weight.dtype
+                module.float().merge()  # so that the sum is rounded once
+                module.to(dtype if dtype.itemsize > 1 else torch.bfloat16)
             bare.set_submodule(name, module.get_base_layer())
-    vars(bare).pop("peft_config", None)
+    for name in ("peft_config", "_hf_peft_config_loaded"):
+        vars(bare).pop(name, None)
     return bare

@@ -36,7 +36,7 @@ class LTXFamily(PipelineFamily):
     @staticmethod
     def encode_text(pipeline: Any, captions: list[str], **options: Any) -> Fields:
         text, mask, _, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False, **options)
-        return {"encoder_hidden_states": text, "encoder_attention_mask": mask}
+        return {"encoder_hidden_states": text, "encoder_attention_mask": mask.bool()}
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         (f, h, w), rate = x.shape[2:], (self.step.frame_rate if self.step else None) or self.usual_frame_rate

@@ -94,7 +94,7 @@ def load_vae(
             )
         options = {"subfolder": subfolder, "revision": revision, "variant": variant}
         module, report = AutoencoderKL.from_pretrained(
-            name, **options, torch_dtype=DTYPES[dtype or "fp32"], output_loading_info=True
+            name, **options, dtype=DTYPES[dtype or "fp32"], output_loading_info=True
         )
     if report["missing_keys"]:
         raise UserError(f"The VAE in {name} lacks the weights {listing(report['missing_keys'], 3)}. Replace its files.")

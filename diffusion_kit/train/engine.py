@@ -21,11 +21,13 @@ from ..core.encoders import DTYPES
 from ..core.errors import log
 from ..core.hooks import training_mode
 from ..core.seeds import generator_for, reseed, seeded
+from ..core.types import Batch
 from ..data.feed import Feed
 from ..data.loader import micro_batches
 from ..optim.groups import rule_of
 from .devices import accelerator_for
 from .learner import Learner, no_gradient
+from .memory import memory_advice
 from .numerics import blockwise, switches
 from .run import Row, Run
 from .signals import STOPS
@@ -46,6 +48,7 @@ class Engine:
         if checkpoint:
             self.state.load(checkpoint)
         self.gradients, self.learner = self.state.gradients, accelerator.prepare(self.state.learner)
+        self._in_hand: Batch | None = None
         self._holders = [module for module in self.state.learner.modules() if module._buffers]
 
         reading: dict[str, Any] = {name: getattr(run.settings, name) for name in ("workers", "prefetch", "pin_memory")}
@@ -61,6 +64,7 @@ class Engine:
         for left in reversed(range(run.settings.accumulate)):
             asked = time.perf_counter()
             number, samples, batch = next(self.loaded)
+            self._in_hand = batch
             run.waited += time.perf_counter() - asked
             reseed(seed, "forward", number, device=self.device)
             with self.accelerator.no_sync(self.learner) if left else nullcontext():
@@ -91,9 +95,10 @@ class Engine:
         buffers = [
             (m, n, b.clone()) for m in self._holders for n, b in m.named_buffers(recurse=False) if b.numel() <= _SMALL
         ]
-        losses, keys = self._backward()
-        reseed(run.settings.seed, "update", run.step, device=self.device)
-        notes = self.gradients.apply(losses, keys)
+        with memory_advice(run, lambda: self._in_hand):
+            losses, keys = self._backward()
+            reseed(run.settings.seed, "update", run.step, device=self.device)
+            notes = self.gradients.apply(losses, keys)
         for module, name, before in buffers if "skipped" in notes else ():
             setattr(module, name, before)
         run.step, run.samples = run.step + 1, run.samples + len(keys)
@@ -129,13 +134,15 @@ def engine_for(run: Run) -> Iterator[Engine]:
             stack.callback(p.requires_grad_, p.requires_grad)
         feed = stack.enter_context(feed_for(run, accelerator.device))  # first, so that encoders have the device alone
         stack.enter_context(switches(settings.tf32, settings.attention, accelerator.device))
-        run.model.to(accelerator.device)
+        with memory_advice(run):
+            run.model.to(accelerator.device)
         if accelerator.device.type != "cpu":
             torch.accelerator.reset_peak_memory_stats(accelerator.device)
         for addon in settings.addons:
             stack.enter_context(addon.hooked(run.model))
         stack.enter_context(blockwise(run.model, settings.gradient_checkpointing, settings.compile))
-        engine = Engine(run, accelerator, feed)
+        with memory_advice(run):
+            engine = Engine(run, accelerator, feed)
         stack.callback(engine.state.settle)
         stack.callback(engine.loaded.close)
         stack.callback(setattr, run, "_exits", None)

@@ -1,0 +1,14 @@
+# A LoRA on pictures with captions. Meant for a 24 GB card.
+# These are starting values: the recipe has run only on a tiny model.
+model: {name: Tongyi-MAI/Z-Image, dtype: bf16, lora: {rank: 16}}
+data:
+  - {path: pictures, resolution: 768}
+objective: {timesteps: logit_normal, shift: 3}
+optimizer: {name: adamw, lr: 1e-4}
+schedule: {warmup: 50}
+clip_norm: 1.0
+batch_size: 1
+steps: 1500
+gradient_checkpointing: true
+cache: {path: cache, dtype: bf16}
+checkpoint: {every: 250, keep: 3}

@@ -1,0 +1,97 @@
+"""Each family's recipe trains its tiny pipeline from disk, and diffusers opens what comes out."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from diffusers import DDPMPipeline, DDPMScheduler, DiffusionPipeline
+from PIL import Image
+from torch.testing import assert_close
+
+import diffusion_kit as dk
+from diffusion_kit.cli import main
+from diffusion_kit.config import fit_config, read_config
+from diffusion_kit.core.recipes import RECIPES
+from diffusion_kit.testing import tiny_step, tiny_unet, tiny_video
+from diffusion_kit.tiny_pipelines import PIPELINES, randomize_lora, tiny_clips, tiny_pipeline
+
+FRAMES = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3}
+
+
+def each(names):
+    marked = [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("sdxl", "flux", "wan"))) for name in names]
+    return pytest.mark.parametrize("name", marked)
+
+
+def predicted(model):
+    return model.forward(tiny_step(model))
+
+
+def test_every_family_has_a_recipe():
+    assert set(RECIPES) == {*PIPELINES, "ddpm", "speedrun"}
+
+
+@each(["ddpm", *PIPELINES])
+def test_the_recipe_trains_on_stills_and_clips(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (DDPMPipeline(tiny_unet(), DDPMScheduler()) if name == "ddpm" else tiny_pipeline(name)).save_pretrained("tiny")
+    (folder := Path("clips" if name in FRAMES else "pictures") / ("0" if name == "dit" else "")).mkdir(parents=True)
+    Image.effect_noise((16, 16), 50).convert("RGB").save(folder / "still.png")
+    overrides = ["model.name=tiny", "data.0.resolution=[16, 16]", "data.0.default_caption=a fox", "progress=false"]
+    overrides += ["steps=2", "validation.prompts=[{num_inference_steps: 2}]", "optimizer.lr=0.1", "out=run"]
+    if name in FRAMES:
+        (folder / "clip.mp4").write_bytes(tiny_video(30).getvalue())
+        overrides += [f"data.0.frames={FRAMES[name]}"]
+    if name == "dit":
+        overrides += ["data.0.layout=classes"]
+    run = fit_config(read_config(Path(name), [*overrides, "cpu=true"]))
+
+    assert len(run.data.shapes) == 1 + (name in FRAMES) and not run.skipped and not Path("run/final/base").exists()
+    assert all(p.any() for key, p in run.model.denoiser.named_parameters() if "to_v.lora_B" in key)
+    prompt = {"num_inference_steps": 2}
+    assert dk.load("run").sample(prompt) == run.sample(prompt)
+
+
+@each(PIPELINES)
+def test_a_full_fine_tune_opens_in_diffusers(name, tmp_path):
+    data = tiny_clips(2, 16, FRAMES.get(name))
+    run = dk.fit(tiny_pipeline(name), data, steps=1, optimizer={"lr": 0.01}, out=tmp_path, cpu=True, progress=False)
+    stock = dk.load(DiffusionPipeline.from_pretrained(tmp_path / "final"))
+    assert_close(predicted(stock), predicted(run.model))
+    assert not torch.allclose(predicted(stock), predicted(dk.load(tiny_pipeline(name))), atol=1e-3)
+
+
+@each([name for name in PIPELINES if name not in ("dit", "latte")])
+@pytest.mark.parametrize("dora", [False, True])
+def test_the_stock_loader_gives_a_lora_its_trained_strength(name, dora, tmp_path):
+    lora = {"rank": 2, "alpha": 7, "rules": [{"match": "to_v", "rank": 3, "alpha": 1}], "dora": dora}
+    model, stock = randomize_lora(dk.load(tiny_pipeline(name), lora=lora)), tiny_pipeline(name)
+    assert not torch.allclose(predicted(dk.load(stock)), predicted(model), atol=1e-3)
+    stock.load_lora_weights(model.save(tmp_path), weight_name="pytorch_lora_weights.safetensors")
+    assert_close(predicted(dk.load(stock)), predicted(model), atol=1e-5, rtol=1e-5)
+
+
+def test_a_lora_is_exported_from_the_shell_and_trained_further(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = randomize_lora(dk.load(tiny_pipeline("wan"), lora={"rank": 2, "alpha": 8}))
+    model.save("run")
+    for kind, out in [("kohya", "fox.safetensors"), ("merged", "merged")]:
+        codes = [
+            CliRunner().invoke(main, ["export", "run", f"--format={kind}", f"--out={out}"]).exit_code for _ in "12"
+        ]
+        assert codes == [0, 2]  # nothing is overwritten
+    merged = dk.load(DiffusionPipeline.from_pretrained("merged"))
+    assert_close(predicted(merged), predicted(model), atol=1e-4, rtol=1e-4)
+
+    further = dk.load("run/base", lora={"init": "fox.safetensors"})
+    dk.fit(further, tiny_clips(2), steps=1, optimizer={"lr": 0.01}, out="further", cpu=True, progress=False)
+    assert torch.equal(predicted(dk.load("further")), predicted(further))
+    assert not torch.allclose(predicted(further), predicted(model), atol=1e-3)
+
+
+def test_check_estimates_memory_with_no_data():
+    result = CliRunner().invoke(main, ["check", "speedrun", "--memory"])
+    assert (
+        result.exit_code == 0 and "in all" in result.output and " 2.6" in result.output
+    )  # 130M weights, 20 bytes each
