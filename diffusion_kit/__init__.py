@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .models.load import load
     from .models.sit import SiT
     from .objectives.denoise import Denoise
+    from .objectives.distill import Distill
     from .optim.ema import Ema
     from .optim.groups import param_groups
     from .train.fit import fit
@@ -43,11 +44,11 @@ if TYPE_CHECKING:
     from .train.run import Run
 
 __all__ = [
-    "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Contrastive", "Denoise", "Dispersive", "Ema", "Encoder",
-    "Family", "LayerSync", "Objective", "Profile", "Prompt", "Reg", "Repa", "Run", "Sample", "SiT", "Sprint", "Sra",
-    "Step", "Stream", "Tread", "UserError", "Validate", "Video", "after_block", "batches", "before_block",
-    "block_inputs", "chain", "fit", "grid", "held_out_loss", "load", "param_groups", "read_prompts", "scheduled",
-    "source", "tap",
+    "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Contrastive", "Denoise", "Dispersive", "Distill", "Ema",
+    "Encoder", "Family", "LayerSync", "Objective", "Profile", "Prompt", "Reg", "Repa", "Run", "Sample", "SiT",
+    "Sprint", "Sra", "Step", "Stream", "Tread", "UserError", "Validate", "Video", "after_block", "batches",
+    "before_block", "block_inputs", "chain", "fit", "grid", "held_out_loss", "load", "param_groups", "read_prompts",
+    "scheduled", "source", "tap",
 ]
 
 _MODULES = {
@@ -79,6 +80,7 @@ _MODULES = {
     "models.load": ["load"],
     "models.sit": ["SiT"],
     "objectives.denoise": ["Denoise"],
+    "objectives.distill": ["Distill"],
     "optim.ema": ["Ema"],
     "optim.groups": ["param_groups"],
     "train.fit": ["fit"],

@@ -13,16 +13,17 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
 from .alignment import block_pair, learning, mean_seen, mlp
 from ..core.errors import UserError
 from ..core.family import Family
-from ..core.hooks import after_block, tap, training_mode
+from ..core.hooks import after_block, tap
 from ..core.noising import add_noise
 from ..core.parts import Addon
+from ..core.passes import as_teacher
 from ..core.settings import checked
 from ..core.types import Step, Stream
 from ..core.weights import Share, Weight, scheduled
@@ -33,21 +34,8 @@ class _FarEnough(Exception):
     pass
 
 
-class _Teacher(nn.Module):
-    "A pass up to one block, as a module, so that `functional_call` can lend it other weights."
-
-    def __init__(self, model: Family, block: int) -> None:
-        super().__init__()
-        self.model, self.denoiser, self.block = model, model.denoiser, block
-
-    def forward(self, step: Step) -> Tensor:
-        def stop(tokens: Tensor) -> Tensor:
-            raise _FarEnough
-
-        with torch.no_grad(), training_mode(False, self.denoiser), suppress(_FarEnough):
-            with tap(self.model, self.block), after_block(self.model, self.block, stop):
-                self.model.forward(step)
-        return step.taps[self.block]
+def _stop(tokens: Tensor) -> Tensor:
+    raise _FarEnough
 
 
 def _cleaner(model: Family, step: Step, gap: float) -> Step:
@@ -114,8 +102,8 @@ class Sra(Addon):
         if not (weight := scheduled(self.weight, step.progress)):
             return {}
         ours, seen = step.spread(early, self.head(tokens).float())
-        live = dict(model.denoiser.named_parameters())
-        weights = {f"denoiser.{name}": value.to(live[name]) for name, value in average.weights.items()}
-        theirs = torch.func.functional_call(_Teacher(model, late), weights, (_cleaner(model, step, self.gap),))
-        errors = F.smooth_l1_loss(ours, theirs.float(), reduction="none", beta=0.05)
+        cleaner = _cleaner(model, step, self.gap)
+        with tap(model, late), after_block(model, late, _stop), suppress(_FarEnough):
+            as_teacher(model, average.weights, cleaner)
+        errors = F.smooth_l1_loss(ours, cleaner.taps[late].float(), reduction="none", beta=0.05)
         return {"sra": weight * mean_seen(errors.mean(-1), seen)}

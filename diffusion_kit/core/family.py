@@ -63,6 +63,7 @@ class Family:
         self.frames: int | None = None  # likewise, for a model that was trained on clips
         self.shift: Shift = 1.0  # of the sampler's times
         self.guided = False  # whether it learns to work with no condition, which guidance needs
+        self.distilled: dict[str, Any] | None = None  # the `guidance_scale` and `steps` that it was distilled for
         self.vae: Any = None  # an `Encoder` with `latents`, `decode`, `channels` and `scale`, for a latent model
         self.text_encoder: Encoder | None = None
         self.addons: list[Addon] = list(owned.get(denoiser, ()))  # those that it cannot be sampled without
@@ -178,6 +179,10 @@ class Family:
         "Call the denoiser."
         control = {"control": self.step and self.step.control} if self.reads_control else {}
         return self.denoiser(x, t, condition, **control)
+
+    def guidance_weight(self, scale: float) -> float:
+        "What a prompt's `guidance_scale` means for `guide`. At 1, there is no second pass."
+        return scale if self.guided and not self.embeds_guidance else 1.0
 
     def guide(self, told: Tensor, untold: Tensor, scale: float) -> Tensor:
         "The guided prediction."

@@ -18,7 +18,10 @@ from .settings import check
 _T = TypeVar("_T")
 
 SHORT_NAMES = {
-    "objective": {"denoise": "diffusion_kit.objectives.denoise.Denoise"},
+    "objective": {
+        "denoise": "diffusion_kit.objectives.denoise.Denoise",
+        "distill": "diffusion_kit.objectives.distill.Distill",
+    },
     "addon": {
         "tread": "diffusion_kit.addons.tread.Tread",
         "sprint": "diffusion_kit.addons.sprint.Sprint",

@@ -64,13 +64,15 @@ def _check_batches(run: Run, addon: Addon) -> None:
 
 def _set_up(run: Run) -> None:
     "Let the parts check the model and build their heads."
-    model, settings = run.model, run.settings
-    if run._continues:  # the checkpoint has the heads of any add-on that this run gave the model
+    model, settings, distilled = run.model, run.settings, run.model.distilled
+    if run._continues:  # the checkpoint has the teacher, and the heads of any add-on that this run gave the model
+        model.distilled = None
         replaced = [type(addon) for addon in settings.addons if addon not in model.addons]
         model.addons = [own for own in model.addons if type(own) not in replaced]
     settings.addons = [*settings.addons, *(own for own in model.addons if own not in settings.addons)]
     with seeded(settings.seed, "setup", 0):
         settings.objective.setup(model)
+    model.distilled = model.distilled or distilled
     with ExitStack() as stack:
         for place, addon in enumerate(settings.addons, 1):
             if addon.compares_samples:
