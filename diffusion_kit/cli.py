@@ -171,11 +171,13 @@ def sample(run: str, prompts: Path, out: Path) -> None:
 @click.option(
     "--out", required=True, type=click.Path(path_type=Path), help="A .safetensors file; for merged, a folder."
 )
-def export(run: str, kind: str, out: Path) -> None:
+@click.option("--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", help="Of a merged model.")
+def export(run: str, kind: str, out: Path, dtype: str) -> None:
     "Write a run's LoRA for another tool, or merged into its base."
     from diffusion_kit.models.load import load
 
-    click.echo(f"Wrote {load(run).save(out, kind)}")
+    model = load(run, dtype=dtype if kind == "merged" else None)  # type: ignore[arg-type]
+    click.echo(f"Wrote {model.save(out, kind)}")
 
 
 @main.command()

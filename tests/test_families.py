@@ -91,7 +91,26 @@ def test_a_lora_is_exported_from_the_shell_and_trained_further(tmp_path, monkeyp
 
 
 def test_check_estimates_memory_with_no_data():
-    result = CliRunner().invoke(main, ["check", "speedrun", "--memory"])
-    assert (
-        result.exit_code == 0 and "in all" in result.output and " 2.6" in result.output
-    )  # 130M weights, 20 bytes each
+    said = CliRunner().invoke(main, ["check", "speedrun", "--memory"]).output
+    gigabytes = float(said.partition("in all")[2].split()[0])
+    assert gigabytes == pytest.approx(0.130 * 20, rel=0.01)  # SiT-B's weights, gradients, two moments and EMA
+
+
+@pytest.mark.slow
+def test_an_fp8_base_trains_in_two_processes_as_in_one():
+    def losses(**options):
+        model, sgd = dk.load(tiny_pipeline("flux"), lora={"rank": 2}, dtype="fp8"), {"name": "sgd", "lr": 0.5}
+        run = dk.fit(model, tiny_clips(4), steps=3, batch_size=2, optimizer=sgd, cpu=True, progress=False, **options)
+        return [row["loss"] for row in run.history]
+
+    assert losses(devices=2) == pytest.approx(losses(accumulate=2), rel=2e-3)
+
+
+def test_a_changed_alpha_is_another_run(tmp_path):
+    def train(alpha):
+        model = dk.load(tiny_pipeline("sd"), lora={"rank": 2, "rules": [{"match": "to_q", "alpha": alpha}]})
+        dk.fit(model, tiny_clips(2), steps=1, out=tmp_path, resume=True, cpu=True, progress=False)
+
+    train(2)
+    with pytest.raises(dk.UserError, match="strength changed"):
+        train(64)

@@ -20,6 +20,7 @@ from einops import repeat
 from PIL import Image
 from torch import Tensor
 
+from ..core.encoders import visiting
 from ..core.errors import UserError, suggest
 from ..core.family import Family
 from ..core.noising import prediction_of
@@ -80,12 +81,16 @@ def _control(model: Family, prompt: Prompt, size: tuple[int, int]) -> Image.Imag
 
 
 def _scale(model: Family, p: Prompt) -> float:
+    if model.distilled:
+        if p.guidance_scale not in (None, 1):
+            model.say_once("This model has its guidance built in, so it ignores guidance_scale.")
+        return 1.0
     able = model.guided or model.embeds_guidance
     scale = (model.usual_guidance if able else 1.0) if p.guidance_scale is None else p.guidance_scale
     if scale != 1 and not able:
         model.say_once("This model was trained without condition dropout, so it ignores guidance_scale.")
         scale = 1.0
-    if p.negative_prompt and model.reads_text and (scale == 1 or model.embeds_guidance):
+    if p.negative_prompt and model.reads_text and model.guidance_weight(scale) == 1:
         model.say_once("A negative prompt needs guidance by a second pass. There is none here, so it has no effect.")
     if p.guidance_t_max is not None and (p.guidance_t_min or 0) > p.guidance_t_max:
         raise UserError("guidance_t_min is above guidance_t_max. Swap them: t = 0 is the data, and t = 1 is noise.")
@@ -94,10 +99,10 @@ def _scale(model: Family, p: Prompt) -> float:
 
 def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
     "`prompts` with every default filled in and labels as names, checked against `model`."
-    result = []
+    result, usual_steps = [], (model.distilled or {}).get("steps") or model.usual_steps
     for place, p in enumerate(prompts):
         height, width = model.size or (None, None)
-        height, width, steps = p.height or height, p.width or width, p.num_inference_steps or model.usual_steps
+        height, width, steps = p.height or height, p.width or width, p.num_inference_steps or usual_steps
         if not (height and width):
             raise UserError("This model has seen no data, so it has no usual size. Give `height` and `width`.")
         if not model.any_size and (height % model.size_multiple or width % model.size_multiple):
@@ -120,10 +125,11 @@ def _draw(model: Family, prompts: Sequence[Any]) -> Tensor:
     first, count = prompts[0], len(prompts)
     shapes = {name: shape for addon in model.addons for name, shape in addon.stream_shapes(model).items()}
     labels = [None if p.label is None else (model.classes or []).index(p.label) for p in prompts]
-    condition = model.condition([p.prompt for p in prompts], labels)
     low, high = first.guidance_t_min or 0, 1 if first.guidance_t_max is None else first.guidance_t_max
-    twice = first.guidance_scale != 1 and not model.embeds_guidance
-    nothing = model.condition([p.negative_prompt for p in prompts], [None] * count) if twice else None
+    weight = 1.0 if model.distilled else model.guidance_weight(first.guidance_scale)
+    with visiting(filter(None, [model.text_encoder])):  # so that it leaves the device before the denoiser runs
+        condition = model.condition([p.prompt for p in prompts], labels)
+        nothing = model.condition([p.negative_prompt for p in prompts], [None] * count) if weight != 1 else None
     channels, *size = model.shape(first.height, first.width)
     control = first.control_image and torch.stack([to_tensor(p.control_image) for p in prompts]).to(model.device)
     if first.num_frames:
@@ -136,12 +142,12 @@ def _draw(model: Family, prompts: Sequence[Any]) -> Tensor:
         return {"": model.forward(step)} | {name: stream.prediction for name, stream in streams.items()}
 
     def guided(state: dict[str, Tensor], t: Tensor) -> dict[str, Tensor]:
-        scale = first.guidance_scale if low <= t[0] <= high else 1.0
-        told = forward(state, t, condition, guidance_scale=scale)
-        if not twice or scale == 1:
+        within = low <= t[0] <= high
+        told = forward(state, t, condition, guidance_scale=first.guidance_scale if within else 1.0)
+        if weight == 1 or not within:
             return told
         untold = forward(state, t, nothing, guiding=True)
-        return {name: model.guide(told[name], untold[name], scale) for name in told}
+        return {name: model.guide(told[name], untold[name], weight) for name in told}
 
     everything, seeds = {"": (channels, *size)} | shapes, [p.seed for p in prompts]
     how: Any = {"shift": model.shift, "sde": first.sampler == "sde", "even": model.even_times}

@@ -91,7 +91,7 @@ def _write(model: Family, folder: Path) -> None:
     scheduler = json.loads(model.scheduler.to_json_string())
     card: dict[str, Any] = {"format": _FORMAT, "classes": model.classes, "size": model.size, "guided": model.guided}
     card |= {"channels": model.channels, "scheduler": scheduler, "addons": [a.exported() for a in model.addons]}
-    card |= {"frames": model.frames, "shift": model.shift}
+    card |= {"frames": model.frames, "shift": model.shift, "distilled": model.distilled}
     encoders = {} if model.pipeline else {role: getattr(model, role) for role in LOADERS}  # a pipeline has its own
     card["encoders"] = {role: _write_encoder(encoder, folder / role) for role, encoder in encoders.items() if encoder}
     if has_lora(model.denoiser):
@@ -101,7 +101,7 @@ def _write(model: Family, folder: Path) -> None:
         bare.denoiser, bare.addons, bare.vae, bare.text_encoder = without_lora(model.denoiser), [], None, None
         stored = model._base if model._base and model._base["weights"] == weights and _rebuildable(bare) else None
         card |= {"layout": "lora", "base": stored or {"name": "base", "weights": weights}}
-        if dtype := stored_as(bare.denoiser):
+        if dtype := stored_as(model):
             card["base"] = card["base"] | {"dtype": dtype}
         if not stored:
             save(bare, folder / "base")
@@ -123,6 +123,8 @@ def save(model: Family, folder: Path, format: str | None = None) -> Path:
     if format and not has_lora(model.denoiser):
         raise UserError(f"The {format} format is for a LoRA, and this model has no LoRA. Leave the format out.")
     if format == "merged":
+        if stored_as(model) == "fp8":
+            raise UserError("Merging would keep fp8's rounding. Open the run with load(run, dtype='fp32'), or 'bf16'.")
         model = copy.copy(model)
         model.denoiser = without_lora(model.denoiser, merged=True)
     elif format:
@@ -166,6 +168,7 @@ def apply_card(model: Family, card: dict[str, Any], folder: Path) -> None:
     model.classes, model.guided, model.size = card["classes"], card["guided"], card["size"] and tuple(card["size"])
     model.channels, model.scheduler = card["channels"], scheduler_from(card["scheduler"])
     model.frames, model.shift = card.get("frames"), card.get("shift", 1.0)
+    model.distilled = card.get("distilled")
     model.addons = [build(Addon, spec, f"{_CARD}: addons.{i}") for i, spec in enumerate(card["addons"])]
     for addon in model.addons:
         addon.setup(model)

@@ -17,6 +17,7 @@ from torch import nn
 from ..core.encoders import DTYPES
 from ..core.errors import UserError, listing, log, suggest
 from ..core.family import Family
+from ..core.identity import weights_id
 from ..core.noising import Prediction, make_scheduler, prediction_of
 from ..core.patterns import unwrap
 from ..core.seeds import seeded
@@ -28,9 +29,9 @@ from .flux import FluxFamily
 from .flux2 import Flux2Family
 from .hunyuan_video import HunyuanVideoFamily
 from .latte import LatteFamily
-from .lora import add_lora, base_id, load_lora
+from .lora import LORA_FILE, add_lora, base_id, base_weights, load_lora
 from .ltx import LTXFamily
-from .precision import Storage, store_as
+from .precision import Storage, dtypes_for, rounded, store_as
 from .presets import encoder_settings, preset
 from .qwen_image import QwenImageFamily
 from .sd import SDFamily, SDXLFamily
@@ -80,6 +81,19 @@ def adapt(model: Any, scheduler: Any = None) -> Family:
     return Family(module, scheduler)
 
 # %% ../../nbs/api/models/load.ipynb #d9d6ca99
+def _class_of(name: str, config: dict[str, Any] | None) -> Any:
+    if config is None and Path(name).is_dir():
+        raise UserError(f"Found no model's config.json in {name}. Give a diffusers model, or a run that has finished.")
+    if config is None:
+        raise UserError(f"There is no folder {name}, nor such a model on the Hub. Check the name and the connection.")
+    stated = config.get("_class_name", "model from outside diffusers")
+    if (stated, config.get("norm_type")) == ("Transformer2DModel", "ada_norm_zero"):  # as the released DiT says
+        return DiTFamily.built_as
+    if not (kinds := [kind for kind in _FAMILIES if kind.__name__ == stated]):
+        raise _unknown(f"{name}, a {stated}")
+    return kinds[0]
+
+
 def _stock(name: str, revision: str | None, variant: str | None, dtype: str | None) -> Family:
     "Read part by part, since early DDPM repositories keep every file at the top and newer ones use subfolders."
     index = read_config(name, "model_index.json", revision) or {}
@@ -89,13 +103,7 @@ def _stock(name: str, revision: str | None, variant: str | None, dtype: str | No
     part = whole.part if whole else "unet"
     nested = read_config(name, f"{part}/config.json", revision)
     config = nested or read_config(name, "config.json", revision)
-    if config is None and Path(name).is_dir():
-        raise UserError(f"Found no model's config.json in {name}. Give a diffusers model, or a run that has finished.")
-    if config is None:
-        raise UserError(f"There is no folder {name}, nor such a model on the Hub. Check the name and the connection.")
-    kind = next((kind for kind in _FAMILIES if kind.__name__ == config.get("_class_name")), None)
-    if kind is None:
-        raise _unknown(f"{name}, a {config.get('_class_name', 'model from outside diffusers')}")
+    kind = _class_of(name, config)
     options: dict[str, Any] = {"revision": revision, "variant": variant}
     half = DTYPES[
         dtype.replace("fp8", "bf16") if whole and dtype else "fp32"
@@ -118,10 +126,10 @@ def skeleton(name: str, revision: str | None = None) -> Family:
     "The denoiser of a stored model with no weights, from its config alone."
     with loading(_located(name), "a model") as name:
         found = (read_config(name, f"{part}config.json", revision) for part in ("transformer/", "unet/", ""))
-        config = next(filter(None, found), {})
-    kind = next((kind for kind in _FAMILIES if kind.__name__ == config.get("_class_name")), None)
-    if kind is None:
-        raise _unknown(f"{name}, which has no config of a denoiser that we know")
+        config = next(filter(None, found), None)
+    if (Path(name) / LORA_FILE).exists():
+        raise UserError(f"{name} holds a LoRA, whose size is in its weights. Name its base, with a `lora`.")
+    kind = _class_of(name, config)
     with torch.device("meta"):
         return adapt(kind.from_config(config))
 
@@ -137,21 +145,27 @@ def _own(folder: Path, into: Any) -> Family:
     return model
 
 
-def _adapted(folder: Path, base: dict[str, Any], into: Any) -> Family:
-    name = str(folder / "base") if base["name"] == "base" else base["name"]
+def _adapted(folder: Path, base: dict[str, Any], into: Any, dtype: str | None) -> Family:
+    "The LoRA on its base, which is read in a dtype that holds both `dtype` and the one that it was trained on."
+    name, trained = str(folder / "base") if base["name"] == "base" else base["name"], base.get("dtype", "fp32")
+    wanted = {each.replace("fp8", "bf16") for each in (trained, dtype or trained)}
     try:
-        model = pretrained(name, base.get("revision"), base.get("variant"), into, base.get("dtype"))
+        read = wanted.pop() if len(wanted) == 1 else "fp32"
+        model = pretrained(name, base.get("revision"), base.get("variant"), into, read)
     except UserError as error:
         raise UserError(f"{folder} is a LoRA, whose base is named in its diffusion_kit.json. {error}") from error
     load_lora(model, folder)
-    if "dtype" in base:
-        store_as(model, base["dtype"])
-    if base_id(model.denoiser) != base["weights"]:
+    dtypes = dtypes_for(model, trained) if "dtype" in base else {}
+    if weights_id(rounded(p, dtypes.get(p, p.dtype)).float() for p in base_weights(model.denoiser)) != base["weights"]:
         raise UserError(
             f"{name} has changed since the LoRA in {folder} was trained on it. Restore it, or point `base` in "
             "that folder's diffusion_kit.json to the original."
         )
-    model._base = None if base["name"] == "base" else base
+    if dtype or "dtype" in base:
+        store_as(model, dtype or trained)
+    if base["name"] != "base":
+        same = (dtype or trained) == trained
+        model._base = base if same else {**base, "weights": base_id(model.denoiser), "dtype": dtype}
     return model
 
 
@@ -173,7 +187,7 @@ def pretrained(
         raise UserError(f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}")
     card = read_card(path)
     if card and card["layout"] == "lora":
-        model = _adapted(path, card["base"], into)
+        model = _adapted(path, card["base"], into, dtype)
     elif card and card["layout"] == "own":
         model = _own(path, into)
     elif into is not None:

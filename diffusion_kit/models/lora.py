@@ -9,13 +9,14 @@ __all__ = ['LORA_FILE', 'has_lora', 'base_weights', 'base_id', 'add_lora', 'lora
 # %% ../../nbs/api/models/lora.ipynb #cd8b493c
 import copy
 import json
+import logging
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from pydantic import PositiveFloat, PositiveInt
@@ -54,6 +55,24 @@ def _rule(match: str, rank: PositiveInt | None = None, alpha: PositiveFloat | No
     "The keys of one of `rules`."
 
 
+@contextmanager
+def _refusing_strays() -> Iterator[None]:
+    "diffusers only logs it when a LoRA has layers that the model lacks."
+
+    def refuse(record: logging.LogRecord) -> bool:
+        if "unexpected keys" in record.getMessage():
+            raise ValueError("it has layers that this model lacks")
+        return True
+
+    logger = logging.getLogger("diffusers.utils.peft_utils")
+    with ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        stack.callback(logger.removeFilter, refuse)
+        logger.setLevel(logging.WARNING)
+        logger.addFilter(refuse)
+        yield
+
+
 def _take_over(model: Family, name: str) -> None:
     "Go on from a stored adapter, in any format that the pipeline reads."
     path, pipeline = Path(name).expanduser(), model.pipeline
@@ -61,7 +80,7 @@ def _take_over(model: Family, name: str) -> None:
     try:
         if hasattr(pipeline, "load_lora_weights"):
             file = {"weight_name": path.name} if path.is_file() else {}
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _refusing_strays():
                 warnings.filterwarnings("error", "The following alpha_pattern")  # or its strength would be wrong
                 pipeline.load_lora_weights(str(path.parent) if file else name, "default", use_safetensors=True, **file)
         else:
@@ -155,7 +174,7 @@ def without_lora(denoiser: nn.Module, merged: bool = False) -> nn.Module:
                 module = copy.deepcopy(module)
                 dtype = module.get_base_layer().weight.dtype
                 module.float().merge()  # so that the sum is rounded once
-                module.to(dtype if dtype.itemsize > 1 else torch.bfloat16)
+                module.to(dtype)
             bare.set_submodule(name, module.get_base_layer())
     for name in ("peft_config", "_hf_peft_config_loaded"):
         vars(bare).pop(name, None)

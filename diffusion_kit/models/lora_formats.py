@@ -99,7 +99,7 @@ def save_lora_as(model: Family, file: Path, format: str) -> None:
             f"We write the {format} format for SD 1.5, SDXL, Flux and Wan, with no DoRA. Use format merged, or the "
             "run's own pytorch_lora_weights.safetensors."
         )
-    left, tensors = set(settings["target_modules"]), {}
+    left, tensors = set(settings["target_modules"]), dict[str, Tensor]()
     # diffusers misreads a UNet's file whose ranks differ, and cannot read a kohya file for Wan that lacks a layer.
     rank, whole = max([settings["r"], *settings["rank_pattern"].values()]), names is _wan and format == "kohya"
     for name, parts in names(model.denoiser):

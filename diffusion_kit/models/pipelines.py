@@ -33,8 +33,9 @@ class _PipelineText(Encoder):
 
     def settings(self) -> dict[str, Any]:
         words = [tokenizer_facts(getattr(each, "tokenizer", each)) for each in self.tokenizers]  # or a processor's
+        code = {} if self.read.__module__.startswith("diffusion_kit.") else {"code": self.read}  # a user's may change
         kind = [type(self.pipeline).__name__, self.pipeline.config.get("force_zeros_for_empty_prompt")]
-        return {"pipeline": kind, "tokenizers": words, "max_length": self.max_length}
+        return {"pipeline": kind, "tokenizers": words, "max_length": self.max_length} | code
 
     def encode(self, captions: list[str]) -> Any:
         options = {"device": self.device, "max_sequence_length": self.max_length}
@@ -71,6 +72,9 @@ class PipelineFamily(Family):
             raise UserError(f"A {name} alone has no VAE or text encoders. Load its whole {self.pipeline_name}.")
         rows = self.text_encoder(captions, self.device)
         return {name: pad_sequence([row[name].to(self.device).float() for row in rows], True) for name in rows[0]}
+
+    def guidance_weight(self, scale: float) -> float:
+        return super().guidance_weight(max(1.0, scale))  # as in diffusers, where turbo models are given 0
 
     def scales(self, t: Tensor) -> Tensor:
         "The guidance scale for each sample, for a model that takes it. In training it is 1."

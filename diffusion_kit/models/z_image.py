@@ -20,7 +20,7 @@ from .pipelines import PipelineFamily
 # %% ../../nbs/api/models/z_image.ipynb #2f04b080
 class ZImageFamily(PipelineFamily):
     built_as, pipeline_name, max_length = ZImageTransformer2DModel, "ZImagePipeline", 512
-    usual_guidance, joint, patch, residuals = 6.0, True, (1, 2, 2), ("controlnet_block_samples",)
+    usual_guidance, joint, patch, residuals = 5.0, True, (1, 2, 2), ("controlnet_block_samples",)
     lora_targets = ("layers.*.attention",)
 
     def __init__(self, denoiser: Any, scheduler: Any = None) -> None:
@@ -40,6 +40,9 @@ class ZImageFamily(PipelineFamily):
         lengths = condition["mask"].sum(1).int().tolist()
         texts = [text[:length] for text, length in zip(condition["text"], lengths, strict=True)]
         return -torch.stack(self.denoiser(list(x[:, :, None]), 1 - t, texts).sample)[:, :, 0]
+
+    def guidance_weight(self, scale: float) -> float:
+        return super().guidance_weight(scale + 1)
 
     def margins(self, number: int, inputs: dict[str, Any]) -> tuple[int, int]:
         if len({getattr(each, "shape", None) for each in inputs["x"]} - {None}) != 1:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..core.parts import Addon, Callback, encoders_of
+from ..models.lora import has_lora
 from ..optim.ema import Ema
 from .run import Run
 
@@ -50,6 +51,8 @@ def _doubts(run: Run) -> Iterator[str]:
         )
     for addon in run.model.addons if run.model.pipeline else ():
         yield f"The stock pipeline lacks {type(addon).__name__}'s layers. Sample this model through dk.load."
+    if run.out and run.model.pipeline and has_lora(run.model.denoiser) and not run.model._base:
+        yield "The export will hold a copy of this whole pipeline. To avoid that, load it by its folder or Hub id."
     if settings.cache and not encoders_of(run.model, settings.addons):
         yield "This model has no VAE or text encoder, so there is nothing to cache."
     for part in [*settings.addons, *settings.callbacks]:

@@ -47,6 +47,8 @@ class Engine:
         (checkpoint,) = broadcast_object_list([run._origin and run._origin.checkpoint])
         if checkpoint:
             self.state.load(checkpoint)
+        small = [name for name, p in self.state.learner.named_parameters() if p.dtype.itemsize == 1]
+        vars(self.state.learner)["_ddp_params_and_buffers_to_ignore"] = small  # frozen, and gloo cannot send them
         self.gradients, self.learner = self.state.gradients, accelerator.prepare(self.state.learner)
         self._in_hand: Batch | None = None
         self._holders = [module for module in self.state.learner.modules() if module._buffers]
@@ -124,6 +126,7 @@ def engine_for(run: Run) -> Iterator[Engine]:
     "Set up for training. Afterwards the hooks are off, and modes, frozen flags and random states are as they were."
     settings = run.settings
     with ExitStack() as stack:
+        stack.enter_context(memory_advice(run))
         accelerator = stack.enter_context(accelerator_for(run))
         stack.enter_context(seeded(run.settings.seed, "fit", device=accelerator.device))
         asleep = [m for addon in run.settings.addons for m in addon.modules() if not m.training and _frozen(m)]
@@ -134,15 +137,13 @@ def engine_for(run: Run) -> Iterator[Engine]:
             stack.callback(p.requires_grad_, p.requires_grad)
         feed = stack.enter_context(feed_for(run, accelerator.device))  # first, so that encoders have the device alone
         stack.enter_context(switches(settings.tf32, settings.attention, accelerator.device))
-        with memory_advice(run):
-            run.model.to(accelerator.device)
+        run.model.to(accelerator.device)
         if accelerator.device.type != "cpu":
             torch.accelerator.reset_peak_memory_stats(accelerator.device)
         for addon in settings.addons:
             stack.enter_context(addon.hooked(run.model))
         stack.enter_context(blockwise(run.model, settings.gradient_checkpointing, settings.compile))
-        with memory_advice(run):
-            engine = Engine(run, accelerator, feed)
+        engine = Engine(run, accelerator, feed)
         stack.callback(engine.state.settle)
         stack.callback(engine.loaded.close)
         stack.callback(setattr, run, "_exits", None)

@@ -14,6 +14,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from ..core.errors import UserError
@@ -116,6 +117,8 @@ def _of_model(model: Family) -> dict[str, Any]:
     }
     if adapters := getattr(denoiser, "peft_config", None):
         configs["lora"] = {name: [c.r, c.lora_alpha] for name, c in adapters.items() if hasattr(c, "lora_alpha")}
+    if scales := [m.scaling for m in denoiser.modules() if isinstance(m, LoraLayer)]:
+        digests["the LoRA's strength"] = digest_of([[float(scale) for scale in each.values()] for each in scales])
     return {name: "#" + digest for name, digest in digests.items()} | {
         name: _shown({key: value for key, value in config.items() if not key.startswith("_")})
         for name, config in configs.items()

@@ -51,7 +51,7 @@ def _work(folder: Path) -> None:
             with (folder / "events").open("ab") as file:
                 file.write(base64.b64encode(cloudpickle.dumps(event)) + b"\n")
 
-    run, job = pickle.loads((folder / "run").read_bytes())
+    run, job = torch.load(folder / "run", weights_only=False)  # which our parent has just written
     run.rank, run._screen = rank, lambda picture, slot: send("show", picture, slot)
     device = torch.device("cpu") if on_cpu(run) else torch.accelerator.current_accelerator()
     assert device is not None
@@ -152,7 +152,7 @@ def launch(run: Run, report: Callable[[dict[str, float]], None], job: Callable[[
         for module in [learner, *(encoder.module for encoder in encoders)]:
             module.cpu()  # or every process would unpack it onto the first GPU
         try:
-            (folder / "run").write_bytes(cloudpickle.dumps((replace(run, _screen=None), job)))
+            torch.save((replace(run, _screen=None), job), folder / "run", pickle_module=cloudpickle)
         except (pickle.PicklingError, TypeError) as error:
             raise UserError(
                 f"Cannot send this run to other processes: {error}. Open files, locks and connections "

@@ -24,8 +24,9 @@ def _savings(run: Run, batch: Batch | None) -> list[str]:
         "a lower batch_size with a higher accumulate": batch and len(batch) > 1,
         "gradient_checkpointing=true": batch and not settings.gradient_checkpointing,
         "a `cache`, which keeps the encoders off the device": not settings.cache and (model.vae or model.text_encoder),
-        "precision=bf16": not (settings.precision or stored_as(model.denoiser)),
-        "model.dtype=bf16 or fp8": lora and stored_as(model.denoiser) != "fp8",
+        "precision=bf16": not (settings.precision or stored_as(model)),
+        "model.dtype=bf16": lora and not stored_as(model),
+        "model.dtype=fp8": lora and stored_as(model) != "fp8",
         "a model.lora": not lora,
         "optimizer.name=adamw8bit, or optimizer.offload=true": not (lora or settings.optimizer.get("offload")),
         "ema.device=cpu": settings.ema is not None and not settings.ema.get("device"),
@@ -39,10 +40,14 @@ def memory_advice(run: Run, in_hand: Callable[[], Batch | None] = lambda: None) 
     try:
         yield
     except torch.OutOfMemoryError as error:
-        where = "while setting up"
+        where = "while setting up, encoding or validating"
         if batch := in_hand():
-            is_latent = batch.pixels is None
-            shape = (batch.encoded["latents"]["mean"] if batch.pixels is None else batch.pixels).shape[2:]
-            size = "x".join(map(str, shape)) + " latents" * (is_latent or batch.precomputed)
+            *frames, height, width = (batch.encoded["latents"]["mean"] if batch.pixels is None else batch.pixels).shape[
+                2:
+            ]
+            if batch.pixels is None:  # a bucket is named in pixels
+                frames = [(count - 1) * (run.model.frame_multiple or 1) + 1 for count in frames if count > 1]
+                height, width = height * run.model.vae.scale, width * run.model.vae.scale
+            size = "x".join(map(str, [*frames, height, width]))
             where = f"at step {run.step + 1}, on {len(batch)} sample(s) of the bucket {size}, such as {batch.keys[0]}"
         raise UserError(f"Out of memory {where}. Try: {'; '.join(_savings(run, batch))}.") from error
