@@ -67,6 +67,8 @@ def _prompt(item: Any, where: str, folder: Path = Path()) -> Prompt:
     for key in ("prompt", "negative_prompt"):
         if type(given.get(key)) in (int, float):  # YAML and JSON read 1984 as a number
             given[key] = str(given[key])
+        if isinstance(given.get(key), str):
+            given[key] = given[key].replace("\xa0", " ")  # as in captions
     if isinstance(control := given.get("control_image"), str | Path) and control:
         given["control_image"] = path = (folder / Path(str(control).replace("\\", "/")).expanduser()).absolute()
         if not path.is_file():
