@@ -1,5 +1,6 @@
 """Every add-on on every transformer family. Run this file as a script to write the docs' table from the results."""
 
+import re
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from diffusion_kit.testing import tiny_dino, tiny_step
 from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model
 from diffusion_kit.train.numerics import blockwise
 
-TABLE = Path(__file__).parent.parent / "nbs/_matrix.md"
+PAGE = Path(__file__).parent.parent / "nbs/methods.qmd"
 ADDONS = {
     "Tread": (dk.Tread, []),
     "Sprint": (dk.Sprint, []),
@@ -96,11 +97,15 @@ def table():
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+def page():
+    return re.sub(r"(?<=## On which models\n\n)(\|.*\n)+", table(), PAGE.read_text("utf-8"))
+
+
 @pytest.mark.slow
 def test_the_docs_table_holds_these_results():
     assert {name.lower() for name in ADDONS} >= set(SHORT_NAMES["addon"])
-    assert TABLE.read_text() == table(), "Run `python tests/test_matrix.py`."
+    assert table() in PAGE.read_text("utf-8"), "Run `python tests/test_matrix.py`."
 
 
 if __name__ == "__main__":
-    TABLE.write_text(table())
+    PAGE.write_text(page(), "utf-8")
