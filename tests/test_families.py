@@ -54,6 +54,14 @@ def test_the_recipe_trains_on_stills_and_clips(name, tmp_path, monkeypatch):
 
 
 @each(PIPELINES)
+def test_a_longer_caption_in_the_batch_changes_nothing(name):
+    step = tiny_step(model := dk.load(tiny_pipeline(name)), count=2)
+    both = model.predict(step.noisy, step.t, model.condition(["fox", "a big red cat " * 9], [0, 1]))
+    alone = model.predict(step.noisy[:1], step.t[:1], model.condition(["fox"], [0]))
+    assert_close(both[:1], alone, atol=1e-4, rtol=1e-4)
+
+
+@each(PIPELINES)
 def test_a_full_fine_tune_opens_in_diffusers(name, tmp_path):
     data = tiny_clips(2, 16, FRAMES.get(name))
     run = dk.fit(tiny_pipeline(name), data, steps=1, optimizer={"lr": 0.01}, out=tmp_path, cpu=True, progress=False)
