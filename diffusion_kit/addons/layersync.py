@@ -45,7 +45,8 @@ class LayerSync(Addon):
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         early, late = self._blocks
-        (ours, seen), (theirs, also) = step.spread(early, learning(self, step, early)), step.spread(late)
+        tokens = learning(self, step, early)
         if not (weight := scheduled(self.weight, step.progress)):
             return {}
+        (ours, seen), (theirs, also) = step.spread(early, tokens), step.spread(late)
         return {"layersync": -weight * mean_seen(F.cosine_similarity(ours, theirs.detach().float(), -1), seen & also)}

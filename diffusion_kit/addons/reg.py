@@ -99,7 +99,8 @@ class Reg(Repa):
         yield from super().hooks(model)
 
     def _targets(self, model: Family, step: Step) -> Tensor:
-        token = self._features(model, step)["summary"].float()
+        token = step.streams["reg"].clean
+        assert token is not None
         return torch.cat([token[:, None], super()._targets(model, step)], dim=1)
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:

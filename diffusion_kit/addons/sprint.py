@@ -74,4 +74,4 @@ class Sprint(Addon):
                 sparse = torch.where(chances.to(dense.device) < self.path_drop, masks, sparse)
             return self.fuse(torch.cat([dense, sparse], dim=-1).to(self.mask.dtype)).to(dense.dtype)
 
-        return routing(model, self.route(model), keep, rejoin)
+        return routing(model, self._route, keep, rejoin)

@@ -31,7 +31,7 @@ from .hunyuan_video import HunyuanVideoFamily
 from .latte import LatteFamily
 from .lora import LORA_FILE, add_lora, base_id, base_weights, load_lora
 from .ltx import LTXFamily
-from .precision import Storage, dtypes_for, rounded, store_as
+from .precision import Storage, dtypes_for, rounded, store_as, widened
 from .presets import encoder_settings, preset
 from .qwen_image import QwenImageFamily
 from .sd import SDFamily, SDXLFamily
@@ -105,9 +105,7 @@ def _stock(name: str, revision: str | None, variant: str | None, dtype: str | No
     config = nested or read_config(name, "config.json", revision)
     kind = _class_of(name, config)
     options: dict[str, Any] = {"revision": revision, "variant": variant}
-    half = DTYPES[
-        dtype.replace("fp8", "bf16") if whole and dtype else "fp32"
-    ]  # as it is read, or a large one would not fit in memory
+    half = DTYPES[widened(dtype) if whole and dtype else "fp32"]  # cast as it is read, or a large one would not fit
     subfolder = part if nested else None
     denoiser, report = kind.from_pretrained(name, subfolder=subfolder, dtype=half, output_loading_info=True, **options)
     if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
@@ -148,7 +146,7 @@ def _own(folder: Path, into: Any) -> Family:
 def _adapted(folder: Path, base: dict[str, Any], into: Any, dtype: str | None) -> Family:
     "The LoRA on its base, which is read in a dtype that holds both `dtype` and the one that it was trained on."
     name, trained = str(folder / "base") if base["name"] == "base" else base["name"], base.get("dtype", "fp32")
-    wanted = {each.replace("fp8", "bf16") for each in (trained, dtype or trained)}
+    wanted = {widened(trained), widened(dtype or trained)}
     try:
         read = wanted.pop() if len(wanted) == 1 else "fp32"
         model = pretrained(name, base.get("revision"), base.get("variant"), into, read)

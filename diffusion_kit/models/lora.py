@@ -93,6 +93,7 @@ def _take_over(model: Family, name: str) -> None:
         raise UserError(f"{name} must adapt this model's denoiser, and no text encoder. Give another LoRA.")
     for key, p in model.denoiser.named_parameters():
         p.requires_grad_(".lora_" in key)
+    cast((p for p in model.denoiser.parameters() if p.requires_grad), "fp32")
 
 
 def add_lora(
@@ -123,7 +124,6 @@ def add_lora(
                 alphas.setdefault(key, rule.get("alpha") or alpha or ranks[key])
         usual = {"r": rank or 16, "lora_alpha": alpha or rank or 16, "use_dora": dora}
         _inject(model.denoiser, chosen, **usual, rank_pattern=ranks, alpha_pattern=alphas)
-    cast((p for name, p in model.denoiser.named_parameters() if ".lora_" in name), "fp32")
 
 # %% ../../nbs/api/models/lora.ipynb #3a1c4067
 LORA_FILE = "pytorch_lora_weights.safetensors"

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import torch
 
 from ..core.errors import UserError
+from ..core.family import Family
 from ..core.types import Batch
 from ..models.lora import has_lora
 from ..models.precision import stored_as
@@ -35,6 +36,15 @@ def _savings(run: Run, batch: Batch | None) -> list[str]:
     return [saving for saving, is_unused in unused.items() if is_unused]
 
 
+def _bucket(model: Family, batch: Batch) -> list[int]:
+    "The batch's size in pixels, even if the cache gave only its latents."
+    if batch.pixels is not None:
+        return list(batch.pixels.shape[2:])
+    *frames, height, width = batch.encoded["latents"]["mean"].shape[2:]
+    frames = [(count - 1) * (model.frame_multiple or 1) + 1 for count in frames if count > 1]
+    return [*frames, height * model.vae.scale, width * model.vae.scale]
+
+
 @contextmanager
 def memory_advice(run: Run, in_hand: Callable[[], Batch | None] = lambda: None) -> Iterator[None]:
     try:
@@ -42,12 +52,6 @@ def memory_advice(run: Run, in_hand: Callable[[], Batch | None] = lambda: None) 
     except torch.OutOfMemoryError as error:
         where = "while setting up, encoding or validating"
         if batch := in_hand():
-            *frames, height, width = (batch.encoded["latents"]["mean"] if batch.pixels is None else batch.pixels).shape[
-                2:
-            ]
-            if batch.pixels is None:  # a bucket is named in pixels
-                frames = [(count - 1) * (run.model.frame_multiple or 1) + 1 for count in frames if count > 1]
-                height, width = height * run.model.vae.scale, width * run.model.vae.scale
-            size = "x".join(map(str, [*frames, height, width]))
+            size = "x".join(map(str, _bucket(run.model, batch)))
             where = f"at step {run.step + 1}, on {len(batch)} sample(s) of the bucket {size}, such as {batch.keys[0]}"
         raise UserError(f"Out of memory {where}. Try: {'; '.join(_savings(run, batch))}.") from error
