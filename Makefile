@@ -12,8 +12,9 @@ test: .venv/ready  ## Lint, types, every API notebook and the quick tests
 	$(BIN)/mypy diffusion_kit
 	$(BIN)/pytest -m "not slow"
 
-test-all: test  ## The same, then the slow suites; these download four models
+test-all: test .venv/torchao  ## The same, then the slow suites; these download four models
 	$(BIN)/pytest -m slow
+	PYTHONPATH="$(CURDIR)/.venv/torchao" $(BIN)/pytest -k quantize
 
 export: .venv/ready  ## Tidy the notebooks and write the package and the config reference
 	$(BIN)/ruff format --quiet .
@@ -31,4 +32,9 @@ readme: .venv/ready  ## Write README.md from nbs/index.ipynb
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,jxl,optimizers,trackers]"
+	touch $@
+
+# Kept off the path, because with it there, every import of diffusers prints warnings.
+.venv/torchao: .venv/ready
+	$(BIN)/pip install --quiet --upgrade --no-deps -c constraints.txt --target $@ torchao
 	touch $@

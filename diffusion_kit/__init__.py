@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .evaluate.video import Video
     from .models.load import load
     from .models.sit import SiT
+    from .objectives.decode import Decode
     from .objectives.denoise import Denoise
     from .objectives.distill import Distill
     from .optim.ema import Ema
@@ -44,8 +45,8 @@ if TYPE_CHECKING:
     from .train.run import Run
 
 __all__ = [
-    "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Contrastive", "Denoise", "Dispersive", "Distill", "Ema",
-    "Encoder", "Family", "LayerSync", "Objective", "Profile", "Prompt", "Reg", "Repa", "Run", "Sample", "SiT",
+    "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Contrastive", "Decode", "Denoise", "Dispersive", "Distill",
+    "Ema", "Encoder", "Family", "LayerSync", "Objective", "Profile", "Prompt", "Reg", "Repa", "Run", "Sample", "SiT",
     "Sprint", "Sra", "Step", "Stream", "Tread", "UserError", "Validate", "Video", "after_block", "batches",
     "before_block", "block_inputs", "chain", "fit", "grid", "held_out_loss", "load", "param_groups", "read_prompts",
     "scheduled", "source", "tap",
@@ -79,6 +80,7 @@ _MODULES = {
     "evaluate.video": ["Video"],
     "models.load": ["load"],
     "models.sit": ["SiT"],
+    "objectives.decode": ["Decode"],
     "objectives.denoise": ["Denoise"],
     "objectives.distill": ["Distill"],
     "optim.ema": ["Ema"],

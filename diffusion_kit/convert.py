@@ -119,12 +119,14 @@ def _schedule(name: str | None, options: dict[str, Any]) -> dict[str, Any] | Non
     return {"name": name, **options} if name else None
 
 
-def _objective(keys: _Keys) -> dict[str, Any]:
+def _objective(keys: _Keys, is_decoder: bool) -> dict[str, Any]:
     loss = {"mse": "mse", "mae": "l1", "l1_loss": "l1", "mse_loss": "mse", "huber_loss": "huber"}.get(
         keys.take("loss_type", "mse")
     )
     if not loss:
         keys.leave("loss_type", "the losses are mse, l1 and huber")
+    if is_decoder:
+        return _set({"name": "decode", "loss": loss, "reduction": keys.take("loss_reduction")})
     if keys.take("loss_weighting", "none") != "none":
         keys.leave("loss_weighting", "the one weighting is objective.min_snr")
     settings = {"loss": loss, "reduction": keys.take("loss_reduction"), "condition_dropout": keys.take("dropout_rate")}
@@ -154,9 +156,9 @@ def _ema(keys: _Keys) -> dict[str, Any] | None:
 def _latents(keys: _Keys) -> dict[str, Any]:
     if keys.take("bucket_list", "bucket_list.json") != "bucket_list.json":
         keys.leave("bucket_list", "only a bucket_list.json inside `path` is read; copy it there, or all files are used")
-    if "images" in keys.table:
-        keys.leave("images", "these are a decoder's targets, and this config trains a denoiser on the latents")
-    return {"path": keys.take("path"), "repeats": keys.take("repeats", 1)}
+    path, images = keys.take("path"), keys.take("images")
+    columns = images and path and {"target": images if os.path.isabs(images) else os.path.relpath(images, path)}
+    return _set({"path": path, "repeats": keys.take("repeats", 1), "columns": columns or None})
 
 
 def _diffusion_trainer(keys: _Keys) -> dict[str, Any]:
@@ -172,13 +174,15 @@ def _diffusion_trainer(keys: _Keys) -> dict[str, Any]:
     }
     workers, backend, tracker = take("max_load_workers", 0), take("dynamo_backend", "no"), take("log_with")
     trackers = None if tracker in (None, "", "none") else [tracker]
+    data = [_latents(each) for each in keys.each("dataset_paths")]
+    is_decoder = any("columns" in each for each in data)  # only its decoder's trainer pairs latents with pictures
     return _set(
         {
-            "model": {"name": take("model_path")},
-            "data": [_latents(each) for each in keys.each("dataset_paths")],
+            "model": {"name": take("model_path")} | ({"subfolder": "vae"} if is_decoder else {}),
+            "data": data,
             "optimizer": _optimizer(keys),
             "schedule": _schedule(take("lr_scheduler"), take("lr_scheduler_args", {})),
-            "objective": _objective(keys),
+            "objective": _objective(keys, is_decoder),
             "ema": _ema(keys),
             "epochs": take("epochs"),
             "batch_size": take("batch_size"),

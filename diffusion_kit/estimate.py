@@ -8,6 +8,7 @@ __all__ = ['estimate']
 # %% ../nbs/api/estimate.ipynb #5c90ddfa
 import inspect
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -43,14 +44,18 @@ def estimate(config: dict[str, Any]) -> dict[str, float]:
     loading, _, arguments = read_sections(config, needs_length=False)
     if (loading.get("lora") or {}).get("init"):
         raise UserError("The size of lora.init is in its weights. For an estimate, give a rank in its place.")
+    if loading.get("quantize") or (isinstance(net := loading.get("controlnet"), dict) and net.get("init")):
+        raise UserError("The size of a quantised base or of controlnet.init is in its weights. Leave that out.")
     parameters = inspect.signature(preset).parameters
     with torch.device("meta"):
         if loading["name"] in PRESETS:
             shape = {key: value for key, value in loading.items() if key in parameters and key not in LOADERS}
             bare, _ = preset(data=None, **shape)
         else:
-            bare = skeleton(loading["name"], loading.get("revision"))
-        module = load(bare, lora=loading.get("lora"), dtype=loading.get("dtype")).denoiser
+            bare = skeleton(loading["name"], loading.get("revision"), loading.get("subfolder"))
+            bare.vae = bare.vae or SimpleNamespace(scale=8)  # a ControlNet's first layers follow it
+        added: Any = {key: loading.get(key) for key in ("lora", "controlnet", "temporal", "dtype")}
+        module = load(bare, **added).denoiser
     optimizer, ema, dtype = arguments["optimizer"], arguments["ema"], arguments.get("trainable_dtype", "fp32")
     rules = [rule for rule in optimizer["rules"] if not rule["match"].startswith(("addons", "objective"))]
     cast(trained := [p for group in param_groups(module, rules) for p in group["params"]], dtype)

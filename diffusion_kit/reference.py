@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['json_schema', 'reference_page']
 
-# %% ../nbs/api/reference.ipynb #d7731083
+# %% ../nbs/api/reference.ipynb #f5ecbbc7
 import inspect
 import json
 import re
@@ -20,6 +20,7 @@ from .core.settings import parameters_of
 from .core.types import Prompt
 from .data.cache import Cache
 from .data.source import source
+from .models.controlnet import add_controlnet
 from .models.load import load, pretrained
 from .models.lora import add_lora
 from .models.presets import LOADERS, preset
@@ -47,6 +48,7 @@ _SECTIONS = {
     "": _Section((fit,)),
     "model": _Section((load, preset, pretrained), ("string",), ("data", "into")),
     "model.lora": _Section((add_lora,), (), ("model",)),
+    "model.controlnet": _Section((add_controlnet,), ("boolean",), ("model",)),
     **{f"model.{role}": _Section((loader,), ("string",)) for role, loader in LOADERS.items()},
     "data": _Section((source,), ("string",)),
     "optimizer": _Section((optimizer_keys,), ("string",), is_open=True),

@@ -16,7 +16,7 @@ from diffusion_kit.testing import (
     tiny_unet,
     tiny_vae,
 )
-from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model
+from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model, tiny_pipeline
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -146,3 +146,11 @@ def test_addons_on_an_fp8_base_train_as_on_the_cpu(family):
         return [row["loss/denoise"] for row in run.history]
 
     assert losses(cpu=False) == pytest.approx(losses(cpu=True), rel=0.05)
+
+
+def test_a_lora_trains_on_an_nf4_base(tmp_path):
+    tiny_pipeline("flux").save_pretrained(tmp_path / "flux")
+    model = dk.load(tmp_path / "flux", lora={"rank": 2}, dtype="bf16", quantize="nf4")
+    assert torch.uint8 in {p.dtype for p in model.denoiser.parameters()}
+    run = dk.fit(model, tiny_clips(4, 16), steps=2, optimizer={"lr": 0.01}, out=tmp_path / "run")
+    assert dk.load(run.out).to("cuda").sample(prompt := {"num_inference_steps": 2}) == run.sample(prompt)

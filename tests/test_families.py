@@ -29,7 +29,24 @@ def predicted(model):
 
 
 def test_every_family_has_a_recipe():
-    assert set(RECIPES) == {*PIPELINES, "ddpm", "speedrun"}
+    assert set(RECIPES) == {*PIPELINES, "ddpm", "speedrun", "controlnet", "decoder"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["controlnet", "decoder"])
+def test_the_other_recipes_train_and_validate(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_pipeline("sd").save_pretrained("tiny")
+    for folder in map(Path, ["pictures", "controls"]):
+        folder.mkdir()
+        for number in range(4):
+            Image.effect_noise((16, 16), 50).convert("RGB").save(folder / f"{number}.png")
+    overrides = ["data.0.resolution=16", "data.0.default_caption=a fox", "data.0.holdout=0.5", "steps=2", "out=run"]
+    overrides += [f"model.name=tiny{'/vae' * (name == 'decoder')}", "cpu=true", "progress=false"]
+    run = fit_config(read_config(Path(name), overrides))
+    assert any(key.startswith("held_out") for key in run.history[-1]) and Path("run/samples.png").exists()
+    assert type(dk.load("run")) is type(run.model)
+    assert CliRunner().invoke(main, ["check", "run/config.yaml", "--memory"]).exit_code == 0
 
 
 @each(["ddpm", *PIPELINES])

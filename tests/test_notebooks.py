@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,8 @@ def _run(path, log):
 
 def _case(path):
     marks = [] if "api" in path.relative_to(ROOT).parts else [pytest.mark.slow]
+    if path.stem == "quantize" and not find_spec("torchao"):
+        marks.append(pytest.mark.skip("needs torchao; `make test-all` runs it"))
     return pytest.param(path, id=path.relative_to(ROOT / "nbs").as_posix(), marks=marks)
 
 

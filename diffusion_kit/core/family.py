@@ -39,6 +39,7 @@ class Family:
     any_size = True  # whether the denoiser takes other sizes too
     frame_multiple: int | None = 1  # clips get this many times k, plus 1, frames; None: it takes only stills
     reads_text = False
+    is_decoder = False  # whether it turns latents into pictures, and denoises nothing
     condition_dropout = 0.0  # the share of samples that train with no condition, by default
     built_as: type | None = None  # the class that `load` builds from a saved config
     part = "unet"  # what diffusers calls the denoiser, in a pipeline and in a LoRA's file
@@ -69,7 +70,7 @@ class Family:
         self.addons: list[Addon] = list(owned.get(denoiser, ()))  # those that it cannot be sampled without
         self.pipeline: Any = None  # the stock pipeline that its encoders belong to
         self._origin: tuple[dict[str, Any], str] | None = None  # `recipe`, and the state that it gave
-        self._base: dict[str, Any] | None = None  # for a LoRA, where its base is stored and that base's digest
+        self._base: dict[str, Any] | None = None  # where a frozen base is stored, and its digest
         self._seeds: frozenset[int] = frozenset()  # those that it has been trained with
         self._said: set[str] = set()
 
@@ -110,6 +111,11 @@ class Family:
         return [block for child in self.denoiser.children() if isinstance(child, nn.ModuleList) for block in child]
 
     @property
+    def all_blocks(self) -> list[nn.Module]:
+        "`blocks`, and those of any network beside them. Each is checkpointed, compiled and sharded as one."
+        return self.blocks
+
+    @property
     def token_layers(self) -> tuple[nn.Module, nn.Module]:
         "The layer whose output is the first tokens, and the one whose input is the last. More may join in between."
         raise UserError(f"{type(self.denoiser).__name__} has no place for an extra token. Use a SiT, DiT or SD3.")
@@ -130,15 +136,18 @@ class Family:
         "Refuse blocks that cannot run on only some of the tokens."
 
     @cached_property
+    def _control(self) -> inspect.Parameter | None:
+        return inspect.signature(self.denoiser.forward).parameters.get("control")
+
+    @property
     def reads_control(self) -> bool:
         "Whether `predict` uses `step.control`."
-        return "control" in inspect.signature(self.denoiser.forward).parameters
+        return self._control is not None
 
     @property
     def needs_control(self) -> bool:
         "Whether it cannot do without."
-        given = inspect.signature(self.denoiser.forward).parameters.get("control")
-        return given is not None and given.default is given.empty
+        return self._control is not None and self._control.default is self._control.empty
 
     def use(self, vae: Any, text_encoder: Encoder | None) -> None:
         "Take the encoders that the denoiser was built for."

@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 SHORT_NAMES = {
     "objective": {
         "denoise": "diffusion_kit.objectives.denoise.Denoise",
+        "decode": "diffusion_kit.objectives.decode.Decode",
         "distill": "diffusion_kit.objectives.distill.Distill",
     },
     "addon": {

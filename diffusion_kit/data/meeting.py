@@ -55,6 +55,12 @@ def _met(part: Source, model: Family, channels: int) -> Source:
         raise UserError(
             f"This model takes only stills, and {clip} is a video. Leave videos out, with a glob such as photos/*.jpg."
         )
+    for role, needed in [("control", model.needs_control), ("target", model.is_decoder and part.precomputed)]:
+        if needed and role not in part.index.facts:
+            raise UserError(
+                f"The source of {part.index.keys[0]} has no {role} pictures, which this model needs. Name their "
+                f"folder or column, with columns={{{role!r}: ...}}."
+            )
     if part.precomputed:
         wanted = model.vae.channels if model.vae else channels
         if part.channels != wanted:

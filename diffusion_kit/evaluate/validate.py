@@ -5,22 +5,28 @@
 # %% auto #0
 __all__ = ['Validate']
 
-# %% ../../nbs/api/evaluate/validate.ipynb #b3a575d1
+# %% ../../nbs/api/evaluate/validate.ipynb #4b50b137
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from pydantic import PositiveInt
 
 from ..core.errors import UserError, writing
 from ..core.parts import Callback
+from ..core.pixels import to_image
 from ..core.settings import checked
 from ..core.types import Prompt
+from ..data.cache import feed_of
+from ..data.loader import micro_batches
+from ..data.order import Order
 from .grid import grid
 from .held_out import held_out_loss
 from .prompts import read_prompts
+from .reconstruct import reconstruct
 from .sample import complete
 from .video import Players, Video
 from ..train.run import Run
@@ -31,7 +37,11 @@ _COLUMNS, _ROWS, _SIDE = 10, 8, 256
 
 def _still(result: Image.Image | Video, control: Any) -> Image.Image:
     picture = result.strip() if isinstance(result, Video) else result
-    return Image.fromarray(np.hstack([np.array(control), np.array(picture.convert("RGB"))])) if control else picture
+    return (
+        Image.fromarray(np.hstack([np.array(control.convert("RGB")), np.array(picture.convert("RGB"))]))
+        if control
+        else picture
+    )
 
 
 def _small(picture: Image.Image) -> Any:
@@ -42,6 +52,17 @@ def _small(picture: Image.Image) -> Any:
 def _name(prompt: Prompt, reads_text: bool) -> str:
     parts = [str(part) for part in (prompt.label, prompt.prompt) if part]
     return " · ".join(parts if reads_text else parts[:1]) or f"seed {prompt.seed}"
+
+
+def _controlled(run: Run) -> list[Prompt]:
+    "Prompts from the first samples that are held out, or else trained on."
+    data, prompts = run.data.held_out or run.data, list[Prompt]()
+    for _, _, batch in micro_batches(Order(data, 1), feed_of(data, {}, None), torch.device("cpu"), range(8)):
+        control = batch.paired["control"][0]
+        image = to_image(control[:, 0] if control.ndim == 4 else control)
+        label = batch.labels[0] if run.model.classes else None
+        prompts.append(Prompt(batch.captions[0], label, image.height, image.width, control_image=image))
+    return prompts[: len(data) if data.has_epochs else None]
 
 
 class Validate(Callback):
@@ -62,6 +83,8 @@ class Validate(Callback):
 
     def _completed(self, run: Run) -> list[Prompt]:
         model, parts = run.model, run.data.sources
+        if model.needs_control and not self.prompts:
+            return complete(model, _controlled(run))
         spread = [(s, [s.index.captions[row] for row in s.rows[:: max(1, len(s.rows) // 8)]]) for s in parts]
         rules = [(replace(s.preparation.captions, shuffle_tags=False), texts) for s, texts in spread]
         captions = dict.fromkeys(caption for rule, texts in rules for caption in rule.versions(texts))
@@ -74,8 +97,12 @@ class Validate(Callback):
             raise UserError(
                 "Validation cannot draw latents. Give the model the VAE that made them: load(name, vae=...)."
             )
-        prompts = self._completed(run)  # a bad prompt stops the run now, not hours in
+        if run.model.is_decoder and self.prompts:
+            raise UserError("A VAE is validated on its data. Leave the prompts out, and give a source a `holdout`.")
+        prompts = [] if run.model.is_decoder else self._completed(run)  # a bad prompt stops the run now, not hours in
         self._names, self._rows = [_name(p, run.model.reads_text) for p in prompts], {}
+        if run.model.is_decoder:
+            self._names = ["target, result"] * len(self._reconstruct(run, 8)[1])
 
     def state_dict(self) -> dict[str, Any]:
         return {"names": self._names, "rows": self._rows}
@@ -98,20 +125,34 @@ class Validate(Callback):
         each = {f"held_out_loss/t={t:.3g}": loss for t, loss in losses.items()}
         run.log(held_out_loss=sum(losses.values()) / len(losses), **each)
 
-    def after_step(self, run: Run) -> None:
-        if not run.is_main or (run.step % self.every and run.step < run.steps):
-            return
+    def _reconstruct(self, run: Run, most: int | None = None) -> tuple[float, list[Any]]:
+        data, settings = run.data.held_out or run.data, run.settings
+        if most or not run.data.held_out:
+            most = min(8, Order(data, settings.batch_size).length()) if data.has_epochs else 8
+        return reconstruct(run.model, data, settings.batch_size, settings.cache, most)
+
+    def _results(self, run: Run) -> list[tuple[Any, Any]]:
+        "Each picture or clip, after what to show beside it. Logs what is measured."
+        if run.model.is_decoder:
+            psnr, pairs = self._reconstruct(run)
+            run.log(**{"held_out_psnr" if run.data.held_out else "psnr": psnr})
+            return pairs
         once = self._completed(run)
         prompts = [
             replace(p, seed=((p.seed or 0) + row * len(once)) % 2**64) for row in range(self.seeds) for p in once
         ]
+        if run.data.held_out:
+            self._measure(run)
+        return [(p.control_image, result) for p, result in zip(prompts, run.model.sample(prompts), strict=True)]
+
+    def after_step(self, run: Run) -> None:
+        if not run.is_main or (run.step % self.every and run.step < run.steps):
+            return
         with run.averaged():
-            results = run.model.sample(prompts)
-            if run.data.held_out:
-                self._measure(run)
-        stills = [_still(result, p.control_image) for result, p in zip(results, prompts, strict=True)]
-        clips = {number: result for number, result in enumerate(results) if isinstance(result, Video)}
-        sheet = grid(stills, self._names, len(once) if self.seeds > 1 else _COLUMNS, title=f"step {run.step}")
+            results = self._results(run)
+        stills = [_still(result, beside) for beside, result in results]
+        clips = {number: result for number, (_, result) in enumerate(results) if isinstance(result, Video)}
+        sheet = grid(stills, self._names, len(self._names) if self.seeds > 1 else _COLUMNS, title=f"step {run.step}")
         by_step = self._by_step(run.step, stills)
         place = [c for c in run.settings.callbacks if isinstance(c, Validate)].index(self)
         suffix = f"-{place + 1}" if place else ""  # a second Validate must not overwrite the first

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OWN_WEIGHTS', 'check_exportable', 'save', 'read_card', 'scheduler_from', 'apply_card']
 
-# %% ../../nbs/api/models/export.ipynb #c7c89844
+# %% ../../nbs/api/models/export.ipynb #7fb51e3f
 import copy
 import json
 from pathlib import Path
@@ -24,7 +24,9 @@ from ..core.identity import weights_id
 from ..core.parts import Addon
 from ..core.registry import build
 from ..core.text import read_json
-from .lora import base_id, has_lora, lora_settings, save_lora, without_lora
+from .base import base_id, controlnet_of, has_base, has_lora, is_quantized
+from .controlnet import without_controlnet
+from .lora import lora_settings, save_lora, without_lora
 from .lora_formats import save_lora_as
 from .precision import stored_as
 from .presets import LOADERS
@@ -49,6 +51,8 @@ def check_exportable(model: Family) -> None:
     "Refuse a model that would not reload as it is. `fit` asks before it trains."
     if has_lora(model.denoiser):
         lora_settings(model.denoiser)
+    if is_quantized(model.denoiser) and not model._base:
+        raise UserError("An export cannot copy a quantised base. Load it by name, with `quantize` and a `lora`.")
     for addon in model.addons:
         try:
             json.dumps(addon.exported())
@@ -87,24 +91,31 @@ def _kept_heads(model: Family) -> nn.Module:
     return kept
 
 
+def _write_added(model: Family, folder: Path) -> dict[str, Any]:
+    "Write a LoRA or a ControlNet, and a copy of its base unless that is stored as it is."
+    if net := controlnet_of(model.denoiser):
+        net.save_pretrained(folder)
+    else:
+        save_lora(model, folder)
+    weights, bare = base_id(model.denoiser), copy.copy(model)
+    bare.denoiser = (without_controlnet if net else without_lora)(model.denoiser)
+    bare.addons, bare.vae, bare.text_encoder = [], None, None
+    base = model._base or {}
+    if not (is_quantized(model.denoiser) or (base.get("weights") == weights and _rebuildable(bare))):
+        base = {"name": save(bare, folder / "base").name, "weights": weights}
+    dtype = stored_as(model)
+    return {"layout": "controlnet" if net else "lora", "base": base | ({"dtype": dtype} if dtype else {})}
+
+
 def _write(model: Family, folder: Path) -> None:
     scheduler = json.loads(model.scheduler.to_json_string())
     card: dict[str, Any] = {"format": _FORMAT, "classes": model.classes, "size": model.size, "guided": model.guided}
     card |= {"channels": model.channels, "scheduler": scheduler, "addons": [a.exported() for a in model.addons]}
     card |= {"frames": model.frames, "shift": model.shift, "distilled": model.distilled}
-    encoders = {} if model.pipeline else {role: getattr(model, role) for role in LOADERS}  # a pipeline has its own
+    encoders = {} if model.pipeline or model.is_decoder else {role: getattr(model, role) for role in LOADERS}
     card["encoders"] = {role: _write_encoder(encoder, folder / role) for role, encoder in encoders.items() if encoder}
-    if has_lora(model.denoiser):
-        save_lora(model, folder)
-        weights = base_id(model.denoiser)
-        bare = copy.copy(model)
-        bare.denoiser, bare.addons, bare.vae, bare.text_encoder = without_lora(model.denoiser), [], None, None
-        stored = model._base if model._base and model._base["weights"] == weights and _rebuildable(bare) else None
-        card |= {"layout": "lora", "base": stored or {"name": "base", "weights": weights}}
-        if dtype := stored_as(model):
-            card["base"] = card["base"] | {"dtype": dtype}
-        if not stored:
-            save(bare, folder / "base")
+    if has_base(model.denoiser):
+        card |= _write_added(model, folder)
     elif _rebuildable(model):
         card["layout"] = "family"
         model.write(folder)
@@ -123,6 +134,8 @@ def save(model: Family, folder: Path, format: str | None = None) -> Path:
     if format and not has_lora(model.denoiser):
         raise UserError(f"The {format} format is for a LoRA, and this model has no LoRA. Leave the format out.")
     if format == "merged":
+        if is_quantized(model.denoiser):
+            raise UserError("This base is quantised. Load it unquantised, with this LoRA as lora.init, and merge that.")
         if stored_as(model) == "fp8":
             raise UserError("Merging would keep fp8's rounding. Open the run with load(run, dtype='fp32'), or 'bf16'.")
         model = copy.copy(model)

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['adapt', 'skeleton', 'pretrained', 'load', 'check_load']
 
-# %% ../../nbs/api/models/load.ipynb #f2636b18
+# %% ../../nbs/api/models/load.ipynb #0c8c9bf2
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +22,30 @@ from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.noising import Prediction, make_scheduler, prediction_of
 from ..core.patterns import unwrap
+from ..core.registry import resolve
 from ..core.seeds import seeded
 from ..core.settings import check, checked
+from .base import base_id, base_weights
+from .controlnet import add_controlnet
 from .ddpm import DDPMFamily
+from .decoder import DecoderFamily
 from .dit import DiTFamily
 from .export import OWN_WEIGHTS, apply_card, read_card, scheduler_from
 from .flux import FluxFamily
 from .flux2 import Flux2Family
 from .hunyuan_video import HunyuanVideoFamily
 from .latte import LatteFamily
-from .lora import LORA_FILE, add_lora, base_id, base_weights, load_lora
+from .lora import LORA_FILE, add_lora, load_lora
 from .ltx import LTXFamily
 from .precision import Storage, dtypes_for, rounded, store_as, widened
 from .presets import encoder_settings, preset
+from .quantize import quantization, quantize_settings
 from .qwen_image import QwenImageFamily
 from .sd import SDFamily, SDXLFamily
 from .sd3 import SD3Family
 from .sit import PRESETS
-from .sit_family import SiTFamily
-from .stored import is_stored, loading, read_config
+from .sit_family import SiTFamily, add_time
+from .stored import commit_of, is_stored, loading, read_config
 from .wan import WanFamily
 from .z_image import ZImageFamily
 
@@ -46,12 +53,14 @@ from .z_image import ZImageFamily
 _STOCK = (DiTFamily, SDXLFamily, SDFamily, SD3Family, FluxFamily, Flux2Family, QwenImageFamily, ZImageFamily)
 _VIDEO = (WanFamily, HunyuanVideoFamily, LTXFamily, LatteFamily)
 _PIPELINES: dict[str, Any] = {family.pipeline_name: family for family in (*_STOCK, *_VIDEO)}
-_FAMILIES: dict[Any, Any] = {family.built_as: family for family in (SiTFamily, DDPMFamily, *_STOCK, *_VIDEO)}
+_FAMILIES: dict[Any, Any] = {
+    family.built_as: family for family in (SiTFamily, DDPMFamily, DecoderFamily, *_STOCK, *_VIDEO)
+}
 
 
 def _unknown(what: str) -> UserError:
     return UserError(
-        f"No family here trains {what}. We know {', '.join(_PIPELINES)}, UNet2DModel on pixels, SiT, and any "
+        f"No family here trains {what}. We know {', '.join(_PIPELINES)}, UNet2DModel, SiT, AutoencoderKL, and any "
         "plain module that is called as (x, t, condition). For another model, subclass Family."
     )
 
@@ -94,20 +103,24 @@ def _class_of(name: str, config: dict[str, Any] | None) -> Any:
     return kinds[0]
 
 
-def _stock(name: str, revision: str | None, variant: str | None, dtype: str | None) -> Family:
+def _stock(
+    name: str, revision: str | None, variant: str | None, dtype: str | None, subfolder: str | None, quantize: Any
+) -> Family:
     "Read part by part, since early DDPM repositories keep every file at the top and newer ones use subfolders."
-    index = read_config(name, "model_index.json", revision) or {}
+    index = {} if subfolder else read_config(name, "model_index.json", revision) or {}
     whole = _PIPELINES.get(index.get("_class_name", ""))
     if not whole and {key for key, value in index.items() if isinstance(value, list)} - {"unet", "scheduler"}:
         raise _unknown(f"{name}, a {index.get('_class_name')}")
-    part = whole.part if whole else "unet"
+    part = subfolder or (whole.part if whole else "unet")
     nested = read_config(name, f"{part}/config.json", revision)
+    if subfolder and not nested:
+        raise UserError(f"Found no {subfolder}/config.json in {name}. Check the name, or leave `subfolder` out.")
     config = nested or read_config(name, "config.json", revision)
     kind = _class_of(name, config)
     options: dict[str, Any] = {"revision": revision, "variant": variant}
-    half = DTYPES[widened(dtype) if whole and dtype else "fp32"]  # cast as it is read, or a large one would not fit
-    subfolder = part if nested else None
-    denoiser, report = kind.from_pretrained(name, subfolder=subfolder, dtype=half, output_loading_info=True, **options)
+    half = DTYPES[widened(dtype) if dtype and (whole or quantize) else "fp32"]  # as it is read, or it might not fit
+    reading = {"subfolder": part if nested else None, "quantization_config": quantize and quantization(quantize, half)}
+    denoiser, report = kind.from_pretrained(name, dtype=half, output_loading_info=True, **reading, **options)
     if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise UserError(f"The weights in {name} do not match its config, at {listing(odd, 3)}. Replace its files.")
     if whole:
@@ -120,13 +133,14 @@ def _stock(name: str, revision: str | None, variant: str | None, dtype: str | No
     return adapt(denoiser, noise and scheduler_from(noise))
 
 
-def skeleton(name: str, revision: str | None = None) -> Family:
+def skeleton(name: str, revision: str | None = None, subfolder: str | None = None) -> Family:
     "The denoiser of a stored model with no weights, from its config alone."
     with loading(_located(name), "a model") as name:
-        found = (read_config(name, f"{part}config.json", revision) for part in ("transformer/", "unet/", ""))
+        parts = [f"{subfolder}/"] if subfolder else ["transformer/", "unet/", ""]
+        found = (read_config(name, f"{part}config.json", revision) for part in parts)
         config = next(filter(None, found), None)
-    if (Path(name) / LORA_FILE).exists():
-        raise UserError(f"{name} holds a LoRA, whose size is in its weights. Name its base, with a `lora`.")
+    if "base" in (read_card(Path(name)) or {}) or (Path(name) / LORA_FILE).exists():
+        raise UserError(f"{name} holds a LoRA or a ControlNet. For an estimate, name its base, with a `lora`.")
     kind = _class_of(name, config)
     with torch.device("meta"):
         return adapt(kind.from_config(config))
@@ -143,20 +157,25 @@ def _own(folder: Path, into: Any) -> Family:
     return model
 
 
-def _adapted(folder: Path, base: dict[str, Any], into: Any, dtype: str | None) -> Family:
-    "The LoRA on its base, which is read in a dtype that holds both `dtype` and the one that it was trained on."
+def _adapted(folder: Path, card: dict[str, Any], into: Any, dtype: str | None) -> Family:
+    "A LoRA or ControlNet on its base, which is read in a dtype that holds both `dtype` and the one it was trained on."
+    base, what = card["base"], "LoRA" if card["layout"] == "lora" else "ControlNet"
     name, trained = str(folder / "base") if base["name"] == "base" else base["name"], base.get("dtype", "fp32")
     wanted = {widened(trained), widened(dtype or trained)}
     try:
         read = wanted.pop() if len(wanted) == 1 else "fp32"
-        model = pretrained(name, base.get("revision"), base.get("variant"), into, read)
+        stored = {key: base.get(key) for key in ("revision", "variant", "subfolder", "quantize")}
+        model = pretrained(name, into=into, dtype=read, **stored)
     except UserError as error:
-        raise UserError(f"{folder} is a LoRA, whose base is named in its diffusion_kit.json. {error}") from error
-    load_lora(model, folder)
+        raise UserError(f"{folder} is a {what}, whose base is named in its diffusion_kit.json. {error}") from error
+    if what == "LoRA":
+        load_lora(model, folder)
+    else:
+        add_controlnet(model, init=folder)
     dtypes = dtypes_for(model, trained) if "dtype" in base else {}
     if weights_id(rounded(p, dtypes.get(p, p.dtype)).float() for p in base_weights(model.denoiser)) != base["weights"]:
         raise UserError(
-            f"{name} has changed since the LoRA in {folder} was trained on it. Restore it, or point `base` in "
+            f"{name} has changed since the {what} in {folder} was trained on it. Restore it, or point `base` in "
             "that folder's diffusion_kit.json to the original."
         )
     if dtype or "dtype" in base:
@@ -177,54 +196,79 @@ def pretrained(
     name: str,
     revision: str | None = None,  # of a Hub repository
     variant: str | None = None,  # of its weights' files, such as fp16
+    subfolder: str | None = None,  # one part of a pipeline, such as vae
+    quantize: Any = None,  # int8, nf4, or a diffusers config, for a frozen base
     into: Any = None,
     dtype: str | None = None,
 ) -> Family:
     path = Path(name)
     if not is_stored(name):
         raise UserError(f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}")
-    card = read_card(path)
-    if card and card["layout"] == "lora":
-        model = _adapted(path, card["base"], into, dtype)
+    card = None if subfolder else read_card(path)
+    if quantize and card and card["layout"] != "family":
+        raise UserError(f"{name} holds no stock model to quantise. Name the base, and give a LoRA as lora.init.")
+    if card and "base" in card:
+        model = _adapted(path, card, into, dtype)
     elif card and card["layout"] == "own":
         model = _own(path, into)
     elif into is not None:
         raise UserError(f"{name} builds its own network. Leave `into` out.")
     else:
         with loading(name, "a model"):
-            model = _stock(name, revision, variant, dtype)
+            model = _stock(name, revision, variant, dtype, subfolder, quantize)
     if card:
         apply_card(model, card, path)
     return model
 
 
-def _options(name: Any, lora: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    "`lora` and `options`, checked against what this kind of `name` takes."
-    if isinstance(name, str | Path):
-        options = check(preset if name in PRESETS else pretrained, options, "model", supplied=["name", "data"])
-        encoder_settings(options)
-    elif options:
-        raise UserError(f"A model that is already built takes no {listing(options)}. Leave that out.")
-    return None if lora is None else check(add_lora, lora, "model.lora", supplied=["model"]), options
+def _options(name: Any, options: dict[str, Any]) -> dict[str, Any]:
+    "`options`, checked against what this kind of `name` takes."
+    if not isinstance(name, str | Path):
+        if options:
+            raise UserError(f"A model that is already built takes no {listing(options)}. Leave that out.")
+        return {}
+    options = check(preset if name in PRESETS else pretrained, options, "model", supplied=["name", "data"])
+    encoder_settings(options)
+    return options | ({"quantize": quantize_settings(options["quantize"])} if options.get("quantize") else {})
+
+
+_ADDERS: dict[str, Callable[..., None]] = {"lora": add_lora, "controlnet": add_controlnet}
+
+
+def _additions(given: dict[str, Any]) -> dict[str, Any]:
+    "The checked settings of the LoRA or ControlNet in `given`."
+    asked: dict[str, Any] = {
+        key: {} if given[key] is True else given[key] for key in _ADDERS if given.get(key) not in (None, False)
+    }
+    if given.get("quantize") and not asked:
+        raise UserError("`quantize` is for a frozen base. Add a `lora`, or leave it out.")
+    if given.get("quantize") and given.get("dtype") == "fp8":
+        raise UserError("A base is held in fp8 or is quantised. Leave one out.")
+    return {key: check(_ADDERS[key], spec, f"model.{key}", supplied=["model"]) for key, spec in asked.items()}
 
 
 @checked
 def load(
     name: Any,  # a preset, Hub id, folder, pipeline or module
     data: Any = None,  # gives a preset its channels and classes
-    seed: int = 0,  # of a preset's weights and a LoRA's
+    seed: int = 0,  # of all fresh weights
     *,
     lora: dict[str, Any] | None = None,  # train adapters, and freeze the rest
+    controlnet: bool | dict[str, Any] | None = None,  # or train a ControlNet
+    temporal: bool | None = None,  # give a SiT blocks across frames; by default if a preset's data has clips
     prediction: Prediction | None = None,  # by default what it was trained for; flow, if it is new
     dtype: Storage | None = None,  # of the weights, but for a LoRA's and a VAE's; those that train get trainable_dtype
-    **options: Any,  # a preset's overrides, or `revision`, `variant` and `into`
+    **options: Any,  # a preset's overrides, or how to read a stored model
 ) -> Family:
     "Build or load a model."
-    lora, options = _options(name, lora, options)
+    options = _options(name, options)
+    added = _additions({"lora": lora, "controlnet": controlnet, "dtype": dtype} | options)
     recipe = stored = None
     with seeded(seed, "model"):
         if isinstance(name, str) and name in PRESETS:
+            data = None if data is None else resolve("function", "chain")(data)
             model, recipe = preset(name, data, **options)
+            temporal = bool(data and data.usual_frames) if temporal is None else temporal
         elif isinstance(name, str | Path):
             recipe = stored = {"name": _located(name), **options}
             model = pretrained(**stored, dtype=dtype)
@@ -234,24 +278,24 @@ def load(
             model.scheduler = make_scheduler(prediction, like=model.scheduler)
             if model.vae and prediction != "flow":
                 model.scheduler.register_to_config(clip_sample=False)  # latents do not lie between -1 and 1
-        if lora is not None:
-            add_lora(model, **lora)
+        if temporal:
+            add_time(model, frozen=bool(added))
+        for key, settings in added.items():
+            _ADDERS[key](model, **settings)
     if dtype:
         store_as(model, dtype)
-    if lora is not None and stored and "into" not in stored:  # not a preset, whose weights follow the version of torch
-        model._base = stored | {"weights": base_id(model.denoiser)}
+    if added and stored and "into" not in stored:  # not a preset, whose weights follow the version of torch
+        commit = commit_of(stored["name"], stored.get("revision"))
+        model._base = stored | {"weights": base_id(model.denoiser)} | ({"revision": commit} if commit else {})
     if recipe:
-        model.recipe = recipe | {
-            "seed": seed,
-            "prediction": prediction_of(model.scheduler),
-            "lora": lora,
-            "dtype": dtype,
-        }
+        recipe |= {"seed": seed, "prediction": prediction_of(model.scheduler), "lora": None, "dtype": dtype}
+        model.recipe = recipe | added | ({"temporal": True} if temporal else {})
     return model
 
 
 def check_load(settings: dict[str, Any]) -> None:
     "Check the arguments of `load`, and load nothing."
     given = check(load, settings, "model", supplied=["data"])
-    options = {key: value for key, value in given.items() if key not in ("name", "seed", "lora", "prediction", "dtype")}
-    _options(given["name"], given.get("lora"), options)
+    own = inspect.signature(load).parameters
+    _options(given["name"], {key: value for key, value in given.items() if key not in own})
+    _additions(given)

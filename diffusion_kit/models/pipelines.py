@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PipelineFamily']
 
-# %% ../../nbs/api/models/pipelines.ipynb #e45c317d
+# %% ../../nbs/api/models/pipelines.ipynb #fd0ab9b7
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..core.encoders import Encoder
 from ..core.errors import UserError
 from ..core.family import Family
+from .base import controlnet_of
 from .text import tokenizer_facts, whole_characters
 from .vae import Vae
 
@@ -51,6 +52,19 @@ class PipelineFamily(Family):
     max_length = 0  # of a caption in tokens, as the pipeline's call has it; 0 if it reads none
     part, has_tokens, any_size = "transformer", True, False
     frame_multiple: int | None = None
+
+    @property
+    def reads_control(self) -> bool:
+        return controlnet_of(self.denoiser) is not None
+
+    @property
+    def needs_control(self) -> bool:
+        return self.reads_control
+
+    def _control_pictures(self) -> Tensor:
+        if self.step is None or self.step.control is None:
+            raise UserError("This model has a ControlNet. Call model.forward with a step that has a `control`.")
+        return self.step.control
 
     def take(self, pipeline: Any) -> None:
         "Use the encoders of `pipeline`."

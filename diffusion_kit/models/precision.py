@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Storage', 'widened', 'dtypes_for', 'rounded', 'store_as', 'stored_as']
 
-# %% ../../nbs/api/models/precision.ipynb #19d1b176
+# %% ../../nbs/api/models/precision.ipynb #1f7d3e57
 import re
 from typing import Literal
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..core.encoders import DTYPES, Dtype
 from ..core.errors import UserError
 from ..core.family import Family
-from .lora import base_weights, has_lora
+from .base import base_weights, has_base
 
 # %% ../../nbs/api/models/precision.ipynb #2ba84487
 Storage = Dtype | Literal["fp8"]
@@ -28,7 +28,7 @@ def widened(dtype: str) -> str:
 
 
 def dtypes_for(model: Family, dtype: str) -> dict[nn.Parameter, torch.dtype]:
-    "The dtype of each weight but a LoRA's. Layers that diffusers keeps wider stay so."
+    "The dtype of each weight of the base. Layers that diffusers keeps wider stay so."
     denoiser, base = model.denoiser, set(base_weights(model.denoiser))
     exact, wide = (getattr(denoiser, name, None) or () for name in _EXCEPTIONS)
     linear = {m.weight for block in model.blocks for m in block.modules() if isinstance(m, nn.Linear)}
@@ -48,8 +48,8 @@ def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def store_as(model: Family, dtype: str) -> None:
-    "Cast all weights but a LoRA's."
-    if dtype == "fp8" and not has_lora(model.denoiser):
+    "Cast all weights but a LoRA's or a ControlNet's."
+    if dtype == "fp8" and not has_base(model.denoiser):
         raise UserError("fp8 is for a frozen base. Add a `lora`, or choose another dtype.")
     for p, kind in dtypes_for(model, dtype).items():
         p.grad, p.data = None, rounded(p.data, kind)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SDFamily', 'SDXLFamily']
 
-# %% ../../nbs/api/models/sd.ipynb #817a6ce7
+# %% ../../nbs/api/models/sd.ipynb #55baa189
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..core.encoders import Fields
 from ..core.errors import UserError
 from ..core.noising import make_scheduler, timestep
+from .base import controlnet_of
 from .ddpm import unet_blocks
 from .pipelines import PipelineFamily
 
@@ -36,12 +37,24 @@ class SDFamily(PipelineFamily):
     def blocks(self) -> list[nn.Module]:
         return unet_blocks(self.denoiser)
 
+    @property
+    def all_blocks(self) -> list[nn.Module]:
+        net = controlnet_of(self.denoiser)
+        return self.blocks + ([*net.down_blocks, net.mid_block] if net else [])
+
+    def _call(self, x: Tensor, t: Tensor, text: Tensor, **inputs: Any) -> Tensor:
+        level = timestep(self.scheduler, t)
+        if net := controlnet_of(self.denoiser):
+            down, middle = net(x, level, text, (self._control_pictures() + 1) / 2, **inputs, return_dict=False)
+            inputs |= {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+        return self.denoiser(x, level, text, **inputs).sample
+
     @staticmethod
     def encode_text(pipeline: Any, captions: list[str], **options: Any) -> Fields:
         return {"text": pipeline.encode_prompt(captions, options["device"], 1, do_classifier_free_guidance=False)[0]}
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
-        return self.denoiser(x, timestep(self.scheduler, t), condition["text"]).sample
+        return self._call(x, t, condition["text"])
 
 
 class SDXLFamily(SDFamily):
@@ -58,4 +71,4 @@ class SDXLFamily(SDFamily):
         size = [side * self.vae.scale for side in x.shape[-2:]]
         sizes = torch.tensor([*size, 0.0, 0.0, *size], device=x.device).expand(len(x), -1)
         added = {"text_embeds": condition["pooled"], "time_ids": sizes}
-        return self.denoiser(x, timestep(self.scheduler, t), condition["text"], added_cond_kwargs=added).sample
+        return self._call(x, t, condition["text"], added_cond_kwargs=added)

@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['SD3Family']
 
-# %% ../../nbs/api/models/sd3.ipynb #5ffa5ce3
+# %% ../../nbs/api/models/sd3.ipynb #9c288e43
 from typing import Any
 
+import torch
 from diffusers import SD3Transformer2DModel
 from torch import Tensor, nn
 
 from ..core.encoders import Fields
+from ..core.errors import UserError
 from ..core.noising import timestep
+from .base import controlnet_of
 from .pipelines import PipelineFamily
 
 # %% ../../nbs/api/models/sd3.ipynb #20c6f4ca
@@ -21,6 +24,7 @@ class SD3Family(PipelineFamily):
     usual_guidance, usual_steps, even_times = 7.0, 28, False
     tokens_out, joint, residuals = 1, True, ("block_controlnet_hidden_states",)
     lora_targets = ("attn2?",)
+    _encoded: tuple[Any, Any] = (None, None)  # the latest control pictures, and their latents
 
     def __init__(self, denoiser: Any, scheduler: Any = None) -> None:
         super().__init__(denoiser, scheduler)
@@ -33,8 +37,29 @@ class SD3Family(PipelineFamily):
         text, _, pooled, _ = pipeline.encode_prompt(captions, None, None, do_classifier_free_guidance=False, **options)
         return {"encoder_hidden_states": text, "pooled_projections": pooled}
 
+    @property
+    def all_blocks(self) -> list[nn.Module]:
+        return [*self.blocks, *getattr(controlnet_of(self.denoiser), "transformer_blocks", [])]
+
+    def check_route(self, route: range) -> None:
+        if self.reads_control:
+            raise UserError("A ControlNet adds to every token between blocks, so none can be routed. Leave that out.")
+
+    def _residuals(self, net: Any, x: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
+        pictures = self._control_pictures()
+        if self._encoded[0] is not pictures:  # sampling gives the same ones at every step
+            self._encoded = pictures, self.encode(pictures)
+        control, config = self._encoded[1], self.vae.module.config
+        if net.config.force_zeros_for_pooled_projection:  # such a one also takes its latents unshifted
+            inputs = inputs | {"pooled_projections": torch.zeros_like(inputs["pooled_projections"])}
+            control = control + (config.shift_factor or 0) * config.scaling_factor
+        return net(x, control, **inputs).controlnet_block_samples
+
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
-        return self.denoiser(x, timestep=timestep(self.scheduler, t), **condition).sample
+        inputs = {"timestep": timestep(self.scheduler, t), **condition}
+        if net := controlnet_of(self.denoiser):
+            inputs["block_controlnet_hidden_states"] = self._residuals(net, x, inputs)
+        return self.denoiser(x, **inputs).sample
 
     @property
     def token_layers(self) -> tuple[nn.Module, nn.Module]:

@@ -62,10 +62,14 @@ class Vae(Encoder):
     def _decoded(self, latent: Tensor) -> Tensor:
         return self.module.decode(latent).sample
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def unscaled(self, latents: Tensor) -> Tensor:
+        "Normalised latents as the decoder takes them."
         shift, factor = self._normal(latents)
+        return latents / factor + shift
+
+    def decode(self, latents: Tensor) -> Tensor:
         with self.running(latents.device):
-            return torch.cat([self._decoded(one[None].to(self.dtype)) for one in latents / factor + shift]).float()
+            return torch.cat([self._decoded(one[None].to(self.dtype)) for one in self.unscaled(latents)]).float()
 
     def write(self, folder: Path) -> dict[str, Any]:
         self.module.save_pretrained(folder)

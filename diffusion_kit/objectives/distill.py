@@ -42,6 +42,8 @@ class Distill(Objective):
         self._denoise = Denoise(condition_dropout=0)
 
     def setup(self, model: Family) -> None:
+        if model.is_decoder:
+            self._denoise.setup(model)  # which refuses it
         able = model.guided or model.embeds_guidance
         self._scale = (model.usual_guidance if able else 1.0) if self.guidance_scale is None else self.guidance_scale
         if self._scale != 1 and not able:

@@ -19,7 +19,7 @@ from ..core.registry import resolve
 
 # %% ../../nbs/api/optim/muon.ipynb #1ff4f91f
 def hidden_matrices(module: nn.Module) -> set[torch.Tensor]:
-    blocks = resolve("function", "adapt")(unwrap(module)).blocks
+    blocks = resolve("function", "adapt")(unwrap(module)).all_blocks
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     layers = [layer for root in blocks or [module] for layer in root.modules() if isinstance(layer, kinds)]
     return {layer.weight for layer in (layers if blocks else layers[1:-1]) if layer.weight.ndim == 2}

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['advise']
 
-# %% ../../nbs/api/train/advice.ipynb #a6e86288
+# %% ../../nbs/api/train/advice.ipynb #52e8b0a3
 from collections.abc import Iterator
 
 from torch import nn
 
 from ..core.parts import Addon, Callback, encoders_of
-from ..models.lora import has_lora
+from ..models.base import has_base
 from ..optim.ema import Ema
 from .run import Run
 
@@ -51,7 +51,7 @@ def _doubts(run: Run) -> Iterator[str]:
         )
     for addon in run.model.addons if run.model.pipeline else ():
         yield f"The stock pipeline lacks {type(addon).__name__}'s layers. Sample this model through dk.load."
-    if run.out and run.model.pipeline and has_lora(run.model.denoiser) and not run.model._base:
+    if run.out and run.model.pipeline and has_base(run.model.denoiser) and not run.model._base:
         yield "The export will hold a copy of this whole pipeline. To avoid that, load it by its folder or Hub id."
     if settings.cache and not encoders_of(run.model, settings.addons):
         yield "This model has no VAE or text encoder, so there is nothing to cache."

@@ -47,7 +47,9 @@ class Engine:
         (checkpoint,) = broadcast_object_list([run._origin and run._origin.checkpoint])
         if checkpoint:
             self.state.load(checkpoint)
-        small = [name for name, p in self.state.learner.named_parameters() if p.dtype.itemsize == 1]
+        small = [
+            name for name, p in self.state.learner.named_parameters() if p.itemsize == 1 or type(p) is not nn.Parameter
+        ]
         vars(self.state.learner)["_ddp_params_and_buffers_to_ignore"] = small  # frozen, and gloo cannot send them
         self.gradients, self.learner = self.state.gradients, accelerator.prepare(self.state.learner)
         self._in_hand: Batch | None = None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['memory_advice']
 
-# %% ../../nbs/api/train/memory.ipynb #b19ffc93
+# %% ../../nbs/api/train/memory.ipynb #ac467c97
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -14,13 +14,13 @@ import torch
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.types import Batch
-from ..models.lora import has_lora
+from ..models.base import has_base, has_lora, is_quantized
 from ..models.precision import stored_as
 from .run import Run
 
 # %% ../../nbs/api/train/memory.ipynb #ba38b4c5
 def _savings(run: Run, batch: Batch | None) -> list[str]:
-    settings, model, lora = run.settings, run.model, has_lora(run.model.denoiser)
+    settings, model, lora = run.settings, run.model, has_base(run.model.denoiser)
     unused = {
         "a lower batch_size with a higher accumulate": batch and len(batch) > 1,
         "gradient_checkpointing=true": batch and not settings.gradient_checkpointing,
@@ -28,6 +28,7 @@ def _savings(run: Run, batch: Batch | None) -> list[str]:
         "precision=bf16": not (settings.precision or stored_as(model)),
         "model.dtype=bf16": lora and not stored_as(model),
         "model.dtype=fp8": lora and stored_as(model) != "fp8",
+        "model.quantize=nf4": has_lora(model.denoiser) and not is_quantized(model.denoiser),
         "a model.lora": not lora,
         "optimizer.name=adamw8bit, or optimizer.offload=true": not (lora or settings.optimizer.get("offload")),
         "ema.device=cpu": settings.ema is not None and not settings.ema.get("device"),

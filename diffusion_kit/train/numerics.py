@@ -98,7 +98,9 @@ def blockwise(model: Family, checkpointing: bool = False, compile: bool | dict[s
             stack.enter_context(
                 torch._dynamo.config.patch(recompile_limit=256)
             )  # one for each bucket and kind of block
-        for block in dict.fromkeys(model.blocks or [model.denoiser]) if checkpointing or compile is not False else ():
+        for block in (
+            dict.fromkeys(model.all_blocks or [model.denoiser]) if checkpointing or compile is not False else ()
+        ):
             wrapped = partial(_wrapped, block.forward, call, checkpointing)  # a deep copy rebinds a partial
             stack.enter_context(replaced(block, "forward", wrapped))
         yield

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_run']
 
-# %% ../../nbs/api/train/planning.ipynb #e6bf1a62
+# %% ../../nbs/api/train/planning.ipynb #4c438b55
 import math
 import os
 from contextlib import ExitStack
@@ -19,6 +19,7 @@ from ..core.parts import Addon, set_up
 from ..core.seeds import seeded
 from ..data.chain import Chain
 from ..data.meeting import for_model, refreshed
+from ..models.base import has_base, is_quantized
 from .advice import advise
 from .devices import on_cpu
 from .run import Run
@@ -31,7 +32,7 @@ def _meet(model: Family, data: Any) -> Chain:
     labelled = any(s.index.labels[row] is not None for s in ready.sources if s.classes for row in s.rows)
     if model.classes and not labelled:
         raise UserError("The model has classes, and the data no labels. Add labels, or use load(name, data=data).")
-    if labelled and model.classes == []:
+    if labelled and model.classes == [] and not model.is_decoder:
         model.say_once("This model has no classes, so it ignores labels.")
     model.notice([next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources])
     model.channels, model.classes, model.size = ready.channels, ready.classes, ready.usual_size
@@ -85,6 +86,8 @@ def _set_up(run: Run) -> None:
 
 
 def plan_run(model: Family, data: Any, settings: Settings) -> Run:
+    if is_quantized(model.denoiser) and not has_base(model.denoiser):
+        raise UserError("Quantised weights serve only as a frozen base. Add a `lora`.")
     run = _new_run(model, data, settings)
     _set_up(run)
     advise(run)

@@ -1,0 +1,12 @@
+# Tunes a VAE's decoder on pictures. For a pipeline's, add `subfolder: vae`.
+# These are starting values: the recipe has run only on a tiny model.
+model: {name: stabilityai/sd-vae-ft-ema}
+data:
+  - {path: pictures, resolution: 256, holdout: 0.01}
+objective: {name: decode, loss: mse}
+optimizer: {name: adamw, lr: 1e-5}
+batch_size: 4
+steps: 5000
+ema: {decay: 0.995}
+validation: {every: 500}
+checkpoint: {every: 500, keep: 3}
