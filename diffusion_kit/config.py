@@ -89,7 +89,7 @@ def _longhand(config: dict[str, Any]) -> dict[str, Any]:
     "Spell out the short forms, such as `model: sit-nano` and `data: photos`."
     named: dict[str, Any] = {
         key: {"name": config[key]}
-        for key in ("model", "optimizer", "schedule", "objective")
+        for key in ("model", "optimizer", "schedule", "objective", "parallel")
         if isinstance(config.get(key), str)
     }
     if isinstance(model := config.get("model"), dict):
@@ -134,7 +134,7 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
         (config, "resume_from", moved),
         (config.get("cache"), "path", moved),
         *((part, "name", model_name) for part in parts),
-        (model.get("lora") if isinstance(model, dict) else None, "init", model_name),
+        *((model.get(key), "init", model_name) for key in ("lora", "controlnet") if isinstance(model, dict)),
         *((addon, "encoder", model_name) for addon in _listed(config.get("addons"))),
     ]
     for section, key, move in [*places, *((item, "path", data_path) for item in config.get("data") or [])]:

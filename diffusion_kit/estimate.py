@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['estimate']
 
-# %% ../nbs/api/estimate.ipynb #5c90ddfa
+# %% ../nbs/api/estimate.ipynb #737e66e8
 import inspect
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -22,6 +22,7 @@ from .models.presets import LOADERS, preset
 from .models.sit import PRESETS
 from .optim.groups import param_groups
 from .optim.optimizers import make_optimizer
+from .train.layout import Division
 
 # %% ../nbs/api/estimate.ipynb #bc58f975
 def _bytes(value: Any) -> int:
@@ -60,10 +61,12 @@ def estimate(config: dict[str, Any]) -> dict[str, float]:
     rules = [rule for rule in optimizer["rules"] if not rule["match"].startswith(("addons", "objective"))]
     cast(trained := [p for group in param_groups(module, rules) for p in group["params"]], dtype)
     count, averaged = sum(map(Tensor.numel, trained)), ema is not None and ema.get("device") != "cpu"
-    return {
+    sizes = {
         "frozen weights": _bytes([p for p in module.parameters() if not p.requires_grad]),
         "trained weights": _bytes(trained),
         "gradients": max(map(_bytes, trained)) if optimizer.get("in_backward") else _bytes(trained),
         "optimizer state": 0 if optimizer.get("offload") else count * _state_per_weight(optimizer, dtype),
         "EMA": count * DTYPES[ema.get("dtype", "fp32")].itemsize if averaged else 0,
     }
+    devices = arguments.get("devices", 1)
+    return {name: size * Division.of(arguments["parallel"], devices).copies / devices for name, size in sizes.items()}

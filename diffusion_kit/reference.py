@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['json_schema', 'reference_page']
 
-# %% ../nbs/api/reference.ipynb #f5ecbbc7
+# %% ../nbs/api/reference.ipynb #9ddcc650
 import inspect
 import json
 import re
@@ -29,6 +29,7 @@ from .optim.ema import Ema
 from .optim.optimizers import optimizer_keys
 from .optim.schedule import schedule_keys
 from .train.fit import fit
+from .train.layout import parallel_keys
 from .train.settings import checkpoint_keys, log_keys
 
 # %% ../nbs/api/reference.ipynb #937be974
@@ -59,6 +60,7 @@ _SECTIONS = {
     "cache": _Section((Cache,), ("string",)),
     "checkpoint": _Section((checkpoint_keys,), ("boolean",)),
     "log": _Section((log_keys,)),
+    "parallel": _Section((parallel_keys,), ("string",)),
     **{f"{key}: {name}": _part(kind, name) for key, kind in _PARTS.items() for name in SHORT_NAMES[kind]},
     "objective: denoise.timesteps": _Section((Timesteps,), ("string",)),
 }

@@ -84,11 +84,17 @@ def test_more_processes_than_gpus_are_refused():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_two_gpus_equal_one_that_accumulates():
-    options = dict(steps=4, batch_size=3, optimizer={"name": "sgd", "lr": 0.05}, addons=["tread"])
-    one = dk.fit(tiny_sit(), tiny_table(7), accumulate=2, **options)
-    two = dk.fit(tiny_sit(), tiny_table(7), devices=2, **options)
-    assert_close(two.model.denoiser.state_dict(), one.model.denoiser.state_dict(), check_device=False)
+@pytest.mark.parametrize(("parallel", "replicas"), [("ddp", 2), ("fsdp", 2), ("tensor", 1), ("pipeline", 1)])
+def test_two_gpus_equal_one_that_accumulates(parallel, replicas, tmp_path):
+    options = dict(steps=4, batch_size=3, optimizer={"lr": 0.01, "eps": 1e-3}, clip_norm=0.5, tf32=False)
+    options |= dict(
+        ema={"decay": 0.3, "device": "cpu"}, validation={}, addons=[] if parallel == "pipeline" else ["sra"]
+    )
+    one = dk.fit(tiny_sit(), tiny_table(7), accumulate=2 * replicas, **options)
+    options |= dict(devices=2, parallel=parallel, accumulate=2, out=tmp_path, resume=True)
+    for callbacks in ([Interrupt(2)], []):
+        two = dk.fit(tiny_sit(), tiny_table(7), callbacks=callbacks, **options)
+    assert_close(two.ema.weights, one.ema.weights, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

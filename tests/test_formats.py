@@ -53,6 +53,18 @@ def train_on(**options):
     return dk.fit(model, data, steps=3, optimizer={"lr": 0.01}, ema=0.3, cpu=True, progress=False, **options)
 
 
+def train_sharded(**options):
+    """The run that is stored in shards-1, which two processes began under FSDP."""
+    model, data = dk.load(FORMATS / "shards-1-model"), dk.source(FORMATS / "cache-1-pictures", resolution=8)
+    return dk.fit(model, data, steps=3, optimizer={"lr": 0.01}, ema=0.3, cpu=True, progress=False, **options)
+
+
+def test_a_stored_sharded_checkpoint_still_resumes(tmp_path):
+    resumed = train_sharded(out=shutil.copytree(FORMATS / "shards-1", tmp_path / "run"), resume=True, accumulate=2)
+    assert resumed.timing[0] == json.loads((FORMATS / "shards-1/timing.jsonl").read_text())
+    assert resumed.history == [pytest.approx(row, rel=1e-3) for row in train_sharded(accumulate=2).history]
+
+
 def test_a_stored_checkpoint_still_resumes(tmp_path):
     """Fails too if a run's identity is worked out in another way, which would refuse users' runs."""
     resumed = train_on(out=shutil.copytree(FORMATS / "checkpoint-1", tmp_path / "run"), resume=True)

@@ -3,10 +3,12 @@
 import json
 import math
 import os
+import socket
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -127,6 +129,54 @@ def test_one_failing_rank_stops_all_with_its_error(tmp_path, fail, kind, message
     assert len(pids(tmp_path)) == 2 and not any(map(alive, pids(tmp_path)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("parallel", "accumulate"), [("fsdp", 2), ("pipeline", 1)])
+def test_a_killed_shard_stops_all_and_leaves_a_checkpoint(tmp_path, parallel, accumulate):
+    class Kill(dk.Callback):
+        def after_step(self, run):
+            if (run.rank, run.step) == (1, 3):
+                psutil.Process().kill()
+
+    options = dict(steps=5, optimizer=SGD, batch_size=2, cpu=True)
+    kept = dict(out=tmp_path / "run", resume=True, checkpoint={"every": 2})
+    with pytest.raises(RuntimeError, match="Process 1 died"):
+        callbacks = [Witness(tmp_path), Kill()]
+        dk.fit(tiny_sit(), tiny_table(5), devices=2, parallel=parallel, callbacks=callbacks, **kept, **options)
+    assert len(pids(tmp_path)) == 2 and not any(map(alive, pids(tmp_path)))
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-000002"]
+
+    runs = [dk.fit(tiny_sit(), tiny_table(5), accumulate=accumulate, **more, **options) for more in (kept, {})]
+    assert_close(*(run.model.denoiser.state_dict() for run in runs))
+
+
+@pytest.mark.slow
+def test_ddp_synchronises_once_for_each_update_and_allows_unused_weights():
+    class Sometimes(dk.Addon):
+        def setup(self, model):
+            self.scale = torch.nn.Parameter(torch.ones(1))
+
+        def losses(self, model, step):
+            return {"odd": (self.scale * step.prediction).square().mean()} if "dataset[0]" in step.batch.keys else {}
+
+    class Count(dk.Callback):
+        def before_fit(self, run):
+            self.profile = torch.profiler.profile()
+            self.profile.start()
+
+        def after_step(self, run):
+            self.profile.stop()
+            run.log(reductions=sum(event.name == "c10d::allreduce_" for event in self.profile.events()))
+            self.before_fit(run)
+
+    def train(**options):
+        options |= dict(steps=3, batch_size=1, optimizer=SGD, callbacks=[Count()], cpu=True)
+        return dk.fit(tiny_sit(), tiny_table(5), addons=[Sometimes()], **options)
+
+    two, one = train(devices=2, accumulate=4), train(accumulate=8)
+    assert two.history[-1]["reductions"] == 2  # the gradients, and which of them were used
+    assert_close(two.settings.addons[0].scale, one.settings.addons[0].scale)
+
+
 def test_a_run_that_cannot_be_sent_says_why(tmp_path):
     with pytest.raises(dk.UserError, match="before_fit"):
         dk.fit(tiny_sit(), tiny_table(4), steps=1, devices=2, cpu=True, callbacks=[Witness(threading.Lock())])
@@ -205,3 +255,28 @@ def test_ranks_under_torchrun_train_together(project):
     shell(*torchrun, "--nproc-per-node=2", "-m", "diffusion_kit", "train", "run.yaml", branch, cwd=project)
     assert [json.loads(line)["ranks"] for line in (project / "run/metrics.jsonl").read_text().splitlines()] == [1, 2, 2]
     assert_close(*(load_file(project / run / "final/diffusion_pytorch_model.safetensors") for run in ("run", "alone")))
+
+
+@pytest.mark.slow
+def test_two_nodes_train_together(project):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    train = [f"--master-port={port}", "-m", "diffusion_kit", "train", "run.yaml", "parallel=fsdp"]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda node: shell(*torchrun, f"--node-rank={node}", *train, cwd=project), range(2)))
+    shell(COMMAND, "train", "run.yaml", "accumulate=2", "out=alone", cwd=project)
+    assert last_row(project / "run")["ranks"] == 2 and list(project.glob("run/checkpoints/*/shard-*"))
+    assert_close(*(load_file(project / run / "final/diffusion_pytorch_model.safetensors") for run in ("run", "alone")))
+
+
+@pytest.mark.slow
+def test_accelerate_launch_forms_a_group_or_is_stopped(project):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [COMMAND.with_name("accelerate"), "launch", "--num_processes=2", f"--main_process_port={port}"]
+    train = ["-m", "diffusion_kit", "train", "run.yaml"]
+    alone = subprocess.run([*launch, "--cpu", *train], cwd=project, capture_output=True, text=True)
+    assert alone.returncode and "started one" in alone.stderr
+    shell(*launch, "--multi_gpu", *train, cwd=project)
+    assert last_row(project / "run")["ranks"] == 2

@@ -21,6 +21,7 @@ from ..core.weights import Weight, scheduled
 class Contrastive(Addon):
     "Push each prediction away from the target of the sample before it."
 
+    plans = ("fsdp", "tensor", "pipeline")
     compares_samples = True
 
     @checked

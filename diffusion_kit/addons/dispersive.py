@@ -25,6 +25,7 @@ from ..core.weights import Weight, scheduled
 class Dispersive(Addon):
     "Push apart what `block` makes of the samples in a micro-batch."
 
+    plans = ("fsdp", "tensor")
     compares_samples = True
 
     @checked

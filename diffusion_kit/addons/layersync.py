@@ -25,6 +25,8 @@ from ..core.weights import Weight, scheduled
 class LayerSync(Addon):
     "Align the tokens of `block` with those of the later block `target`."
 
+    plans = ("fsdp", "tensor")
+
     @checked
     def __init__(
         self,

@@ -29,6 +29,7 @@ from ..core.weights import Weight, scheduled
 class Reg(Repa):
     "Denoise the class token of `encoder` beside the picture, and align `block` with all of its tokens."
 
+    plans = ("fsdp", "tensor")
     needed_to_sample, training_only = True, ("head",)
 
     @checked

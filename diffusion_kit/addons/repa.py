@@ -35,6 +35,7 @@ VisionSpec = str | Path | nn.Module | Encoder
 class Repa(Addon):
     "Align the tokens of `block` with the features of a frozen `encoder`."
 
+    plans = ("fsdp", "tensor")
     encoder: Any
 
     @checked

@@ -25,6 +25,7 @@ from ..core.weights import Share
 class Sprint(Addon):
     "Run blocks `start` to `end` on few tokens, and fuse their result with what entered them."
 
+    plans = ("fsdp", "tensor")
     needed_to_sample = True
 
     @checked

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['Sra']
 
-# %% ../../nbs/api/addons/sra.ipynb #534e1a7a
+# %% ../../nbs/api/addons/sra.ipynb #e17d223d
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
@@ -51,6 +52,8 @@ def _cleaner(model: Family, step: Step, gap: float) -> Step:
 
 class Sra(Addon):
     "Align `block` with the block `target` of an averaged model that sees less noise."
+
+    plans = ("fsdp", "tensor")
 
     @checked
     def __init__(
@@ -103,7 +106,8 @@ class Sra(Addon):
             return {}
         ours, seen = step.spread(early, self.head(tokens).float())
         cleaner = _cleaner(model, step, self.gap)
-        with tap(model, late), after_block(model, late, _stop), suppress(_FarEnough):
+        must_finish = isinstance(model.denoiser, FSDPModule)  # FSDP tidies up at the end of a pass
+        with tap(model, late), nullcontext() if must_finish else after_block(model, late, _stop), suppress(_FarEnough):
             as_teacher(model, average.weights, cleaner)
         errors = F.smooth_l1_loss(ours, cleaner.taps[late].float(), reduction="none", beta=0.05)
         return {"sra": weight * mean_seen(errors.mean(-1), seen)}

@@ -23,6 +23,8 @@ from ..core.weights import Share
 class Tread(Addon):
     "Route a share of the tokens past blocks `start` to `end`, both included."
 
+    plans = ("fsdp", "tensor")
+
     @checked
     def __init__(
         self,

@@ -32,7 +32,7 @@ def half_precision(module: nn.Module) -> str | None:
 def cast(parameters: Iterable[nn.Parameter], dtype: str) -> None:
     "Change the dtype in place. Unlike `Module.to`, this leaves buffers such as rotary tables exact."
     for p in parameters:
-        if p.is_floating_point():
+        if p.is_floating_point() and p.dtype != DTYPES[dtype]:
             p.grad, p.data = None, p.data.to(DTYPES[dtype])
 
 

@@ -8,7 +8,7 @@ __all__ = ['owned', 'Family']
 # %% ../../nbs/api/core/family.ipynb #068ec82a
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -54,6 +54,10 @@ class Family:
     patch = (1, 1, 1)  # the frames, rows and columns of the denoiser's input that make one token
     joint = False  # whether blocks rewrite the text's tokens too
     residuals: Sequence[str] = ()  # arguments that the denoiser adds to the tokens between blocks
+
+    unsharded_blocks: Sequence[int] = ()  # those whose weights are also used outside them, which FSDP must know
+    tensor_plan: Mapping[str, str] = {}  # for tensor parallel: patterns of layers, and how each is split
+    can_pipeline = False  # whether all that passes from block to block is the tokens that each returns
 
     def __init__(self, denoiser: nn.Module, scheduler: Any = None) -> None:
         self.denoiser = denoiser
@@ -112,7 +116,7 @@ class Family:
 
     @property
     def all_blocks(self) -> list[nn.Module]:
-        "`blocks`, and those of any network beside them. Each is checkpointed, compiled and sharded as one."
+        "`blocks`, and those of any network beside them. Each is checkpointed and compiled as one."
         return self.blocks
 
     @property

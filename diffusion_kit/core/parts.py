@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/api/core/parts.ipynb #dfe4b41c
 class _Part(nn.Module):
+    plans: Sequence[str] = ("fsdp",)  # the sharded plans that it is known to work under; also "tensor" and "pipeline"
     _given: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

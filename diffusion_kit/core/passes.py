@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['replaced', 'passes', 'as_teacher']
 
-# %% ../../nbs/api/core/passes.ipynb #113c502e
+# %% ../../nbs/api/core/passes.ipynb #1dd7def0
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from .family import Family
 from .hooks import training_mode, uncopied
+from .shards import spread_like
 from .types import Step
 
 # %% ../../nbs/api/core/passes.ipynb #3424c796
@@ -68,10 +70,34 @@ class _Pass(nn.Module):
         return self.model.forward(step)
 
 
+def _lending(slots: list[tuple[Any, str, Tensor]], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        for own, name, value in slots:
+            stack.callback(own.__setitem__, name, own[name])
+            own[name] = spread_like(value, own[name])
+        return forward(*args, **kwargs)
+
+
+def _as_sharded_teacher(model: Family, weights: Mapping[str, Tensor], step: Step) -> Tensor:
+    "FSDP puts a block's weights in place as it is called, so ours go in after that, a block at a time."
+    units = {name: unit for name, unit in model.denoiser.named_modules() if isinstance(unit, FSDPModule)}
+    slots: dict[str, list[Any]] = {name: [] for name in units}
+    for name, value in weights.items():
+        path, _, key = name.rpartition(".")
+        unit = next((start for start in units if name.startswith(f"{start}.")), "")
+        slots[unit].append((model.denoiser.get_submodule(path)._parameters, key, value))
+    with ExitStack() as stack:
+        for name, module in units.items():
+            stack.enter_context(replaced(module, "forward", partial(_lending, slots[name], module.forward)))
+        return model.forward(step)
+
+
 @torch.no_grad()
 def as_teacher(model: Family, weights: Mapping[str, Tensor], step: Step) -> Tensor:
     "`model.forward(step)` in eval mode, with `weights` in place of its own."
-    live = dict(model.denoiser.named_parameters())
-    lent = {f"denoiser.{name}": value.to(live[name]) for name, value in weights.items()}
     with training_mode(False, model.denoiser):
+        if isinstance(model.denoiser, FSDPModule):
+            return _as_sharded_teacher(model, weights, step)
+        live = dict(model.denoiser.named_parameters())
+        lent = {f"denoiser.{name}": spread_like(value, live[name]) for name, value in weights.items()}
         return torch.func.functional_call(_Pass(model), lent, (step,))

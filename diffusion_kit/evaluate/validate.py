@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Validate']
 
-# %% ../../nbs/api/evaluate/validate.ipynb #4b50b137
+# %% ../../nbs/api/evaluate/validate.ipynb #c6f2d06e
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object
 from PIL import Image
 from pydantic import PositiveInt
 
@@ -22,12 +23,13 @@ from ..core.settings import checked
 from ..core.types import Prompt
 from ..data.cache import feed_of
 from ..data.loader import micro_batches
+from ..data.meeting import for_model
 from ..data.order import Order
 from .grid import grid
-from .held_out import held_out_loss
+from .held_out import level_losses
 from .prompts import read_prompts
 from .reconstruct import reconstruct
-from .sample import complete
+from .sample import alike, complete
 from .video import Players, Video
 from ..train.run import Run
 
@@ -63,6 +65,21 @@ def _controlled(run: Run) -> list[Prompt]:
         label = batch.labels[0] if run.model.classes else None
         prompts.append(Prompt(batch.captions[0], label, image.height, image.width, control_image=image))
     return prompts[: len(data) if data.has_epochs else None]
+
+
+def _of_replicas(run: Run, value: Any) -> list[Any]:
+    return gather_object([value])[:: run.layout.tensor][: run.layout.replicas]
+
+
+def _sampled(run: Run, prompts: list[Prompt]) -> list[Any]:
+    "Each replica draws some. Those that share shards must make the same passes, so they split each group of like ones."
+    replica, count = run.layout.replica_of(run.rank), run.layout.replicas
+    places = list(range(replica, len(prompts), count))
+    if run.layout.shards > 1:
+        places = [g[(start + replica) % len(g)] for g in alike(prompts) for start in range(0, len(g), count)]
+    drawn = dict(zip(places, run.model.sample([prompts[place] for place in places]) if places else [], strict=True))
+    results = {place: result for part in _of_replicas(run, drawn) for place, result in part.items()}
+    return [results[place] for place in range(len(prompts))]
 
 
 class Validate(Callback):
@@ -121,7 +138,12 @@ class Validate(Callback):
         return grid(pictures, names, len(names), row_labels=[f"step {step}" for step in self._rows])
 
     def _measure(self, run: Run) -> None:
-        losses = held_out_loss(run.model, run.data, self.levels, run.settings.batch_size, run.settings.cache, True)
+        data, settings, layout = for_model(run.data, run.model).held_out, run.settings, run.layout
+        share = layout.replica_of(run.rank), layout.replicas
+        parts = _of_replicas(
+            run, level_losses(run.model, data, self.levels, settings.batch_size, settings.cache, *share)
+        )
+        losses = {t: sum(part[t] for part in parts) for t in parts[0]}
         each = {f"held_out_loss/t={t:.3g}": loss for t, loss in losses.items()}
         run.log(held_out_loss=sum(losses.values()) / len(losses), **each)
 
@@ -143,13 +165,15 @@ class Validate(Callback):
         ]
         if run.data.held_out:
             self._measure(run)
-        return [(p.control_image, result) for p, result in zip(prompts, run.model.sample(prompts), strict=True)]
+        return [(p.control_image, result) for p, result in zip(prompts, _sampled(run, prompts), strict=True)]
 
     def after_step(self, run: Run) -> None:
-        if not run.is_main or (run.step % self.every and run.step < run.steps):
+        if run.step % self.every and run.step < run.steps:
             return
         with run.averaged():
             results = self._results(run)
+        if not run.is_main:
+            return
         stills = [_still(result, beside) for beside, result in results]
         clips = {number: result for number, (_, result) in enumerate(results) if isinstance(result, Video)}
         sheet = grid(stills, self._names, len(self._names) if self.seeds > 1 else _COLUMNS, title=f"step {run.step}")

@@ -20,6 +20,7 @@ class DiTFamily(PipelineFamily):
     built_as, pipeline_name = DiTTransformer2DModel, "DiTPipeline"
     condition_dropout, usual_guidance = 0.1, 4.0
     lora_targets = ("attn1", "ff")
+    unsharded_blocks = (0,)  # the output layer borrows its embedder
 
     def __init__(self, denoiser: Any, scheduler: Any = None) -> None:
         super().__init__(denoiser, scheduler or make_scheduler("epsilon"))

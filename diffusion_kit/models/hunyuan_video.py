@@ -23,6 +23,13 @@ class HunyuanVideoFamily(PipelineFamily):
     built_as, pipeline_name, vae_class = HunyuanVideoTransformer3DModel, "HunyuanVideoPipeline", ClipVae
     max_length, usual_guidance, usual_frame_rate, joint = 256, 6.0, 24.0, True
     lora_targets = ("(single_)?transformer_blocks.*.attn",)
+    can_pipeline = True
+    tensor_plan = {
+        r"to_[qkv]|add_[qkv]_proj|net\.0\.proj": "columns",
+        r"to_out\.0|to_add_out|net\.2": "rows",
+        r"norm_(added_)?[qk]\.weight": "partial",
+        r"single_transformer_blocks\.\d+\.attn": "joined",
+    }
 
     def __init__(self, denoiser: Any, scheduler: Any = None) -> None:
         super().__init__(denoiser, scheduler)

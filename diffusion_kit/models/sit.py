@@ -60,7 +60,7 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int, qk_norm: bool = False, across_frames: bool = False) -> None:
         super().__init__()
-        self.head_width, self.across_frames = width // heads, across_frames
+        self.heads, self.across_frames = heads, across_frames
         self.to_q, self.to_v, self.to_out = (nn.Linear(width, width) for _ in range(3))
         self.to_k = nn.Linear(width, width, bias=False)  # a bias would shift all of a query's scores alike
         self.norm_q, self.norm_k = (nn.RMSNorm(width // heads, 1e-6) if qk_norm else None for _ in range(2))
@@ -76,7 +76,7 @@ class Attention(nn.Module):
     ) -> Tensor:
         others, groups = tokens if others is None else others, "(b n) h f d" if self.across_frames else "(b f) h n d"
         parts = (self.to_q(tokens), self.to_k(others), self.to_v(others) if values is None else values)
-        q, k, v = (rearrange(part, f"b (f n) (h d) -> {groups}", f=frames, d=self.head_width) for part in parts)
+        q, k, v = (rearrange(part, f"b (f n) (h d) -> {groups}", f=frames, h=self.heads) for part in parts)
         if self.norm_q and self.norm_k:
             q, k = self.norm_q(q.to(self.norm_q.weight)), self.norm_k(k.to(self.norm_k.weight))
         if rope is not None:

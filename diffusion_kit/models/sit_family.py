@@ -32,6 +32,11 @@ class SiTFamily(Family):
     frame_multiple: int | None = None
     condition_dropout = 0.1
     lora_targets = ("(cross_)?attn", "ff")
+    tensor_plan = {
+        r"attn\.to_[qkv]|ff\.0": "columns",
+        r"attn\.to_out|ff\.2": "rows",
+        r"norm_[qk]\.weight|value_share": "partial",
+    }
 
     def __init__(self, denoiser: SiT, scheduler: Any = None) -> None:
         super().__init__(denoiser, scheduler)
@@ -39,7 +44,7 @@ class SiTFamily(Family):
         self.channels, self.size_multiple = config.channels, config.patch_size
         self.token_width, self.patch = config.width, (1, config.patch_size, config.patch_size)
         self.classes = [str(number) for number in range(config.num_classes)]
-        self.guided = bool(self.classes)
+        self.guided, self.can_pipeline = bool(self.classes), not config.value_residual
         if config.temporal:
             self.frame_multiple = self.frames = 1
 

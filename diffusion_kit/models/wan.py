@@ -24,6 +24,12 @@ class WanFamily(PipelineFamily):
     max_length = 512  # encode_prompt's own default, 226, gives other predictions
     usual_guidance, usual_frame_rate, even_times = 5.0, 16.0, False
     lora_targets = ("attn[12]",)
+    can_pipeline = True
+    tensor_plan = {
+        r"to_v|ffn\.net\.0\.proj": "columns",
+        r"norm_[qk]": "split",  # these norms span all the heads
+        r"to_out\.0|ffn\.net\.2": "rows",
+    }
 
     def __init__(self, denoiser: Any, scheduler: Any = None) -> None:
         super().__init__(denoiser, scheduler)

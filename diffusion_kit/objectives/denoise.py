@@ -45,6 +45,8 @@ def mean_error(
 class Denoise(Objective):
     "Predict the model's target from a noisy picture."
 
+    plans = ("fsdp", "tensor", "pipeline")
+
     @checked
     def __init__(
         self,

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Ema']
 
-# %% ../../nbs/api/optim/ema.ipynb #ead7e671
+# %% ../../nbs/api/optim/ema.ipynb #06bae20a
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ..core.encoders import DTYPES, Dtype
 from ..core.errors import UserError
 from ..core.settings import checked
+from ..core.shards import local, mesh_of
 
 # %% ../../nbs/api/optim/ema.ipynb #3af13877
 def _rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:
@@ -71,8 +72,8 @@ class Ema:
             return
         share = 1 - math.prod(self.decay_at(self.updates - back) for back in range(self.every))
         averages, weights = [], []
-        for name, average in self.weights.items():
-            weight = self._live[name]
+        for name, stored in self.weights.items():
+            average, weight = local(stored), local(self._live[name])
             if average.dtype == weight.dtype == torch.float32 and average.device == weight.device:
                 averages.append(average)
                 weights.append(weight.data)
@@ -85,19 +86,24 @@ class Ema:
     @contextmanager
     def applied(self) -> Iterator[None]:
         "Give the module the averaged weights for the length of a block."
-        raw = {name: self._live[name].data for name in self.weights}
-        try:
+        with ExitStack() as stack:
             for name, average in self.weights.items():
-                self._live[name].data = average.to(raw[name])
+                if mesh_of(p := self._live[name]) is None:
+                    stack.callback(setattr, p, "data", p.data)
+                    p.data = average.to(p.data)
+                else:  # FSDP keeps its own view of a shard's memory
+                    stack.callback(local(p).copy_, local(p).clone())
+                    local(p).copy_(local(average))
             yield
-        finally:
-            for name, weight in raw.items():
-                self._live[name].data = weight
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.updates, "weights": self.weights}
 
+    def _take(self, module: nn.Module, state: dict[str, Any]) -> None:
+        "Become the average of `module`, holding the very tensors of `state`."
+        self._live, self.updates, self.weights = dict(module.named_parameters()), state["updates"], state["weights"]
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
         for name, average in self.weights.items():
-            average.copy_(state["weights"][name])
+            local(average).copy_(local(state["weights"][name]))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ParamGroups', 'rule_of', 'parse_rule', 'param_groups']
 
-# %% ../../nbs/api/optim/groups.ipynb #d135bec5
+# %% ../../nbs/api/optim/groups.ipynb #e829b50f
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from numbers import Real
@@ -20,6 +20,7 @@ from ..core.family import Family
 from ..core.patterns import compile_pattern, plain_name, select, unwrap
 from ..core.registry import resolve
 from ..core.settings import checked
+from ..core.shards import mesh_of
 
 # %% ../../nbs/api/optim/groups.ipynb #28b16650
 class ParamGroups(list[dict[str, Any]]):
@@ -140,11 +141,11 @@ def param_groups(
             frozen += claim
             continue
         asked = "weight_decay" in rule and exempt.issuperset(claim)  # then the rule can mean nothing else
-        parts: dict[tuple[int, bool], list[nn.Parameter]] = {}
+        parts: dict[tuple[int, bool, Any], list[nn.Parameter]] = {}  # fused kernels cannot mix kinds of sharding
         for p in claim:
             spared = p in exempt and not asked and settings.get("weight_decay") != 0
-            parts.setdefault((heights.get(p, 0), spared), []).append(p)
-        for (height, spared), members in parts.items():
+            parts.setdefault((heights.get(p, 0), spared, mesh_of(p)), []).append(p)
+        for (height, spared, _), members in parts.items():
             label = name + (f", depth -{height}" if height else "") + (", norms and biases" if spared else "")
             changes = {"weight_decay": 0.0} if spared else {}
             changes |= {"lr": settings["lr"] * layer_decay**height} if height else {}

@@ -11,13 +11,17 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import accumulate, count, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from accelerate.utils import broadcast_object_list
+
 from ..core.errors import UserError, log, writing
 from ..core.files import remove
 from .run import LOGS, Run
+from .shard_files import write_pieces
 from .storage import pack, write_checkpoint
 
 if TYPE_CHECKING:
@@ -45,7 +49,8 @@ class Checkpoints:
 
     def __init__(self, run: Run, state: "State") -> None:
         self.run, self.state, settings = run, state, run.settings.checkpoint or {}
-        self.out, self.keep = run.out if settings and run.is_main else None, settings.get("keep")
+        self.out = run.out if settings and (run.is_main or state.shards) else None
+        self.keep = settings.get("keep") if run.is_main else None
         self._steps, self._tried, self._pruned = (
             _due(run, settings.get("every"), settings.get("every_epochs")),
             False,
@@ -66,14 +71,17 @@ class Checkpoints:
     def _save(self) -> None:
         "Write this step's checkpoint, unless it is there."
         run = self.run
-        if not (self.out and run.step) or (folder := self.out / f"checkpoints/step-{run.step:06}").exists():
+        if not (self.out and run.step):
             return
-        assert run._origin
+        folder, shards = self.out / f"checkpoints/step-{run.step:06}", self.state.shards
+        if broadcast_object_list([folder.exists()])[0] if shards else folder.exists():
+            return
+        facts = (run._origin.facts if run._origin else {}) | {"step": run.step}
         with writing(folder, "Earlier checkpoints are intact. Free some space, and resume."):
-            write_checkpoint(
-                folder, run._origin.facts | {"step": run.step}, self.state.state_dict(), [self.out / n for n in LOGS]
-            )
-        log.info(f"Saved {folder}")
+            write = partial(write_pieces, shards) if shards else write_checkpoint
+            write(folder, facts, self.state.state_dict(), [self.out / name for name in LOGS])
+        if run.is_main:
+            log.info(f"Saved {folder}")
         self._pruned = False
 
     @contextmanager
@@ -83,7 +91,7 @@ class Checkpoints:
             yield
         except Exception:
             with suppress(UserError):  # the first error is the one to tell
-                if not self.state.gradients.streak:
+                if not (self.state.gradients.streak or self.state.shards):  # shards need every process
                     self._save()
             raise
 
@@ -105,4 +113,5 @@ class Checkpoints:
         self._save()
         if not self.state.gradients.streak:
             self._prune()
+        self.state.bring_home()
         self.state.settle()

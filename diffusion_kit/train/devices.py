@@ -38,8 +38,8 @@ def accelerator_for(run: Run) -> Iterator[Any]:
         kind = accelerator.distributed_type.value
         if accelerator.num_processes != run.world_size or not (kind == "NO" or kind.startswith("MULTI_")):
             raise UserError(
-                f"Expected {run.world_size} process(es) under DDP, and accelerate found {accelerator.num_processes} "
-                f"under {kind}. Start the run with devices=N, or with plain torchrun."
+                f"Expected {run.world_size} plain process(es), and accelerate found {accelerator.num_processes} "
+                f"under {kind}. Use devices=N or plain torchrun, and choose the plan with `parallel`."
             )
         yield accelerator
     finally:

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['Engine', 'engine_for']
 
-# %% ../../nbs/api/train/engine.ipynb #ae98a0aa
+# %% ../../nbs/api/train/engine.ipynb #f69f4030
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate.utils import broadcast_object_list, gather_object
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.encoders import DTYPES
 from ..core.errors import log
@@ -30,6 +30,7 @@ from .learner import Learner, no_gradient
 from .memory import memory_advice
 from .numerics import blockwise, switches
 from .run import Row, Run
+from .sharding import Shards
 from .signals import STOPS
 from .state import State
 from .supply import feed_for
@@ -41,9 +42,9 @@ _SMALL = 10**6  # buffers up to this size are put back after a skipped update; l
 class Engine:
     "Runs the updates of one process. Make one with `engine_for`."
 
-    def __init__(self, run: Run, accelerator: Any, feed: Feed) -> None:
+    def __init__(self, run: Run, accelerator: Any, feed: Feed, shards: Shards | None) -> None:
         self.run, self.accelerator, self.device = run, accelerator, accelerator.device
-        self.state = State(run, self.device)
+        self.state, self.pipeline = State(run, self.device, shards), shards and shards.pipeline
         (checkpoint,) = broadcast_object_list([run._origin and run._origin.checkpoint])
         if checkpoint:
             self.state.load(checkpoint)
@@ -51,39 +52,53 @@ class Engine:
             name for name, p in self.state.learner.named_parameters() if p.itemsize == 1 or type(p) is not nn.Parameter
         ]
         vars(self.state.learner)["_ddp_params_and_buffers_to_ignore"] = small  # frozen, and gloo cannot send them
-        self.gradients, self.learner = self.state.gradients, accelerator.prepare(self.state.learner)
+        self.gradients = self.state.gradients
+        self.learner = self.state.learner if shards else accelerator.prepare(self.state.learner)
         self._in_hand: Batch | None = None
         self._holders = [module for module in self.state.learner.modules() if module._buffers]
 
         reading: dict[str, Any] = {name: getattr(run.settings, name) for name in ("workers", "prefetch", "pin_memory")}
-        share = range(run.step, run.steps), run.span, run.rank, run.world_size
+        share = range(run.step, run.steps), run.span, run.layout.replica_of(run.rank), run.layout.replicas
         self.loaded = micro_batches(run.order, feed, self.device, *share, ignored=STOPS, **reading)
+
+    def _next(self, means: dict[str, Any], keys: list[str]) -> tuple[Batch, Callable[[], Tensor]]:
+        "The next micro-batch, and its forward pass. That returns its part of the loss, and adds its terms to `means`."
+        run, seed, precision, asked = self.run, self.run.settings.seed, self.state.precision, time.perf_counter()
+        number, samples, batch = next(self.loaded)
+        run.waited += time.perf_counter() - asked
+        texts = getattr(run.model.text_encoder, "_known", {})
+        keys += batch.keys
+
+        def forward() -> Tensor:
+            self._in_hand = batch
+            if run.model.text_encoder:  # a pipeline has read later batches since
+                run.model.text_encoder._known = texts
+            reseed(seed, "forward", number, device=self.device)
+            with nullcontext() if precision == "fp32" else torch.autocast(self.device.type, DTYPES[precision]):
+                terms = self.learner(batch, generator_for(seed, "step", number), run.step / run.steps)
+            loss: Any = sum(term.float() for term in terms.values())
+            if not (getattr(loss, "requires_grad", False) or self.pipeline):
+                raise no_gradient("the loss is cut off from its parameters")
+            for name, term in terms.items():
+                means[name] += term.detach().float() * (len(batch) / samples)
+                if number == 0 and not (term.requires_grad or self.pipeline):
+                    run.model.say_once(f"The loss term {name!r} has no gradient, so it trains nothing.")
+            return loss * (len(batch) / samples * run.layout.replicas)  # whose gradients are averaged
+
+        return batch, forward
 
     def _backward(self) -> tuple[dict[str, float], list[str]]:
         "Accumulate the gradient of the next update. Returns its loss terms and its samples' keys, over all ranks."
-        run, seed, precision = self.run, self.run.settings.seed, self.state.precision
+        run, count, means, keys = self.run, self.run.settings.accumulate, defaultdict[str, Any](float), list[str]()
         if not run.model.denoiser.training:  # a callback left it so, which would switch off dropout and routing
             run.model.denoiser.train()
-        means, keys = defaultdict[str, Any](float), []
-        for left in reversed(range(run.settings.accumulate)):
-            asked = time.perf_counter()
-            number, samples, batch = next(self.loaded)
-            self._in_hand = batch
-            run.waited += time.perf_counter() - asked
-            reseed(seed, "forward", number, device=self.device)
+        if self.pipeline:
+            self.pipeline.update([self._next(means, keys) for _ in range(count)])
+        for left in () if self.pipeline else reversed(range(count)):
             with self.accelerator.no_sync(self.learner) if left else nullcontext():
-                with nullcontext() if precision == "fp32" else torch.autocast(self.device.type, DTYPES[precision]):
-                    terms = self.learner(batch, generator_for(seed, "step", number), run.step / run.steps)
-                loss, share = sum(term.float() for term in terms.values()), len(batch) / samples
-                if not getattr(loss, "requires_grad", False):
-                    raise no_gradient("the loss is cut off from its parameters")
-                self.gradients.backward(loss * (share * run.world_size))  # DDP averages over ranks
-            for name, term in terms.items():
-                means[name] += term.detach().float() * share
-                if number == 0 and not term.requires_grad:
-                    run.model.say_once(f"The loss term {name!r} has no gradient, so it trains nothing.")
-            keys += batch.keys
+                self.gradients.backward(self._next(means, keys)[1]())
         ranks, losses = gather_object([({name: mean.item() for name, mean in means.items()}, keys)]), Counter[str]()
+        ranks = ranks[:: run.layout.tensor][-run.layout.replicas :]  # each replica once, by its last stage
         for means, _ in ranks:
             losses.update(means)
         return dict(losses), [key for _, keys in ranks for key in keys]
@@ -139,13 +154,20 @@ def engine_for(run: Run) -> Iterator[Engine]:
             stack.callback(p.requires_grad_, p.requires_grad)
         feed = stack.enter_context(feed_for(run, accelerator.device))  # first, so that encoders have the device alone
         stack.enter_context(switches(settings.tf32, settings.attention, accelerator.device))
-        run.model.to(accelerator.device)
+        shards = Shards(run, accelerator.device) if run.layout.plans else None
+        stack.callback(setattr, run, "model", run.model)
+        run.model = shards.model if shards else run.model.to(accelerator.device)
         if accelerator.device.type != "cpu":
             torch.accelerator.reset_peak_memory_stats(accelerator.device)
+        hooks = stack.enter_context(ExitStack())
+        if shards:
+            shards.leave = hooks.close
         for addon in settings.addons:
-            stack.enter_context(addon.hooked(run.model))
+            hooks.enter_context(addon.hooked(run.model))
         stack.enter_context(blockwise(run.model, settings.gradient_checkpointing, settings.compile))
-        engine = Engine(run, accelerator, feed)
+        if shards and shards.pipeline:
+            stack.enter_context(shards.pipeline.relaying())
+        engine = Engine(run, accelerator, feed, shards)
         stack.callback(engine.state.settle)
         stack.callback(engine.loaded.close)
         stack.callback(setattr, run, "_exits", None)

@@ -63,7 +63,7 @@ def fit(
     tf32: bool | None = None,  # by default as torch has it
     attention: _Kernel | list[_Kernel] | None = None,  # the kernels that attention may use; by default any
     devices: PositiveInt = 1,  # processes to start
-    parallel: Literal["ddp"] = "ddp",  # how they share the work
+    parallel: Any = "ddp",  # how they share the work: ddp, fsdp, tensor, pipeline, or settings
     cpu: bool = False,  # stay on the CPU even if there is a GPU
     workers: NonNegativeInt = 0,  # processes that read data ahead, for each that trains
     prefetch: PositiveInt = 2,  # micro-batches that each of them keeps ready

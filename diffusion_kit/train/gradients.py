@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = ['Gradients']
 
-# %% ../../nbs/api/train/gradients.ipynb #80fa2fe8
+# %% ../../nbs/api/train/gradients.ipynb #c5f7fb8a
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from ..core.errors import UserError, listing, log
+from ..core.shards import local
 from ..optim.groups import rule_of
 from ..optim.piecewise import Piecewise
 from .checkpoints import checkpoints_in, step_of
@@ -22,14 +25,14 @@ from .run import Row, Run
 
 # %% ../../nbs/api/train/gradients.ipynb #02849618
 def _dense(parameters: Any) -> list[Tensor]:
-    return [p.grad.to_dense() for p in parameters if p.grad is not None]
+    return [local(p.grad).to_dense() for p in parameters if p.grad is not None]
 
 
 class Gradients:
     "Takes a run's losses to a step of `optimizer`, or skips that step."
 
-    def __init__(self, run: Run, optimizer: Any, precision: str) -> None:
-        self.run, self.optimizer, settings = run, optimizer, run.settings
+    def __init__(self, run: Run, optimizer: Any, precision: str, shards: Any = None) -> None:
+        self.run, self.optimizer, self.shards, settings = run, optimizer, shards, run.settings
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.streak = 0  # updates skipped in a row
         self.scale = settings.loss_scale or ("dynamic" if precision == "fp16" else 1)
@@ -65,7 +68,14 @@ class Gradients:
             with self.stepper.in_backward(self._accept):
                 loss.backward()
 
+    def _total(self, parameters: Any, measure: Callable[[Tensor], Any]) -> Any:
+        "The sum of `measure` over the gradients of `parameters`, in whichever process their pieces are."
+        values = {p: measure(gradient) for p in parameters for gradient in _dense([p])}
+        return self.shards.total(values) if self.shards else sum(values.values())
+
     def _norm(self, parameters: Any) -> Tensor:
+        if self.shards:
+            return self._total(parameters, lambda each: torch.linalg.vector_norm(each, dtype=torch.float32) ** 2).sqrt()
         return nn.utils.get_total_norm([*_dense(parameters), *(self._norms[p] for p in parameters if p in self._norms)])
 
     def _statistics(self, norm: Tensor) -> Row:
@@ -75,21 +85,27 @@ class Gradients:
         )
         for group in self.optimizer.param_groups:
             rules[f"grad_norm/{rule_of(group)}"] += group["params"]
-        total = sum(each.abs().sum(dtype=torch.float32) for each in gradients)
-        values = {"grad_norm": norm, "grad_max": nn.utils.get_total_norm(gradients, math.inf)}
-        values |= {name: self._norm(members) for name, members in rules.items() if len(rules) > 1}
-        mean = float(total) / max(1, sum(map(Tensor.numel, gradients)))
-        return {name: value.item() for name, value in values.items()} | {"grad_mean": mean}
+        total = self._total(self.parameters, lambda each: each.abs().sum(dtype=torch.float32))
+        largest = nn.utils.get_total_norm(gradients, math.inf).item()
+        row = {"grad_norm": norm.item(), "grad_max": max(gather_object([largest])) if self.shards else largest}
+        row |= {name: self._norm(members).item() for name, members in rules.items() if len(rules) > 1}
+        return row | {"grad_mean": float(total / max(1, self._total(self.parameters, Tensor.numel)))}
+
+    def _clip(self, norm: Tensor) -> None:
+        value, most = self.run.settings.clip_value, self.run.settings.clip_norm
+        pieces = [local(p.grad) for p in self.parameters if p.grad is not None] if value or most else []
+        for piece in pieces if value else ():
+            piece.clamp_(-(value or 0), value)
+        norm = self._norm(self.parameters) if value and most else norm
+        if most and pieces:
+            torch._foreach_mul_(pieces, (most / (norm + 1e-6)).clamp(max=1))
 
     def _step(self, norm: Tensor) -> None:
         run, settings, first = self.run, self.run.settings, self.run.step == self.run.skipped
         if first and self._norm([p for p in self.parameters if p in self._own]) == 0:
             raise no_gradient("on the first update, every gradient is zero or missing")
-        if settings.clip_value and not self.in_backward:
-            nn.utils.clip_grad_value_(self.parameters, settings.clip_value)
-        if settings.clip_norm:
-            norm = self._norm(self.parameters) if settings.clip_value else norm
-            nn.utils.clip_grads_with_norm_(self.parameters, settings.clip_norm, norm)
+        if not self.in_backward:
+            self._clip(norm)
         try:
             self.stepper.step()
         except Exception as error:  # each package has exceptions of its own
@@ -115,6 +131,8 @@ class Gradients:
 
     def apply(self, losses: dict[str, float], keys: list[str]) -> Row:
         "Step, unless these losses of the samples `keys` or their gradient are not finite. Returns what to log."
+        if self.shards:
+            self.shards.synchronise(self.parameters)
         self.scaler.unscale_(self.optimizer)
         norm = self._norm(self.parameters)
         row = self._statistics(norm) if self.run.settings.log["gradients"] else {}

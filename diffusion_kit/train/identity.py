@@ -144,7 +144,7 @@ def identity_of(run: Run) -> dict[str, Any]:
         "data": [_of_source(part) for part in run.data.sources],
         "seed": settings.seed,
         "batch_size": settings.batch_size,
-        "accumulate times devices": settings.accumulate * run.world_size,
+        "accumulate times devices": run.span,
         "objective": _of_part("objective", settings.objective),
         "the list of addons": [type(addon).__name__ for addon in settings.addons],
         "addons": [_of_part("addon", addon) for addon in settings.addons],

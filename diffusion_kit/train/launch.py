@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/api/train/launch.ipynb #c43b614b
+# %% ../../nbs/api/train/launch.ipynb #69dc9073
 import base64
 import os
 import pickle
@@ -28,10 +28,10 @@ import torch
 from ..core.encoders import visiting
 from ..core.errors import UserError
 from ..core.parts import encoders_of
-from ..optim.ema import Ema
 from .devices import on_cpu
 from .learner import Learner
 from .run import Run
+from .sharding import results_of, take_results
 from .signals import stoppable
 
 # %% ../../nbs/api/train/launch.ipynb #74beadb1
@@ -51,8 +51,8 @@ def _work(folder: Path) -> None:
             with (folder / "events").open("ab") as file:
                 file.write(base64.b64encode(cloudpickle.dumps(event)) + b"\n")
 
-    run, job = torch.load(folder / "run", weights_only=False)  # which our parent has just written
-    run.rank, run._screen = rank, lambda picture, slot: send("show", picture, slot)
+    run, job = torch.load(folder / "run", weights_only=False, mmap=True)  # which our parent has just written
+    run.rank, run._spawned, run._screen = rank, True, lambda picture, slot: send("show", picture, slot)
     device = torch.device("cpu") if on_cpu(run) else torch.accelerator.current_accelerator()
     assert device is not None
     if device.type != "cpu":
@@ -61,8 +61,7 @@ def _work(folder: Path) -> None:
     torch.distributed.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=run.world_size)
     job(run, lambda row: send("row", row))
     if rank == 0:
-        result = {name: getattr(run, name) for name in _RETURNED} | {"ema": run.ema and run.ema.state_dict()}
-        torch.save(result | {"learner": run._learner and run._learner.changing()}, folder / "result")
+        torch.save({name: getattr(run, name) for name in _RETURNED} | results_of(run), folder / "result")
     torch.distributed.destroy_process_group()
 
 
@@ -165,14 +164,7 @@ def launch(run: Run, report: Callable[[dict[str, float]], None], job: Callable[[
             stack.callback(ranks[-1].kill)
         _follow(run, report, folder, ranks)
         result = torch.load(folder / "result", map_location="cpu", weights_only=True)
-        if state := result["learner"]:
-            for name, p in learner.named_parameters():
-                p.data = p.data.to(state["weights"].get(name, p).dtype)  # as they were trained
-            learner.restore(state)
+        take_results(run, result)
     vars(run).update(
         {name: result[name] for name in _RETURNED} | {"interrupted": run.interrupted or result["interrupted"]}
     )
-    if result["ema"]:
-        settings: dict[str, Any] = {**(run.settings.ema or {}), "device": "cpu"}
-        run.ema = Ema(learner, **settings)
-        run.ema.weights, run.ema.updates = result["ema"]["weights"], result["ema"]["updates"]

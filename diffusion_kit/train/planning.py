@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_run']
 
-# %% ../../nbs/api/train/planning.ipynb #4c438b55
+# %% ../../nbs/api/train/planning.ipynb #9dce4a6c
 import math
 import os
 from contextlib import ExitStack
@@ -22,6 +22,7 @@ from ..data.meeting import for_model, refreshed
 from ..models.base import has_base, is_quantized
 from .advice import advise
 from .devices import on_cpu
+from .limits import check_plan
 from .run import Run
 from .settings import Settings
 
@@ -42,6 +43,8 @@ def _meet(model: Family, data: Any) -> Chain:
 
 def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     launched = int(os.environ.get("WORLD_SIZE", 1))
+    if {"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= os.environ.keys() and "WORLD_SIZE" not in os.environ:
+        raise UserError("`accelerate launch` was asked for several processes, and started one. Add --multi_gpu to it.")
     if launched > 1 and settings.devices not in (1, launched):
         raise UserError(f"devices is {settings.devices}, but a launcher started {launched}. Leave `devices` out.")
     ready, world_size = _meet(model, data), max(launched, settings.devices)
@@ -90,5 +93,6 @@ def plan_run(model: Family, data: Any, settings: Settings) -> Run:
         raise UserError("Quantised weights serve only as a frozen base. Add a `lora`.")
     run = _new_run(model, data, settings)
     _set_up(run)
+    check_plan(run)
     advise(run)
     return run

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Row', 'LOGS', 'Origin', 'Run']
 
-# %% ../../nbs/api/train/run.ipynb #d0a6da06
+# %% ../../nbs/api/train/run.ipynb #26290774
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -22,6 +22,7 @@ from ..data.chain import Chain
 from ..data.order import Order
 from ..optim.ema import Ema
 from ..optim.state import eval_weights
+from .layout import Division
 from .plot import plot_history
 from .settings import Settings
 
@@ -64,6 +65,7 @@ class Run:
     waited: float = 0.0  # and of those, on getting batches
     _origin: Origin | None = None  # in the main process, if there is a folder to write or to read
     _unsettled: bool = False  # whether the model holds a schedule-free optimizer's training weights
+    _spawned: bool = False  # whether this process was started for the run, and so has no caller to give weights to
     _learner: Any = None  # only in the processes that train
     _exits: ExitStack | None = None
     _record: Row | None = None  # the history's last row, while it can still be added to
@@ -80,9 +82,14 @@ class Run:
         return self.rank == 0
 
     @property
+    def layout(self) -> Division:
+        "How the processes share the work."
+        return Division.of(self.settings.parallel, self.world_size)
+
+    @property
     def span(self) -> int:
         "Micro-batches per update, over all processes."
-        return self.settings.accumulate * self.world_size
+        return self.settings.accumulate * self.layout.replicas
 
     @property
     def _continues(self) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['USUAL_CHECKPOINTS', 'Settings', 'checkpoint_keys', 'log_keys', 'build_sections', 'settings_of']
 
-# %% ../../nbs/api/train/settings.ipynb #5ceaf64e
+# %% ../../nbs/api/train/settings.ipynb #f8d0a166
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,7 @@ from ..data.cache import Cache, cache_of
 from ..optim.ema import Ema
 from ..optim.optimizers import optimizer_settings
 from ..optim.schedule import schedule_settings
+from .layout import parallel_settings
 from .trackers import tracker_settings
 
 # %% ../../nbs/api/train/settings.ipynb #bf9908ab
@@ -56,7 +57,7 @@ class Settings:
     tf32: bool | None
     attention: str | list[str] | None
     devices: int
-    parallel: str
+    parallel: dict[str, Any]
     cpu: bool
     workers: int
     prefetch: int
@@ -137,6 +138,7 @@ def build_sections(arguments: Mapping[str, Any]) -> dict[str, Any]:
         "callbacks": lambda: _parts(Callback, get("callbacks", ()), "callbacks"),
         "cache": lambda: cache_of(get("cache")),
         "checkpoint": lambda: _checkpoint(get("checkpoint")),
+        "parallel": lambda: parallel_settings(get("parallel")),
         "log": lambda: _log(get("log")),
         "validation": lambda: _validation(get("validation")),
     }

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['State']
 
-# %% ../../nbs/api/train/state.ipynb #6470d0c6
+# %% ../../nbs/api/train/state.ipynb #a9ea648f
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 
 from ..core.errors import listing, log
+from ..core.shards import local
 from ..optim.ema import Ema
 from ..optim.optimizers import make_optimizer
 from ..optim.schedule import Schedule
@@ -21,14 +23,15 @@ from .learner import Learner, by_kind
 from .logbook import read_log
 from .numerics import precision_of
 from .run import LOGS, Run
-from .storage import read_state
+from .shard_files import read_pieces
+from .sharding import Shards, results_of, take_results
 
 # %% ../../nbs/api/train/state.ipynb #48d5ecec
 class State:
     "The learner, the optimizer and the EMA of `run`, on `device`."
 
-    def __init__(self, run: Run, device: torch.device) -> None:
-        self.run, self.device, settings = run, device, run.settings
+    def __init__(self, run: Run, device: torch.device, shards: Shards | None = None) -> None:
+        self.run, self.device, self.shards, settings = run, device, shards, run.settings
         self.learner = learner = Learner(run).to(device)
         learner.zero_grad()  # the model may come with gradients from the user's own backward
         self.optimizer: Any = make_optimizer(
@@ -37,13 +40,14 @@ class State:
         self._learnt = OptimizerState(self.optimizer, {p: name for name, p in learner.named_parameters()})
         self.schedule = Schedule(self.optimizer, run.steps, settings.schedule, settings.optimizer.get("lr"))
         self.precision = precision_of(run)
-        self.gradients = Gradients(run, self.optimizer, self.precision)
+        self.gradients = Gradients(run, self.optimizer, self.precision, shards)
         run.optimizer, run._unsettled, run._learner = self.optimizer, has_modes(self.optimizer), learner
         run.ema = None if settings.ema is None else Ema(learner, **settings.ema)
         self._callbacks: dict[str, Any] = {}
 
     def check_weights(self) -> None:
-        if not all(p.isfinite().all() for p in self.gradients.parameters):
+        finite = all(local(p).isfinite().all() for p in self.gradients.parameters)
+        if not (all(gather_object([finite])) if self.shards else finite):
             self.gradients.diverged(f"The weights are not finite after step {self.run.step}")
 
     def state_dict(self) -> dict[str, Any]:
@@ -58,7 +62,7 @@ class State:
         }
 
     def load(self, checkpoint: Path) -> None:
-        run, state, gradients = self.run, read_state(checkpoint), self.gradients
+        run, state, gradients = self.run, read_pieces(checkpoint, self.shards), self.gradients
         fresh, renamed, learnt = self.learner.restore(state), self.learner.renaming(state), state["optimizer"]
         learnt["names"] = [list(map(renamed, names)) for names in learnt["names"]]
         learnt["tensors"] = {renamed(name): value for name, value in learnt.get("tensors", {}).items()}
@@ -101,3 +105,15 @@ class State:
         if self.run._unsettled:
             self.optimizer.eval()
         self.run._unsettled = False
+        if self.shards and self.run.model is self.shards.model:
+            self.shards.leave()
+            self.run.model, self.run.ema = self.shards.home, None
+
+    def bring_home(self) -> None:
+        "After a sharded run, put what it has learnt into the caller's model. Every process must ask."
+        if self.shards:
+            keep = self.run.is_main or not self.run._spawned
+            results = self.shards.gathered(results_of(self.run), keep)
+            self.settle()
+            if keep:
+                take_results(self.run, results)
