@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all export readme
+# Quarto's own copy, if it is on PATH; or else conda-forge's, through micromamba.
+QUARTO := $(if $(shell command -v quarto),,.venv/quarto)
+WITH_QUARTO := $(if $(QUARTO),micromamba run -p "$(CURDIR)/$(QUARTO)")
+
+.PHONY: demo test test-all export readme docs
 
 demo: .venv/ready  ## Train a small model on the embedded data
 	$(BIN)/diffusion-kit demo
@@ -12,7 +16,7 @@ test: .venv/ready  ## Lint, types, every API notebook and the quick tests
 	$(BIN)/mypy diffusion_kit
 	$(BIN)/pytest -m "not slow"
 
-test-all: test .venv/torchao  ## The same, then the slow suites; these download four models
+test-all: test .venv/extras  ## The same, then the slow suites; these download four models
 	$(BIN)/pytest -m slow
 	PYTHONPATH="$(CURDIR)/.venv/torchao" $(BIN)/pytest -k quantize
 
@@ -22,9 +26,12 @@ export: .venv/ready  ## Tidy the notebooks and write the package and the config 
 	$(BIN)/nbdev-export
 	$(BIN)/python -X utf8 -c "from diffusion_kit.reference import reference_page as page; print(page())" > nbs/reference.qmd
 
-readme: .venv/ready  ## Write README.md from nbs/index.ipynb
-	@command -v quarto >/dev/null || { echo "Install Quarto (quarto.org) and put it on PATH."; exit 1; }
-	$(BIN)/nbdev-readme
+docs: .venv/ready $(QUARTO)  ## Build the site in _docs, and check its links
+	$(WITH_QUARTO) $(BIN)/nbdev-docs
+	$(BIN)/python tests/check_site.py _docs
+
+readme: .venv/ready $(QUARTO)  ## Write README.md from nbs/index.ipynb
+	$(WITH_QUARTO) $(BIN)/nbdev-readme
 	sed -E -i.bak 's,\]\(([a-z_/]+\.(ipynb|qmd|png))\),](nbs/\1),g' README.md && rm README.md.bak  # links from the top level
 
 # torch goes first, so that no other package picks its build.
@@ -34,7 +41,12 @@ readme: .venv/ready  ## Write README.md from nbs/index.ipynb
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,jxl,optimizers,trackers]"
 	touch $@
 
-# Kept off the path, because with it there, every import of diffusers prints warnings.
-.venv/torchao: .venv/ready
-	$(BIN)/pip install --quiet --upgrade --no-deps -c constraints.txt --target $@ torchao
+# torchao is kept off the path, because with it there, every import of diffusers prints warnings.
+.venv/extras: .venv/ready
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[browser]"
+	$(BIN)/pip install --quiet --upgrade --no-deps -c constraints.txt --target .venv/torchao torchao
 	touch $@
+
+.venv/quarto: | .venv/ready
+	@command -v micromamba >/dev/null || { echo "Install Quarto (quarto.org) and put it on PATH."; exit 1; }
+	micromamba create --yes --quiet -p "$(CURDIR)/$@" -c conda-forge quarto

@@ -28,9 +28,14 @@ if TYPE_CHECKING:
     from .data.loader import batches
     from .data.sampler import BucketSampler
     from .data.source import source
+    from .evaluate.browse import browse
+    from .evaluate.compare import compare
+    from .evaluate.comparison import Comparison
     from .evaluate.grid import grid
     from .evaluate.held_out import held_out_loss
     from .evaluate.prompts import read_prompts
+    from .evaluate.quality import Quality
+    from .evaluate.saved import SavedRun, open_run
     from .evaluate.validate import Validate
     from .evaluate.video import Video
     from .models.load import load
@@ -45,11 +50,11 @@ if TYPE_CHECKING:
     from .train.run import Run
 
 __all__ = [
-    "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Contrastive", "Decode", "Denoise", "Dispersive", "Distill",
-    "Ema", "Encoder", "Family", "LayerSync", "Objective", "Profile", "Prompt", "Reg", "Repa", "Run", "Sample", "SiT",
-    "Sprint", "Sra", "Step", "Stream", "Tread", "UserError", "Validate", "Video", "after_block", "batches",
-    "before_block", "block_inputs", "chain", "fit", "grid", "held_out_loss", "load", "param_groups", "read_prompts",
-    "scheduled", "source", "tap",
+    "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Comparison", "Contrastive", "Decode", "Denoise",
+    "Dispersive", "Distill", "Ema", "Encoder", "Family", "LayerSync", "Objective", "Profile", "Prompt", "Quality",
+    "Reg", "Repa", "Run", "Sample", "SavedRun", "SiT", "Sprint", "Sra", "Step", "Stream", "Tread", "UserError",
+    "Validate", "Video", "after_block", "batches", "before_block", "block_inputs", "browse", "chain", "compare", "fit",
+    "grid", "held_out_loss", "load", "open_run", "param_groups", "read_prompts", "scheduled", "source", "tap",
 ]
 
 _MODULES = {
@@ -73,9 +78,14 @@ _MODULES = {
     "data.loader": ["batches"],
     "data.sampler": ["BucketSampler"],
     "data.source": ["source"],
+    "evaluate.browse": ["browse"],
+    "evaluate.compare": ["compare"],
+    "evaluate.comparison": ["Comparison"],
     "evaluate.grid": ["grid"],
     "evaluate.held_out": ["held_out_loss"],
     "evaluate.prompts": ["read_prompts"],
+    "evaluate.quality": ["Quality"],
+    "evaluate.saved": ["SavedRun", "open_run"],
     "evaluate.validate": ["Validate"],
     "evaluate.video": ["Video"],
     "models.load": ["load"],

@@ -135,7 +135,7 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
         (config.get("cache"), "path", moved),
         *((part, "name", model_name) for part in parts),
         *((model.get(key), "init", model_name) for key in ("lora", "controlnet") if isinstance(model, dict)),
-        *((addon, "encoder", model_name) for addon in _listed(config.get("addons"))),
+        *((addon, "encoder", model_name) for addon in [*_listed(config.get("addons")), *_listed(callbacks)]),
     ]
     for section, key, move in [*places, *((item, "path", data_path) for item in config.get("data") or [])]:
         if isinstance(section, dict) and key in section:

@@ -5,10 +5,11 @@ import inspect
 import shutil
 import subprocess
 import sys
-import zipfile
+import sysconfig
 from importlib.util import resolve_name
 from pathlib import Path
 
+import jedi
 import pytest
 
 import diffusion_kit as dk
@@ -65,13 +66,38 @@ def test_importing_and_help_leave_torch_alone():
     assert "torch" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
 
+def test_names_complete_in_editors():
+    """Editors read the imports under TYPE_CHECKING, as jedi does."""
+    project = jedi.Project(ROOT)
+    assert {found.name for found in jedi.Script("import diffusion_kit as dk\ndk.", project=project).complete()} >= {
+        *dk.__all__
+    }
+
+
 @pytest.mark.slow
-def test_a_wheel_built_from_the_sdist_holds_the_data(tmp_path):
-    litter = shutil.ignore_patterns(".*", "runs", "_proc", "_docs", "*.egg-info")
-    shutil.copytree(ROOT, tmp_path / "source", ignore=litter)
-    subprocess.run([sys.executable, "-m", "build", "-o", tmp_path, tmp_path / "source"], check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        names = wheel.namelist()
-    for name in ["py.typed", "data/fashion-mnist.parquet", "data/fashion-mnist.LICENSE", "recipes/speedrun.yaml"]:
-        assert f"diffusion_kit/{name}" in names
-    assert "diffusion_kit/train/fit.py" in names
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_demo_runs_when_installed_elsewhere(origin, tmp_path):
+    def shell(*command, cwd=tmp_path):
+        return subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    litter = shutil.ignore_patterns(".*", "runs", "build", "_proc", "_docs", "*.egg-info")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=litter)
+    if origin == "wheel":  # by way of the sdist
+        shell(sys.executable, "-m", "build", "-o", tmp_path, source)
+        package = next(tmp_path.glob("*.whl"))
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+            shell("git", *command, cwd=source)
+        package = f"git+{source.as_uri()}"
+    shell(sys.executable, "-m", "venv", tmp_path / "venv")
+    shell(tmp_path / "venv/bin/pip", "install", "--quiet", "--no-deps", package)
+    shutil.rmtree(source)
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # the dependencies, and not the checkout
+
+    assert str(site) in shell(tmp_path / "venv/bin/python", "-c", "import diffusion_kit; print(diffusion_kit.__file__)")
+    shell(tmp_path / "venv/bin/diffusion-kit", "demo", "steps=2", "validation.seeds=1", "cpu=true")
+    assert (tmp_path / "runs/demo/samples/step-000002.png").exists()
+    for name in ["py.typed", "data/fashion-mnist.LICENSE", "recipes/speedrun.yaml"]:
+        assert (site / "diffusion_kit" / name).exists()

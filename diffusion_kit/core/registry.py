@@ -35,6 +35,7 @@ SHORT_NAMES = {
     },
     "callback": {
         "validate": "diffusion_kit.evaluate.validate.Validate",
+        "quality": "diffusion_kit.evaluate.quality.Quality",
         "profile": "diffusion_kit.train.profile.Profile",
     },
     "optimizer": {

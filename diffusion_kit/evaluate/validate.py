@@ -5,31 +5,27 @@
 # %% auto #0
 __all__ = ['Validate']
 
-# %% ../../nbs/api/evaluate/validate.ipynb #c6f2d06e
+# %% ../../nbs/api/evaluate/validate.ipynb #fabd3638
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
-from accelerate.utils import gather_object
 from PIL import Image
 from pydantic import PositiveInt
 
 from ..core.errors import UserError, writing
 from ..core.parts import Callback
-from ..core.pixels import to_image
 from ..core.settings import checked
 from ..core.types import Prompt
-from ..data.cache import feed_of
-from ..data.loader import micro_batches
 from ..data.meeting import for_model
 from ..data.order import Order
+from .drawing import drawn_together, of_replicas, prompts_like
 from .grid import grid
 from .held_out import level_losses
 from .prompts import read_prompts
 from .reconstruct import reconstruct
-from .sample import alike, complete
+from .sample import complete
 from .video import Players, Video
 from ..train.run import Run
 
@@ -56,32 +52,6 @@ def _name(prompt: Prompt, reads_text: bool) -> str:
     return " · ".join(parts if reads_text else parts[:1]) or f"seed {prompt.seed}"
 
 
-def _controlled(run: Run) -> list[Prompt]:
-    "Prompts from the first samples that are held out, or else trained on."
-    data, prompts = run.data.held_out or run.data, list[Prompt]()
-    for _, _, batch in micro_batches(Order(data, 1), feed_of(data, {}, None), torch.device("cpu"), range(8)):
-        control = batch.paired["control"][0]
-        image = to_image(control[:, 0] if control.ndim == 4 else control)
-        label = batch.labels[0] if run.model.classes else None
-        prompts.append(Prompt(batch.captions[0], label, image.height, image.width, control_image=image))
-    return prompts[: len(data) if data.has_epochs else None]
-
-
-def _of_replicas(run: Run, value: Any) -> list[Any]:
-    return gather_object([value])[:: run.layout.tensor][: run.layout.replicas]
-
-
-def _sampled(run: Run, prompts: list[Prompt]) -> list[Any]:
-    "Each replica draws some. Those that share shards must make the same passes, so they split each group of like ones."
-    replica, count = run.layout.replica_of(run.rank), run.layout.replicas
-    places = list(range(replica, len(prompts), count))
-    if run.layout.shards > 1:
-        places = [g[(start + replica) % len(g)] for g in alike(prompts) for start in range(0, len(g), count)]
-    drawn = dict(zip(places, run.model.sample([prompts[place] for place in places]) if places else [], strict=True))
-    results = {place: result for part in _of_replicas(run, drawn) for place, result in part.items()}
-    return [results[place] for place in range(len(prompts))]
-
-
 class Validate(Callback):
     "Draw a grid of samples, and measure the held-out loss."
 
@@ -101,7 +71,7 @@ class Validate(Callback):
     def _completed(self, run: Run) -> list[Prompt]:
         model, parts = run.model, run.data.sources
         if model.needs_control and not self.prompts:
-            return complete(model, _controlled(run))
+            return complete(model, prompts_like(model, run.data.held_out or run.data, 8))
         spread = [(s, [s.index.captions[row] for row in s.rows[:: max(1, len(s.rows) // 8)]]) for s in parts]
         rules = [(replace(s.preparation.captions, shuffle_tags=False), texts) for s, texts in spread]
         captions = dict.fromkeys(caption for rule, texts in rules for caption in rule.versions(texts))
@@ -140,7 +110,7 @@ class Validate(Callback):
     def _measure(self, run: Run) -> None:
         data, settings, layout = for_model(run.data, run.model).held_out, run.settings, run.layout
         share = layout.replica_of(run.rank), layout.replicas
-        parts = _of_replicas(
+        parts = of_replicas(
             run, level_losses(run.model, data, self.levels, settings.batch_size, settings.cache, *share)
         )
         losses = {t: sum(part[t] for part in parts) for t in parts[0]}
@@ -165,7 +135,7 @@ class Validate(Callback):
         ]
         if run.data.held_out:
             self._measure(run)
-        return [(p.control_image, result) for p, result in zip(prompts, _sampled(run, prompts), strict=True)]
+        return [(p.control_image, result) for p, result in zip(prompts, drawn_together(run, prompts), strict=True)]
 
     def after_step(self, run: Run) -> None:
         if run.step % self.every and run.step < run.steps:

@@ -25,7 +25,7 @@ def _line(row: Row) -> str:
 
 
 def read_log(path: Path) -> list[Row]:
-    rows = map(json.loads, path.read_text("utf-8").splitlines())
+    rows = map(json.loads, path.read_text("utf-8").split("\n")[:-1])  # a line with no end is still being written
     return [{key: math.nan if value is None else value for key, value in row.items()} for row in rows]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['progress']
 
-# %% ../../nbs/api/train/progress.ipynb #81d3fea3
+# %% ../../nbs/api/train/progress.ipynb #5da96c48
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,24 +13,43 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..core.display import is_live, kernel
 from ..core.errors import log
-from .run import Run
+from .logbook import read_log
+from .panel import Panel
+from .run import LOGS, Row, Run
 
 # %% ../../nbs/api/train/progress.ipynb #edbb577a
 def _inline() -> Callable[[Any, str], None] | None:
     "A function that displays in the notebook, if there is one."
-    ipython = sys.modules.get("IPython")
-    if not ipython or not hasattr(ipython.get_ipython(), "kernel"):
+    if not kernel():
         return None
+    from IPython.display import display
+
     handles: dict[str, Any] = {}
 
     def show(picture: Any, slot: str) -> None:
         if slot in handles:
             handles[slot].update(picture)
         else:
-            handles[slot] = ipython.display.display(picture, display_id=True)
+            handles[slot] = display(picture, display_id=True)
 
     return show
+
+
+@contextmanager
+def _panel(run: Run) -> Iterator[Callable[[Row], None]]:
+    if not (run._screen and run.settings.progress and is_live()):
+        yield lambda row: None
+        return
+    checkpoint, screen = run._origin and run._origin.checkpoint, run._screen
+    screen((panel := Panel(read_log(checkpoint / LOGS[0]) if checkpoint else ())).widget, "panel")
+    try:
+        yield panel
+    finally:
+        screen(panel, "panel")
+        for widget in (panel.widget, *panel.widget.children):
+            widget.close()
 
 
 @contextmanager
@@ -39,13 +58,16 @@ def progress(run: Run) -> Iterator[Callable[[dict[str, float]], None]]:
     quiet = not (run.settings.progress and run.is_main)
     run._screen = _inline()
     live = run._screen is not None or sys.stderr.isatty()
-    with tqdm(
-        total=run.steps, initial=run.step, unit="step", disable=quiet, mininterval=0.2 if live else 10
-    ) as bar:  # spare log files
+    interval = 0.2 if live else 10  # spare log files
+    with (
+        tqdm(total=run.steps, initial=run.step, unit="step", disable=quiet, mininterval=interval) as bar,
+        _panel(run) as panel,
+    ):
 
         def advance(row: dict[str, float]) -> None:
             bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
             bar.update()
+            panel(row)
 
         try:
             yield advance
