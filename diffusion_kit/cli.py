@@ -107,7 +107,7 @@ def check(config: Path, overrides: tuple[str, ...], memory: bool) -> None:
         sizes = estimate(_read(config, overrides))
         for name, size in (sizes | {"in all": sum(sizes.values())}).items():
             click.echo(f"{name:<18}{size / 1e9:8.2f} GB")
-        return click.echo("That is for each device, before activations, encoders and add-ons.")
+        return click.echo("That is for each of the config's `devices`, before activations, encoders and add-ons.")
     for line in check_config(_read(config, overrides)):
         click.echo(line)
 

@@ -270,7 +270,7 @@ def fit_config(config: dict[str, Any]) -> Run:
 def cache_config(config: dict[str, Any]) -> Run:
     "Fill the cache that `config` names. The run that is returned has the counts, and has not trained."
     model, items, arguments = read_sections(config, needs_length=False)
-    data = _data(items, model)
+    data, arguments["parallel"] = _data(items, model), "ddp"  # no plan bears on encoders
     run = plan_run(load(**model, data=data), data, settings_of(with_defaults(fit, arguments)))
     launch(run, print, only_fill)
     return run

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['estimate']
 
-# %% ../nbs/api/estimate.ipynb #737e66e8
+# %% ../nbs/api/estimate.ipynb #0fdb697a
 import inspect
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ from .models.presets import LOADERS, preset
 from .models.sit import PRESETS
 from .optim.groups import param_groups
 from .optim.optimizers import make_optimizer
-from .train.layout import Division
+from .train.layout import Division, devices_for
 
 # %% ../nbs/api/estimate.ipynb #bc58f975
 def _bytes(value: Any) -> int:
@@ -42,7 +42,9 @@ def _state_per_weight(settings: Mapping[str, Any], dtype: str) -> float:
 
 def estimate(config: dict[str, Any]) -> dict[str, float]:
     "The bytes on each device, by what holds them."
-    loading, _, arguments = read_sections(config, needs_length=False)
+    loading, sources, arguments = read_sections(config, needs_length=False)
+    if loading["name"] in PRESETS and any(each.get("frames") for each in sources):
+        loading.setdefault("temporal", True)
     if (loading.get("lora") or {}).get("init"):
         raise UserError("The size of lora.init is in its weights. For an estimate, give a rank in its place.")
     if loading.get("quantize") or (isinstance(net := loading.get("controlnet"), dict) and net.get("init")):
@@ -68,5 +70,5 @@ def estimate(config: dict[str, Any]) -> dict[str, float]:
         "optimizer state": 0 if optimizer.get("offload") else count * _state_per_weight(optimizer, dtype),
         "EMA": count * DTYPES[ema.get("dtype", "fp32")].itemsize if averaged else 0,
     }
-    devices = arguments.get("devices", 1)
+    devices = devices_for(arguments)
     return {name: size * Division.of(arguments["parallel"], devices).copies / devices for name, size in sizes.items()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_config']
 
-# %% ../nbs/api/report.ipynb #59c984a2
+# %% ../nbs/api/report.ipynb #0dc05f7d
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -24,6 +24,7 @@ from .evaluate.validate import Validate
 from .models.load import load
 from .optim.groups import ParamGroups
 from .train.fit import fit
+from .train.layout import devices_for
 from .train.planning import plan_run
 from .train.run import Run
 from .train.settings import settings_of
@@ -75,6 +76,9 @@ def check_config(config: dict[str, Any]) -> Iterator[str]:
         if usable := [_excused(part) for part in parts if part]:
             model = load(**loading, data=chain(usable))
             faults = [part.faults(model.reads_text) for part in parts]
+            if "devices" not in arguments and (least := devices_for(arguments)) > 1:
+                arguments |= {"devices": least, "cpu": True}
+                yield f"With no `devices`, this is for {least}, the fewest that `parallel` takes."
             run = plan_run(model, usable, settings_of(with_defaults(fit, arguments)))
             yield from _about(run)
             gather(

@@ -5,7 +5,9 @@ format:
   html:
     theme: cosmo
     toc: true
-    code-overflow: scroll
+    css: styles.css
+    code-overflow: wrap
+    grid: {body-width: 1000px, sidebar-width: 260px, margin-width: 200px}
 
 website:
   navbar:
@@ -34,7 +36,17 @@ website:
       - scaling.qmd
       - coming_from.qmd
       - reference.qmd
-      - auto: api
+      - section: API
+        contents:
+          - {section: Core, contents: "api/core/*"}
+          - {section: Data, contents: "api/data/*"}
+          - {section: Models, contents: "api/models/*"}
+          - {section: Optimisation, contents: "api/optim/*"}
+          - {section: Objectives, contents: "api/objectives/*"}
+          - {section: Add-ons, contents: "api/addons/*"}
+          - {section: Training, contents: "api/train/*"}
+          - {section: Evaluation, contents: "api/evaluate/*"}
+          - {section: Files and flags, contents: "api/*.ipynb"}
       - auto: benchmarks
       - contributing.ipynb
 

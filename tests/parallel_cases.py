@@ -1,8 +1,10 @@
 """The runs of test_parallel.py. Under torchrun, this file does them all in one group of processes."""
 
+import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -49,12 +51,13 @@ CASES = {
 # These round in ways that depend on the order of sums, so only their losses are compared.
 LOOSE = {
     **{f"{plan}-bf16": case(plan, "wan", load=LORA | {"dtype": "bf16"}, ema=0.5) for plan in ("fsdp", *SPLIT)},
+    "fsdp-widened": case("fsdp", "wan", load={"dtype": "bf16"}),
     "fsdp-autocast": case("fsdp", precision="bf16", addons=["sra"], validation=FULL["validation"]),
     "fsdp-fp8": case("fsdp", "flux", load=LORA | {"dtype": "fp8"}),
     "fsdp-compile": case("fsdp", "plain", compile={"backend": "aot_eager"}),
     **{f"{plan}-muon": case(plan, "plain", optimizer={"name": "muon", "lr": 0.01}) for plan in ("fsdp", *SPLIT)},
 }
-ADAM = dict(steps=4, optimizer={"lr": 0.01, "eps": 1e-3}, ema=0.5, checkpoint={"every": 2})
+ADAM = dict(steps=4, optimizer={"lr": 0.01, "eps": 1e-3}, ema=0.5, checkpoint={"every": 1})
 RESUMED = {
     "fsdp-resumed": case("fsdp", addons=["sra"], **ADAM),
     **{f"{plan}-resumed": case(plan, "plain", **ADAM) for plan in SPLIT},
@@ -77,6 +80,7 @@ class Watch(dk.Callback):
     """Keeps the first update's gradients, and the share of the weights that this process holds."""
 
     def before_fit(self, run):
+        self.seen = torch.zeros(2)
         self.gradients, named = {}, list(run.model.denoiser.named_parameters())
         self.held = sum(local(p).untyped_storage().nbytes() for _, p in named)
 
@@ -84,6 +88,29 @@ class Watch(dk.Callback):
             self.gradients = self.gradients or {n: whole(p.grad).clone() for n, p in named if p.grad is not None}
 
         run.on_exit(register_optimizer_step_pre_hook(keep).remove)
+        if run.layout.plans:
+            with pytest.raises(dk.UserError, match="only a piece"):
+                run.model.save(run.out / "early")
+
+    def after_step(self, run):
+        self.seen += run.is_main
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+class Unseeded(dk.Addon):
+    """Its head differs between processes."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.tensor([1.0 + int(os.environ.get("RANK", 0))]))
+
+    def losses(self, model, step):
+        return {"own": (self.scale * step.prediction).square().mean()}
 
 
 def train(name, out, replicas=None, stop=None):
@@ -92,6 +119,9 @@ def train(name, out, replicas=None, stop=None):
     options = dict(steps=2, batch_size=3, optimizer={"name": "sgd", "lr": 0.05}, accumulate=1) | spec["options"]
     encoder = {"repa": {"encoder": tiny_dino(), "head_width": 8}, "reg": {"encoder": tiny_dino(), "head_width": 8}}
     options["addons"] = [{"name": addon} | encoder.get(addon, {}) for addon in options.get("addons", ())]
+    options["addons"] += [Unseeded()] * (name == "fsdp-sit")
+    if name in RESUMED and not stop:  # the run's folder has it, which only the main process reads
+        del options["checkpoint"]
     options |= {"accumulate": options["accumulate"] * replicas} if replicas else {"parallel": spec["parallel"]}
     model = build(spec["family"], spec["load"])
     frames = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3, "video": 2}.get(spec["family"])

@@ -13,6 +13,7 @@ import diffusion_kit as dk
 from diffusion_kit.cli import main
 from diffusion_kit.config import fit_config, read_config
 from diffusion_kit.core.recipes import RECIPES
+from diffusion_kit.estimate import estimate
 from diffusion_kit.testing import tiny_step, tiny_unet, tiny_video
 from diffusion_kit.tiny_pipelines import PIPELINES, randomize_lora, tiny_clips, tiny_pipeline
 
@@ -113,6 +114,18 @@ def test_a_lora_is_exported_from_the_shell_and_trained_further(tmp_path, monkeyp
     dk.fit(further, tiny_clips(2), steps=1, optimizer={"lr": 0.01}, out="further", cpu=True, progress=False)
     assert torch.equal(predicted(dk.load("further")), predicted(further))
     assert not torch.allclose(predicted(further), predicted(model), atol=1e-3)
+
+
+def test_a_config_for_a_launcher_can_be_checked_and_cached(tmp_path):
+    (config := tmp_path / "run.yaml").write_text(
+        "{model: sit-nano, data: 'demo:fashion-mnist', steps: 1, cache: cache, parallel: {name: fsdp, shards: 2}}"
+    )
+    said = [
+        CliRunner().invoke(main, [*command.split(), str(config)]) for command in ("check", "cache", "check --memory")
+    ]
+    assert [result.exit_code for result in said] == [0, 0, 0] and "this is for 2" in said[0].output
+    whole, halved = (estimate(read_config(config, more))["trained weights"] for more in (["parallel=ddp"], []))
+    assert halved == whole / 2
 
 
 def test_check_estimates_memory_with_no_data():

@@ -88,4 +88,6 @@ def test_checkpoints_pass_between_a_plan_and_one_process(name, results):
     folder, ranks, alone = results(name)
     assert_trained_alike(ranks[0], alone)
     assert len(list(folder.glob(f"{name}-half/checkpoints/step-000002/shard-*.safetensors"))) > 1
-    assert_trained_alike(train(name, folder / f"{name}-half", ranks[0]["replicas"]), alone)
+    resumed = train(name, folder / f"{name}-half", ranks[0]["replicas"])
+    assert_trained_alike(resumed, alone)
+    assert resumed["seen"].tolist() == ranks[0]["seen"].tolist() == [4, 4]

@@ -76,6 +76,7 @@ class Family:
         self._origin: tuple[dict[str, Any], str] | None = None  # `recipe`, and the state that it gave
         self._base: dict[str, Any] | None = None  # where a frozen base is stored, and its digest
         self._seeds: frozenset[int] = frozenset()  # those that it has been trained with
+        self._is_shard = False  # whether it is the copy that a sharded run trains
         self._said: set[str] = set()
 
     def _state(self) -> str:

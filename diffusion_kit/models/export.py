@@ -99,7 +99,7 @@ def _write_added(model: Family, folder: Path) -> dict[str, Any]:
         save_lora(model, folder)
     weights, bare = base_id(model.denoiser), copy.copy(model)
     bare.denoiser = (without_controlnet if net else without_lora)(model.denoiser)
-    bare.addons, bare.vae, bare.text_encoder = [], None, None
+    bare.addons, bare.vae, bare.text_encoder, bare.distilled = [], None, None, None
     base = model._base or {}
     if not (is_quantized(model.denoiser) or (base.get("weights") == weights and _rebuildable(bare))):
         base = {"name": save(bare, folder / "base").name, "weights": weights}
@@ -129,6 +129,8 @@ def _write(model: Family, folder: Path) -> None:
 
 def save(model: Family, folder: Path, format: str | None = None) -> Path:
     "Export `model`. The folder appears whole or not at all."
+    if model._is_shard:
+        raise UserError("This process has only a piece of the model. Save it in after_fit, or use a checkpoint.")
     if format not in (None, "merged", "kohya", "comfyui"):
         raise UserError(f"There is no format {format!r}. Choose merged, kohya or comfyui, or leave it out.")
     if format and not has_lora(model.denoiser):

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['adapt', 'skeleton', 'pretrained', 'load', 'check_load']
 
-# %% ../../nbs/api/models/load.ipynb #0c8c9bf2
+# %% ../../nbs/api/models/load.ipynb #6bfaadac
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from ..core.patterns import unwrap
 from ..core.registry import resolve
 from ..core.seeds import seeded
 from ..core.settings import check, checked
-from .base import base_id, base_weights
+from .base import base_id, base_weights, is_quantized
 from .controlnet import add_controlnet
 from .ddpm import DDPMFamily
 from .decoder import DecoderFamily
@@ -39,13 +40,13 @@ from .lora import LORA_FILE, add_lora, load_lora
 from .ltx import LTXFamily
 from .precision import Storage, dtypes_for, rounded, store_as, widened
 from .presets import encoder_settings, preset
-from .quantize import quantization, quantize_settings
+from .quantize import quantization, quantize_settings, quantizing
 from .qwen_image import QwenImageFamily
 from .sd import SDFamily, SDXLFamily
 from .sd3 import SD3Family
 from .sit import PRESETS
 from .sit_family import SiTFamily, add_time
-from .stored import commit_of, is_stored, loading, read_config
+from .stored import commit_of, files_id, is_stored, loading, read_config
 from .wan import WanFamily
 from .z_image import ZImageFamily
 
@@ -120,7 +121,8 @@ def _stock(
     options: dict[str, Any] = {"revision": revision, "variant": variant}
     half = DTYPES[widened(dtype) if dtype and (whole or quantize) else "fp32"]  # as it is read, or it might not fit
     reading = {"subfolder": part if nested else None, "quantization_config": quantize and quantization(quantize, half)}
-    denoiser, report = kind.from_pretrained(name, dtype=half, output_loading_info=True, **reading, **options)
+    with quantizing() if quantize else nullcontext():
+        denoiser, report = kind.from_pretrained(name, dtype=half, output_loading_info=True, **reading, **options)
     if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise UserError(f"The weights in {name} do not match its config, at {listing(odd, 3)}. Replace its files.")
     if whole:
@@ -173,7 +175,8 @@ def _adapted(folder: Path, card: dict[str, Any], into: Any, dtype: str | None) -
     else:
         add_controlnet(model, init=folder)
     dtypes = dtypes_for(model, trained) if "dtype" in base else {}
-    if weights_id(rounded(p, dtypes.get(p, p.dtype)).float() for p in base_weights(model.denoiser)) != base["weights"]:
+    weights = weights_id(rounded(p, dtypes.get(p, p.dtype)).float() for p in base_weights(model.denoiser))
+    if weights != base["weights"] or ("files" in base and files_id(name) != base["files"]):
         raise UserError(
             f"{name} has changed since the {what} in {folder} was trained on it. Restore it, or point `base` in "
             "that folder's diffusion_kit.json to the original."
@@ -282,11 +285,17 @@ def load(
             add_time(model, frozen=bool(added))
         for key, settings in added.items():
             _ADDERS[key](model, **settings)
+            if settings.get("init") and (card := read_card(Path(_located(settings["init"])))):
+                model.distilled = card.get("distilled")
+    if model.is_decoder and dtype not in (None, "fp32"):
+        raise UserError("A VAE stays in fp32, so that its encoder is unchanged. Give `fit` a precision instead.")
     if dtype:
         store_as(model, dtype)
     if added and stored and "into" not in stored:  # not a preset, whose weights follow the version of torch
         commit = commit_of(stored["name"], stored.get("revision"))
         model._base = stored | {"weights": base_id(model.denoiser)} | ({"revision": commit} if commit else {})
+        if is_quantized(model.denoiser):  # which that digest does not cover
+            model._base["files"] = files_id(stored["name"])
     if recipe:
         recipe |= {"seed": seed, "prediction": prediction_of(model.scheduler), "lora": None, "dtype": dtype}
         model.recipe = recipe | added | ({"temporal": True} if temporal else {})

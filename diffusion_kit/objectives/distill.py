@@ -61,11 +61,12 @@ class Distill(Objective):
         self._teacher = {}
         model.distilled = {"guidance_scale": self._scale, "steps": self.steps}
 
-    def get_extra_state(self) -> dict[str, Tensor]:
-        return self._teacher
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"lesson": [self.guidance_scale, self.steps, self.teacher_steps], "weights": self._teacher}
 
-    def set_extra_state(self, state: dict[str, Tensor]) -> None:
-        self._teacher = state
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        "A branch with other settings is a new stage, whose teacher is the checkpoint's student."
+        self._teacher = state["weights"] if state["lesson"] == self.get_extra_state()["lesson"] else {}
 
     def _taught(self, model: Family, step: Step, nothing: Any) -> Tensor:
         ask = partial(as_teacher, model, self._teacher)
@@ -75,6 +76,8 @@ class Distill(Objective):
         return model.guide(told, ask(replace(step, condition=nothing, guiding=True)).float(), self._weight)
 
     def prepare(self, model: Family, batch: Batch, generator: torch.Generator) -> Step:
+        for addon in model.addons:
+            raise UserError(f"Distill cannot freeze the layers of {type(addon).__name__}. Distil a model without it.")
         for name, p in model.denoiser.named_parameters():  # copied only now, so that a branch's are its checkpoint's
             if p.requires_grad or name in self._teacher:
                 self._teacher[name] = self._teacher[name].to(p.device) if name in self._teacher else p.detach().clone()

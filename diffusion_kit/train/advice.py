@@ -33,6 +33,8 @@ def _doubts(run: Run) -> Iterator[str]:
         yield f"The run ends after {steps} steps, before ema.every, so the EMA keeps the initial weights."
     elif ema and (left := steps % ema.get("every", 1)):
         yield f"The EMA leaves out the last {left} update(s). Make `steps` a multiple of ema.every."
+    if run.world_size == 1 and settings.parallel["name"] != "ddp":
+        yield f"parallel is {settings.parallel['name']}, and there is one process, so nothing is split. Add `devices`."
     if settings.trainable_dtype == "bf16":
         yield (
             "bf16 weights lose any step under about 0.3% of their size, which at a low rate is most steps. "

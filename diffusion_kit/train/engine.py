@@ -45,7 +45,8 @@ class Engine:
     def __init__(self, run: Run, accelerator: Any, feed: Feed, shards: Shards | None) -> None:
         self.run, self.accelerator, self.device = run, accelerator, accelerator.device
         self.state, self.pipeline = State(run, self.device, shards), shards and shards.pipeline
-        (checkpoint,) = broadcast_object_list([run._origin and run._origin.checkpoint])
+        origin = [run._origin and run._origin.checkpoint, run.settings.checkpoint]  # only the main process read these
+        checkpoint, run.settings.checkpoint = broadcast_object_list(origin)
         if checkpoint:
             self.state.load(checkpoint)
         small = [

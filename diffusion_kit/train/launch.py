@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/api/train/launch.ipynb #69dc9073
+# %% ../../nbs/api/train/launch.ipynb #8cb20c0a
 import base64
 import os
 import pickle
@@ -28,7 +28,7 @@ import torch
 from ..core.encoders import visiting
 from ..core.errors import UserError
 from ..core.parts import encoders_of
-from .devices import on_cpu
+from .devices import PATIENCE, on_cpu
 from .learner import Learner
 from .run import Run
 from .sharding import results_of, take_results
@@ -58,7 +58,9 @@ def _work(folder: Path) -> None:
     if device.type != "cpu":
         torch.accelerator.set_device_index(rank)
     backend = torch.distributed.get_default_backend_for_device(device)
-    torch.distributed.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=run.world_size)
+    torch.distributed.init_process_group(
+        backend, (folder / "store").as_uri(), PATIENCE, rank=rank, world_size=run.world_size
+    )
     job(run, lambda row: send("row", row))
     if rank == 0:
         torch.save({name: getattr(run, name) for name in _RETURNED} | results_of(run), folder / "result")

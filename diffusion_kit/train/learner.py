@@ -85,6 +85,10 @@ class Learner(nn.Module):
             if batch.pixels is None:
                 error.add_note("With the cache on, batch.pixels is None unless your part sets needs_pixels = True.")
             raise
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" in str(error):
+                raise UserError("A part reads the denoiser's weights, which this plan shards. Use ddp.") from error
+            raise
 
     def _terms(self, batch: Batch, generator: torch.Generator, progress: float) -> dict[str, Tensor]:
         step = self.objective.prepare(self.model, batch, generator)

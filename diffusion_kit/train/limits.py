@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['check_plan']
 
-# %% ../../nbs/api/train/limits.ipynb #87750193
+# %% ../../nbs/api/train/limits.ipynb #91b57388
 from collections.abc import Iterator
 
 import torch
 
 from ..core.encoders import half_precision
 from ..core.errors import UserError
+from ..core.family import Family
 from ..core.registry import resolve
 from ..models.base import controlnet_of, is_quantized
 from ..optim.muon import Muon
@@ -23,7 +24,8 @@ _OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, Muon)  # ot
 
 def _unproven(run: Run, plan: str) -> Iterator[str]:
     model, settings, maker = run.model, run.settings, run.settings.optimizer["name"]
-    fits = {"fsdp": model.blocks and not model.is_decoder, "tensor": model.tensor_plan, "pipeline": model.can_pipeline}
+    is_known = model.blocks and type(model) is not Family and not model.is_decoder
+    fits = {"fsdp": is_known, "tensor": model.tensor_plan, "pipeline": model.can_pipeline}
     if not fits[plan]:
         yield f"this {type(model.denoiser).__name__}"
     yield from (type(part).__name__ for part in [settings.objective, *settings.addons] if plan not in part.plans)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['plan_run']
 
-# %% ../../nbs/api/train/planning.ipynb #9dce4a6c
+# %% ../../nbs/api/train/planning.ipynb #c724971f
 import math
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -16,13 +16,16 @@ import torch
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.parts import Addon, set_up
+from ..core.registry import describe
 from ..core.seeds import seeded
+from ..core.text import read_json
 from ..data.chain import Chain
 from ..data.meeting import for_model, refreshed
 from ..models.base import has_base, is_quantized
 from .advice import advise
 from .devices import on_cpu
 from .limits import check_plan
+from .resolved import flat
 from .run import Run
 from .settings import Settings
 
@@ -66,11 +69,24 @@ def _check_batches(run: Run, addon: Addon) -> None:
         )
 
 
+def _recall(run: Run) -> bool:
+    "Tell the model what the weights in its checkpoint have learnt. Returns whether that was by this very objective."
+    if folder := run.out if run._continues else run.settings.resume_from:
+        with suppress(UserError, KeyError):  # a bad folder gets its own message later
+            stored = read_json(folder / "run.json")
+            vars(run.model).update(stored["learnt"])
+            ours = flat({"objective": describe("objective", run.settings.objective)})
+            return all(stored["settings"][key] == value for key, value in ours.items())
+    return False
+
+
 def _set_up(run: Run) -> None:
     "Let the parts check the model and build their heads."
-    model, settings, distilled = run.model, run.settings, run.model.distilled
-    if run._continues:  # the checkpoint has the teacher, and the heads of any add-on that this run gave the model
+    model, settings, goes_on = run.model, run.settings, _recall(run)
+    distilled = model.distilled
+    if goes_on or run._continues:  # the checkpoint has the teacher
         model.distilled = None
+    if run._continues:  # and the heads of any add-on that this run gave the model
         replaced = [type(addon) for addon in settings.addons if addon not in model.addons]
         model.addons = [own for own in model.addons if type(own) not in replaced]
     settings.addons = [*settings.addons, *(own for own in model.addons if own not in settings.addons)]

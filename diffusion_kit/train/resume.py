@@ -107,6 +107,7 @@ def find_origin(run: Run) -> Origin:
     config = resolved(run)
     facts = {"format": FORMAT, "id": uuid.uuid4().hex, "identity": identity_of(run), "settings": flat(config)}
     facts["checkpoint"] = settings.checkpoint
+    facts["learnt"] = {name: getattr(run.model, name) for name in ("guided", "shift", "distilled")}
     taken = [name for name in _OURS if out and (out / name).exists()]
     if out and taken:
         resumable = bool("run.json" in taken or checkpoints_in(out))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_pieces', 'read_pieces']
 
-# %% ../../nbs/api/train/shard_files.ipynb #7f5f8469
+# %% ../../nbs/api/train/shard_files.ipynb #cab72ad2
 import functools
 import json
 import warnings
@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..core.errors import UserError
 from ..core.files import whole_folder
+from ..core.shards import mesh_of
 from .sharding import Shards
 from .storage import pack, read_state, seal
 
@@ -36,19 +37,22 @@ def _merged(tree: Any, other: Any) -> Any:
     return {"dict": list(pairs.values())}
 
 
-def _is_elsewhere(shards: Shards, path: str) -> bool:
-    return bool((name := shards.weight_at(path)) in shards.owners and not shards.weights[name].numel())
+def _is_ours(shards: Shards, path: str, tensor: Tensor) -> bool:
+    "What is not sharded is the main process's, as in any run."
+    if (name := shards.weight_at(path)) and name in shards.owners:
+        return bool(shards.weights[name].numel())
+    return shards.run.is_main or mesh_of(tensor) is not None
 
 
 def write_pieces(shards: Shards, folder: Path, facts: dict[str, Any], state: Any, logs: Iterable[Path]) -> None:
     "Called by every process."
     tensors, is_main = dict[str, Tensor](), shards.run.is_main
-    tree = functools.reduce(_merged, gather_object([pack(state, tensors)]))
+    tree = functools.reduce(_merged, gather_object([pack(state if is_main else state | {"callbacks": {}}, tensors)]))
     with whole_folder(folder) if is_main else nullcontext() as partial:
         (place,) = broadcast_object_list([partial])
         if not all(gather_object([place.is_dir()])):
             raise UserError(f"Some processes cannot see {folder.parent}. Put `out` on a disk that all nodes share.")
-        own = {path: tensor.contiguous() for path, tensor in tensors.items() if not _is_elsewhere(shards, path)}
+        own = {path: tensor.contiguous() for path, tensor in tensors.items() if _is_ours(shards, path, tensor)}
         try:
             dcp.save(own, storage_writer=dcp.HuggingFaceStorageWriter(str(place), save_distributed=True))
         except dcp.CheckpointException as error:  # which is no Exception

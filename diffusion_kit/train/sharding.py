@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shards', 'results_of', 'take_results']
 
-# %% ../../nbs/api/train/sharding.ipynb #2063a5b3
+# %% ../../nbs/api/train/sharding.ipynb #c73fd834
 import copy
 import math
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from ..core.encoders import cast, half_precision
+from ..core.encoders import cast
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.identity import weights_id
@@ -34,19 +34,22 @@ from .run import Run
 from .tensor_parallel import split_layers
 
 # %% ../../nbs/api/train/sharding.ipynb #a26115a8
-def _for_training(run: Run) -> Family:
-    "A copy of the model that shares its weights' memory, with the dtypes that it will train in."
-    model, optimizer, learner = copy.copy(run.model), run.settings.optimizer, Learner(run)
+def _trained(run: Run) -> set[str]:
+    "The names of the denoiser's weights that will train."
+    learner = Learner(run)
     flags = {p: p.requires_grad for p in learner.parameters()}
-    trained = {
-        p for group in param_groups(learner.denoiser, optimizer["rules"], heads=learner.heads) for p in group["params"]
-    }
+    groups = param_groups(learner.denoiser, run.settings.optimizer["rules"], heads=learner.heads)
     for p, flag in flags.items():  # a rule freezes only when the optimizer is made
         p.requires_grad_(flag)
-    twins = {p: nn.Parameter(p.data, p.requires_grad) for p in model.denoiser.parameters()}
-    cast((twin for p, twin in twins.items() if p in trained), run.settings.trainable_dtype)
-    model.denoiser = copy.deepcopy(model.denoiser, {id(p): twin for p, twin in twins.items()})
-    return model
+    members = {p for group in groups for p in group["params"]}
+    return {name for name, p in learner.denoiser.named_parameters() if p in members}
+
+
+def _twin(model: Family) -> Family:
+    "A copy that shares the weights' memory."
+    twin, memo = copy.copy(model), {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.denoiser.parameters()}
+    twin.denoiser, twin._is_shard = copy.deepcopy(model.denoiser, memo), True
+    return twin
 
 
 def _without_views(module: nn.Module, args: Any, result: Any) -> Any:
@@ -54,15 +57,10 @@ def _without_views(module: nn.Module, args: Any, result: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.clone() if tensor._base is not None else tensor, result)
 
 
-def _fully_shard(model: Family, mesh: DeviceMesh, half: bool) -> None:
-    policy = MixedPrecisionPolicy(torch.bfloat16 if half else None, torch.float32, cast_forward_inputs=False)
-    for module in [model.denoiser, *model.blocks]:
-        module.register_forward_hook(_without_views)
-    for number, block in enumerate(model.blocks):
-        if number not in model.unsharded_blocks:
-            fully_shard(block, mesh=mesh, mp_policy=policy)
-    root: Any = fully_shard(model.denoiser, mesh=mesh, reshard_after_forward=True)  # so that weights are always shards
-    if half:  # sampling too must go through those blocks in bf16
+def _shard_root(root: Any, mesh: DeviceMesh, half: bool) -> None:
+    root.register_forward_hook(_without_views)
+    fully_shard(root, mesh=mesh, reshard_after_forward=True)  # so that outside a pass, weights are always shards
+    if half:  # sampling too must go through the blocks in bf16
         root.forward = torch.autocast(mesh.device_type, torch.bfloat16)(root.forward)
     if hasattr(root, "set_reduce_scatter_unused_params"):  # or ranks that use other weights would send unequal sizes
         root.set_reduce_scatter_unused_params(True)
@@ -76,19 +74,38 @@ class Shards:
             raise UserError("The processes built different weights. Call torch.manual_seed before building the model.")
         self.run, self.device, self.home, layout = run, device, run.model.to("cpu"), run.layout
         self.mesh = mesh = init_device_mesh(device.type, tuple(layout), mesh_dim_names=layout._fields)
-        self.model = model = _for_training(run)
+        self.model = model = _twin(run.model)
         self.pipeline = Pipeline(model, mesh["pipeline"]) if layout.pipeline > 1 else None
-        stages = zip(model.blocks, self.pipeline.owners, strict=True) if self.pipeline else ()
-        owners = {p: owner for block, owner in stages for p in block.parameters()}
-        self.owners = {name: owners[p] for name, p in model.denoiser.named_parameters() if p in owners}
-        blocks = [block for block in model.blocks if all(p.numel() for p in block.parameters())]
-        self._partial = split_layers(model, blocks, mesh["tensor"]) if layout.tensor > 1 else set()
-        if layout.shards > 1:
-            half = "bf16" in (run.settings.precision, half_precision(model.denoiser))
-            _fully_shard(model, mesh["copies", "shards"] if layout.copies > 1 else mesh["shards"], half)
+        self.owners: dict[str, int] = {}  # under a pipeline, the stage that has each weight of the blocks
+        self._partial: set[str] = set()
+        self._cut(_trained(run))
+        for head in Learner(run).heads.values():  # one that was built before the run may differ between processes
+            for tensor in [*head.to(device).parameters(), *head.buffers()]:
+                dist.broadcast(tensor.detach(), 0)
         self.weights = dict(model.to(device).denoiser.named_parameters())
         self.leave: Callable[[], None] = lambda: None  # takes the add-ons off the copy
         self._names: dict[Tensor, str] = {p: name for name, p in self.weights.items()}
+
+    def _cut(self, trained: set[str]) -> None:
+        "A block at a time, so that neither the device nor the host ever has a second whole model."
+        model, layout, settings = self.model, self.run.layout, self.run.settings
+        mesh = self.mesh["copies", "shards"] if layout.copies > 1 else self.mesh["shards"]
+        paths = {module: path for path, module in model.denoiser.named_modules()}
+        frozen = {p.dtype for name, p in model.denoiser.named_parameters() if name not in trained}
+        half = settings.precision == "bf16" or settings.trainable_dtype == "bf16" or torch.bfloat16 in frozen
+        policy = MixedPrecisionPolicy(torch.bfloat16 if half else None, torch.float32, cast_forward_inputs=False)
+        for number, block in enumerate(model.blocks):
+            named = dict(block.to(self.device).named_parameters(paths[block]))
+            cast((p for name, p in named.items() if name in trained), settings.trainable_dtype)
+            self.owners |= dict.fromkeys(named, self.pipeline.owners[number]) if self.pipeline else {}
+            if layout.tensor > 1 and all(p.numel() for p in named.values()):
+                self._partial |= split_layers(model, block, paths[block], self.mesh["tensor"])
+            if layout.shards > 1 and number not in model.unsharded_blocks:
+                block.register_forward_hook(_without_views)
+                fully_shard(block, mesh=mesh, mp_policy=policy)
+        cast((p for name, p in model.denoiser.named_parameters() if name in trained), settings.trainable_dtype)
+        if layout.shards > 1:
+            _shard_root(model.denoiser, mesh, half)
 
     def _summed_over(self, p: Tensor) -> list[str]:
         "The sides of the mesh over which nothing else has reduced the gradient of `p`."

@@ -107,7 +107,7 @@ class State:
         self.run._unsettled = False
         if self.shards and self.run.model is self.shards.model:
             self.shards.leave()
-            self.run.model, self.run.ema = self.shards.home, None
+            self.run.model, self.run.ema = self.shards.home.to("cpu"), None  # with the layers of its own add-ons
 
     def bring_home(self) -> None:
         "After a sharded run, put what it has learnt into the caller's model. Every process must ask."

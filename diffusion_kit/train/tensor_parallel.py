@@ -33,20 +33,18 @@ def _targets(layer: Any, kind: str) -> list[nn.Module]:
     return [layer] if kind or isinstance(layer, nn.Linear) else []
 
 
-def split_layers(model: Family, blocks: list[nn.Module], mesh: DeviceMesh) -> set[str]:
-    "Apply the family's plan to `blocks`. Returns the names of the `partial` weights."
+def split_layers(model: Family, block: nn.Module, path: str, mesh: DeviceMesh) -> set[str]:
+    "Apply the family's plan to the block at `path`. Returns the names of the `partial` weights."
 
     def kind_of(name: str) -> str:
         return next((kind for pattern, kind in model.tensor_plan.items() if re.search(f"({pattern})$", name)), "")
 
-    inside = {layer for block in blocks for layer in block.modules()}
-    inside -= {part for layer in inside if isinstance(layer, LoraLayer) for part in list(layer.modules())[1:]}
-    for name, layer in [(name, layer) for name, layer in model.denoiser.named_modules() if layer in inside]:
+    halves = {part for layer in block.modules() if isinstance(layer, LoraLayer) for part in list(layer.modules())[1:]}
+    for name, layer in [(name, layer) for name, layer in block.named_modules(prefix=path) if layer not in halves]:
         if (kind := kind_of(name)) == "columns" and layer.out_features % mesh.size():
             raise UserError(f"parallel.tensor must divide the {layer.out_features} outputs of {name}. Change it.")
         if hasattr(layer, "heads"):
             layer.heads //= mesh.size()
         for target in _targets(layer, kind):
             parallelize_module(target, mesh, _style(kind), src_data_rank=None)
-    weights = {p for layer in inside for p in layer.parameters(recurse=False)}
-    return {name for name, p in model.denoiser.named_parameters() if p in weights and kind_of(name) == "partial"}
+    return {name for name, _ in block.named_parameters(path) if kind_of(name) == "partial"}
