@@ -160,20 +160,20 @@ def test_ddp_synchronises_once_for_each_update_and_allows_unused_weights():
 
     class Count(dk.Callback):
         def before_fit(self, run):
-            self.profile = torch.profiler.profile()
-            self.profile.start()
+            self.before = None
 
         def after_step(self, run):
-            self.profile.stop()
-            run.log(reductions=sum(event.name == "c10d::allreduce_" for event in self.profile.events()))
-            self.before_fit(run)
+            if run.world_size > 1:
+                now = torch.distributed.group.WORLD._get_sequence_number_for_group()  # counts every collective
+                run.log(collectives=now - (self.before or now))
+                self.before = now
 
     def train(**options):
         options |= dict(steps=3, batch_size=1, optimizer=SGD, callbacks=[Count()], cpu=True)
         return dk.fit(tiny_sit(), tiny_table(5), addons=[Sometimes()], **options)
 
     two, one = train(devices=2, accumulate=4), train(accumulate=8)
-    assert two.history[-1]["reductions"] == 2  # the gradients, and which of them were used
+    assert two.history[-1]["collectives"] == train(devices=2, accumulate=1).history[-1]["collectives"] > 0
     assert_close(two.settings.addons[0].scale, one.settings.addons[0].scale)
 
 

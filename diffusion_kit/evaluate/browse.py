@@ -107,7 +107,9 @@ class _Data(_Browser):
 
 def browse(*things: Any, model: Family | None = None) -> Any:
     "A widget for runs, run folders or a comparison; or for sources and chains."
-    if things and all(isinstance(thing, Source | Chain) for thing in things):
+    if not things:
+        raise UserError("browse needs something to show. Give it runs, or a source.")
+    if all(isinstance(thing, Source | Chain) for thing in things):
         return _Data(for_model(chain(*things), model) if model else chain(*things))
     runs: list[tuple[str, SavedRun]] = []
     for thing in things:

@@ -5,77 +5,56 @@
 # %% auto #0
 __all__ = ['compare']
 
-# %% ../../nbs/api/evaluate/compare.ipynb #0133d2d3
+# %% ../../nbs/api/evaluate/compare.ipynb #0134c008
 import copy
+import inspect
 import math
 import re
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, product
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FunctionType
 from typing import Any
 
-import torch
 from pydantic import PositiveInt
-from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 from tqdm.auto import tqdm
 
-from ..core.errors import UserError, listing
+from ..core.errors import Diverged, UserError, listing, log
 from ..core.family import Family
 from ..core.identity import digest_of
 from ..core.parts import Callback
 from ..core.seeds import seeded
 from ..core.settings import check, checked, with_defaults
-from ..core.shards import local
 from ..data.chain import chain
 from .comparison import Comparison
+from .peak import PeakMemory
 from .quality import Quality
 from .saved import SavedRun, open_run
 from ..models.load import adapt, load
 from ..train.fit import fit
-from ..train.identity import fingerprint
+from ..train.identity import fingerprint, held_out_id
 from ..train.logbook import verbosity
 from ..train.planning import plan_run
 from ..train.run import Run
 from ..train.settings import settings_of
 
 # %% ../../nbs/api/evaluate/compare.ipynb #23bdcdc0
-class _Watch(Callback):
-    "Keeps grids off the screen, and logs the peak of tensors' memory in the second update."
-
+class _Offscreen(Callback):
     def before_fit(self, run: Run) -> None:
-        run._screen, self._trace = None, ExitStack()
-        run.on_exit(self._trace.close)
-        self._profile: Any = None
-        self._held = 0
-
-    def after_step(self, run: Run) -> None:
-        device = run.model.device
-        if run.step == 2 and device.type != "cpu":
-            run.log(peak_mb=torch.accelerator.max_memory_allocated(device) / 1e6)
-        elif run.step == 2 and self._profile:
-            self._trace.close()
-            events = (event for event in self._profile.profiler.kineto_results.events() if event.name() == "[memory]")
-            changes = (size for _, size in sorted((event.start_ns(), event.nbytes()) for event in events))
-            run.log(peak_mb=(self._held + max(accumulate(changes, initial=0))) / 1e6)
-        elif run.step == 1 and device.type == "cpu":  # which keeps no count, so allocations are traced
-            state = [value for each in run.optimizer.state.values() for value in each.values()] if run.optimizer else []
-            tensors = [*run._learner.parameters(), *state, *(run.ema.weights.values() if run.ema else ())]
-            self._held = sum(local(tensor).nbytes for tensor in tensors if isinstance(tensor, Tensor))
-            self._profile = self._trace.enter_context(profile(activities=[ProfilerActivity.CPU], profile_memory=True))
+        run._screen = None  # or every run would show its grids
 
 
 def _built(spec: Any, data: Any, seed: int) -> Family:
-    if isinstance(spec, Mapping):
-        return load(**{"data": data, "seed": seed, **spec, "name": _copied(spec.get("name"))})
-    if isinstance(spec, FunctionType | partial):
+    settings = _longhand("model", spec)
+    if isinstance(name := settings.get("name"), FunctionType | partial):
+        if not inspect.signature(name).parameters:
+            raise UserError("The function that builds the model must take the seed, as in lambda seed: MyNet().")
         with seeded(seed, "model"):
-            return adapt(spec(seed))
-    return load(_copied(spec), data, seed)
+            name = name(seed)
+    return load(**{"data": data, "seed": seed, **settings, "name": _copied(name)})
 
 
 def _copied(model: Any) -> Any:
@@ -87,36 +66,71 @@ def _copied(model: Any) -> Any:
     return copy.deepcopy(family, {id(part): part for part in shared})
 
 
+_USUAL = {"optimizer": "adamw", "objective": "denoise", "schedule": "constant", "parallel": "ddp"}
+
+
+def _longhand(key: str, value: Any) -> Any:
+    if (key == "model" and not isinstance(value, Mapping)) or (key in _USUAL and isinstance(value, str)):
+        return {"name": value}
+    return {"decay": value} if key == "ema" and isinstance(value, float) else value
+
+
 def _merged(shared: dict[str, Any], variant: Mapping[str, Any]) -> dict[str, Any]:
-    "A variant's settings add to the shared ones of that key, unless they name something else."
-    merged = shared | dict(variant)
-    for key, ours in variant.items():
-        usual = {"name": shared[key]} if key == "model" and not isinstance(shared[key], Mapping) else shared.get(key)
-        if isinstance(ours, Mapping) and isinstance(usual, Mapping) and ours.get("name") in (None, usual.get("name")):
-            merged[key] = {**usual, **ours}
+    lengths = {"steps": None, "epochs": None} if variant.keys() & {"steps", "epochs"} else {}
+    merged = shared | lengths | dict(variant)
+    for key in variant:
+        ours, usual = _longhand(key, variant[key]), _longhand(key, shared.get(key))
+        if isinstance(ours, Mapping) and isinstance(usual, Mapping):
+            if ours.get("name") in (None, usual.get("name", _USUAL.get(key))):
+                merged[key] = {**usual, **ours}
     return merged
 
 
-def _plan(name: str, settings: dict[str, Any], seed: int, judge: Quality, every: int | None) -> tuple[Any, ...]:
-    "The model's maker, the data and the arguments for one run, and the digest of them all."
-    settings = dict(settings)
-    spec, data = settings.pop("model"), settings.pop("data")
-    if ours := settings.keys() & {"seed", "out", "resume", "resume_from", "progress"}:
-        raise UserError(f"compare sets {listing(sorted(ours))} for each run. Leave that out of {name!r}.")
+class _Job:
+    "One run, checked and ready to start."
 
-    def arguments(every: int) -> dict[str, Any]:  # with fresh parts, since a run leaves its state in them
-        parts = copy.deepcopy({key: settings[key] for key in settings.keys() & {"addons", "objective", "callbacks"}})
-        (quality := copy.copy(judge)).every = every
-        watching = [*parts.get("callbacks", ()), quality, _Watch()]
-        validation = {"every": every, **(settings.get("validation") or {})}
-        return settings | parts | {"callbacks": watching, "validation": validation, "seed": seed, "progress": False}
+    def __init__(
+        self, settings: dict[str, Any], seed: int, judge: Quality, every: int | None, first: "_Job | None"
+    ) -> None:
+        self.model, self.data, self.seed, self.judge = settings.pop("model"), settings.pop("data"), seed, judge
+        if ours := settings.keys() & {"seed", "out", "resume", "resume_from", "progress"}:
+            raise UserError(f"compare sets {listing(sorted(ours))} for each run. Leave that out.")
+        self.settings = check(fit, settings, supplied=["model", "data"]) | {"seed": seed, "progress": False}
+        run = plan_run(_built(self.model, self.data, seed), self.data, settings_of(with_defaults(fit, self._fresh())))
+        if not run.data.held_out:
+            raise UserError("compare judges by pictures that no run has seen. Give a source a `holdout`, such as 0.1.")
+        if "every" in (settings.get("validation") or {}):
+            raise UserError("All is measured together. Give `every` to compare itself.")
+        self.held_out = held_out_id(run)
+        if first and self.held_out != first.held_out:
+            raise UserError(
+                "Its held-out pictures are not the baseline's. Keep their source, size and `holdout` alike."
+            )
+        usual = {"every": every or math.ceil(run.steps / 4), "batch_size": run.settings.batch_size}
+        self.measuring: dict[str, int] = first.measuring if first else usual
+        self.digest = digest_of([fingerprint(run), self.measuring])
 
-    checked_ones = check(fit, arguments(1), supplied=["model", "data"])
-    run = plan_run(_built(spec, data, seed), data, settings_of(with_defaults(fit, checked_ones)))
-    if not run.data.held_out:
-        raise UserError("compare judges by pictures that no run has seen. Give a source a `holdout`, such as 0.1.")
-    every = every or math.ceil(run.steps / 4)
-    return partial(_built, spec, data, seed), data, partial(arguments, every), digest_of([fingerprint(run), every])
+    def _fresh(self) -> dict[str, Any]:
+        "With copies of the parts, since a run leaves its state in them."
+        return self.settings | copy.deepcopy(
+            {k: self.settings[k] for k in self.settings.keys() & {"addons", "objective", "callbacks"}}
+        )
+
+    def train(self, out: Path) -> Run:
+        arguments, quality = self._fresh(), copy.copy(self.judge)
+        quality.every = self.measuring["every"]
+        arguments["callbacks"] = [PeakMemory(), *arguments.get("callbacks", ()), quality, _Offscreen()]
+        arguments["validation"] = self.measuring | (arguments.get("validation") or {})
+        arguments["log"] = (arguments.get("log") or {}) | {"every": 1}  # so that a resume loses none of the time
+        return fit(_built(self.model, self.data, self.seed), self.data, out=out, resume=True, **arguments)
+
+
+@contextmanager
+def _naming(name: str, seed: int) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In the variant {name!r}, with seed {seed}: {error}") from error
 
 
 @checked
@@ -126,7 +140,7 @@ def compare(
     data: Any = None,  # with a `holdout`
     *,
     seeds: PositiveInt | list[int] = 3,  # how many, or which
-    every: PositiveInt | None = None,  # updates between measurements; by default a quarter of the run
+    every: PositiveInt | None = None,  # updates between measurements; by default a quarter of the baseline's
     quality: Any = None,  # a `Quality`, or its arguments
     out: str | Path | None = None,  # keep the runs here, to reuse them
     progress: bool = True,
@@ -138,32 +152,35 @@ def compare(
         raise UserError(
             "compare needs variants, seeds and data: compare({'baseline': {}, ...}, model, data, steps=...)."
         )
-    judge = quality if isinstance(quality, Quality) else Quality(**check(Quality, quality or {}, "quality"))
+    if not isinstance(judge := quality, Quality):
+        judge = Quality(**check(Quality, quality or {}, "quality", supplied=["every"]))
     shared |= {"model": model, "data": chain(data)}
-    plans = {}
+    jobs: dict[tuple[str, int], _Job] = {}
     with verbosity("error"):  # all are checked before any trains; each run gives its own warnings
         for seed, (name, variant) in product(numbers, variants.items()):
-            try:
-                plans[name, seed] = _plan(name, _merged(shared, variant or {}), seed, judge, every)
-            except UserError as error:
-                raise UserError(f"In the variant {name!r}: {error}") from error
-    judged_by = judge._encoder.identity
+            with _naming(name, seed):
+                first = next(iter(jobs.values()), None)
+                jobs[name, seed] = _Job(_merged(shared, variant or {}), seed, judge, every, first)
+    judged_by = [judge._encoder.identity, judge.samples, judge.references, judge.size, judge.sampling]
     scratch = None if out else TemporaryDirectory(prefix="diffusion-kit-")
-    home, runs = (
-        Path(scratch.name if scratch else out or "").expanduser(),
-        {name: dict[int, SavedRun]() for name in variants},
-    )
-    with tqdm(plans.items(), unit="run", disable=not progress) as bar:
-        for (name, seed), (build, pictures, arguments, digest) in bar:
-            bar.set_description(f"{name}, seed {seed}")
-            slug = re.sub(r"\W+", "-", name).strip("-")[:40] or "variant"
-            folder = home / f"{slug}-seed{seed}-{digest_of([digest, judged_by])[:10]}"
-            if (
-                not (folder / "final").is_dir()
-                and fit(build(), pictures, out=folder, resume=True, **arguments()).interrupted
-            ):
-                raise KeyboardInterrupt(
-                    "Run this again to go on." if out else "Give compare an `out` to keep its runs."
-                )
-            runs[name][seed] = open_run(folder)
-    return Comparison(runs, scratch)
+    home = Path(scratch.name if scratch else out or "").expanduser()
+    runs, diverged, reused = {name: dict[int, SavedRun]() for name in variants}, dict[str, int](), 0
+    for (name, seed), job in (bar := tqdm(jobs.items(), unit="run", disable=not progress)):
+        bar.set_description(f"{name}, seed {seed}")
+        slug = re.sub(r"\W+", "-", name).strip("-")[:40] or "variant"
+        folder = home / f"{slug}-seed{seed}-{digest_of([job.digest, judged_by])[:10]}"
+        reused += (finished := (folder / "final").is_dir())
+        with _naming(name, seed):
+            try:
+                if not (finished or name in diverged) and job.train(folder).interrupted:
+                    raise KeyboardInterrupt(
+                        "Run this again to go on." if out else "Give compare an `out` to keep runs."
+                    )
+            except Diverged:
+                if name == next(iter(variants)):
+                    raise
+                diverged[name] = seed
+        runs[name] |= {} if name in diverged else {seed: open_run(folder)}
+    if reused:
+        log.warning(f"{reused} of {len(jobs)} runs were unchanged, and are reused.")
+    return Comparison({name: seeds for name, seeds in runs.items() if name not in diverged}, diverged, scratch)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['p_value', 'Comparison']
 
-# %% ../../nbs/api/evaluate/comparison.ipynb #c0dea6c3
+# %% ../../nbs/api/evaluate/comparison.ipynb #391875fe
 import math
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..core.display import AS_TEXT, html_image, html_text
-from ..core.errors import writing
+from ..core.errors import listing, writing
 from .grid import grid
 from .saved import SavedRun
 from ..train.plot import Plot, log_if_wide
@@ -51,15 +51,20 @@ def _time_to(curve: Any, target: float) -> float:
 
 
 def _measured(run: SavedRun) -> Any:
-    table = pandas.DataFrame(run.history).assign(seconds=np.cumsum([row["seconds"] for row in run.timing]))
+    seconds = np.array([row["seconds"] for row in run.timing])
+    seconds[[row["step"] == 2 for row in run.timing]] = np.median(seconds)  # its memory was being traced
+    table = pandas.DataFrame(run.history).assign(seconds=seconds.cumsum())
     return table.reindex(columns=["step", "seconds", *_CURVES, "kernel_distance"]).dropna(subset="frechet_distance")
 
 
 class Comparison:
     "`runs` has, for each variant, its run for each seed."
 
-    def __init__(self, runs: dict[str, dict[int, SavedRun]], keep: Any = None) -> None:
-        self.runs, self._keep = runs, keep  # a temporary folder lives as long as this
+    def __init__(
+        self, runs: dict[str, dict[int, SavedRun]], diverged: dict[str, int] | None = None, keep: Any = None
+    ) -> None:
+        self.runs, self.diverged = runs, diverged or {}  # each variant that did, and with which seed
+        self._keep = keep  # a temporary folder lives as long as this
         each = {(name, seed): _measured(run) for name, seeds in runs.items() for seed, run in seeds.items()}
         self.curves = pandas.concat(each, names=["variant", "seed"]).reset_index(level=[0, 1]).reset_index(drop=True)
 
@@ -72,12 +77,6 @@ class Comparison:
         ours, theirs = (finals.loc[variant]["frechet_distance"] for variant in (name, baseline))
         target = self._by_step(baseline).mean()["frechet_distance"].iloc[-1]
         seconds, usual = (_time_to(self._by_step(variant).mean(), target) for variant in (name, baseline))
-        times = [np.diff([0, *(row["step"] for row in run.timing)]) for run in runs]  # a row may cover several updates
-        steps = [
-            row["seconds"] / n
-            for run, ns in zip(runs, times, strict=True)
-            for row, n in zip(run.timing, ns, strict=True)
-        ]
         return {
             "quality": ours.mean(),
             "spread": ours.std(),
@@ -85,14 +84,15 @@ class Comparison:
             "held_out_loss": finals.loc[name]["held_out_loss"].mean(),
             "seconds_to_baseline": seconds,
             "speedup": usual / seconds,
-            "step_ms": 1000 * np.median(steps),
+            "step_ms": 1000 * np.median([row["seconds"] for run in runs for row in run.timing]),
             "peak_mb": max((row["peak_mb"] for run in runs for row in run.history if "peak_mb" in row), default=np.nan),
         }
 
     @cached_property
     def table(self) -> Any:
         "A pandas table with a row for each variant."
-        return pandas.DataFrame([self._row(name) for name in self.runs], pandas.Index(list(self.runs), name="variant"))
+        rows = [*map(self._row, self.runs), *({"verdict": f"diverged with seed {n}"} for n in self.diverged.values())]
+        return pandas.DataFrame(rows, pandas.Index([*self.runs, *self.diverged], name="variant"))
 
     def plot(self) -> Figure:
         "Quality and held-out loss, against updates and time. A band runs from the best seed to the worst."
@@ -134,7 +134,11 @@ class Comparison:
         seeds = next(iter(self.runs.values()))
         last = next(iter(seeds.values())).history[-1]
         counts = f"{last['quality_samples']:.0f} samples from {last['quality_references']:.0f} real pictures"
-        return f"Quality is the Fréchet distance of {counts}, over {len(seeds)} seed(s). Lower is better."
+        said = f"Quality is the Fréchet distance of {counts}, over {len(seeds)} seed(s). Lower is better."
+        firsts = {name: self._by_step(name).mean()["frechet_distance"].iloc[0] for name in self.runs}
+        if early := [name for name, score in firsts.items() if score < self.table["quality"].iloc[0]]:
+            said += f" For {listing(early)}, the time is only an upper bound. Measure sooner, with a lower `every`."
+        return said
 
     def __repr__(self) -> str:
         return f"{self.table.to_string(float_format='{:.4g}'.format, na_rep='-')}\n{self._summary()}"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Quality']
 
-# %% ../../nbs/api/evaluate/quality.ipynb #f073f3e7
+# %% ../../nbs/api/evaluate/quality.ipynb #2efc86c3
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -29,6 +29,7 @@ from ..core.files import whole_file
 from ..core.identity import weights_id
 from ..core.parts import Callback
 from ..core.pixels import to_tensor
+from ..core.reach import reach_id
 from ..core.settings import checked
 from ..core.types import Prompt
 from ..data.chain import Chain
@@ -44,6 +45,9 @@ from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/quality.ipynb #013891be
 class _Features(Encoder):
+    def settings(self) -> dict[str, Any]:
+        return {"layers": repr(self.module), "code": reach_id(self.module)}
+
     def encode(self, pixels: Tensor) -> Fields:
         return {"summary": self.module(pixels).flatten(1)}
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['complete', 'alike', 'sample']
 
-# %% ../../nbs/api/evaluate/sample.ipynb #18a4fb89
+# %% ../../nbs/api/evaluate/sample.ipynb #e8225596
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..core.encoders import visiting
-from ..core.errors import UserError, suggest
+from ..core.errors import Diverged, UserError, suggest
 from ..core.family import Family
 from ..core.noising import prediction_of
 from ..core.parts import evaluating
@@ -177,7 +177,7 @@ def sample(model: Family, prompts: Any, batch_size: int = 32) -> list[Any]:
                 some = places[start : start + batch_size]
                 pixels = _draw(model, [completed[place] for place in some])
                 if not pixels.isfinite().all():
-                    raise UserError("The model's samples are not finite. If it diverged, train with a lower rate.")
+                    raise Diverged("The model's samples are not finite. If it diverged, train with a lower rate.")
                 for place, one in zip(some, pixels.squeeze(2) if pixels.ndim == 5 else pixels, strict=True):
                     rate = completed[place].frame_rate or model.usual_frame_rate
                     pictures[place] = Video(map(to_image, one.unbind(1)), rate) if one.ndim == 4 else to_image(one)

@@ -69,7 +69,6 @@ def open_run(path: str | Path) -> SavedRun:
     "Read a run folder."
     if not ((out := Path(path).expanduser().absolute()) / "config.yaml").is_file():
         inner = [str(file.parent) for file in out.glob("*/config.yaml")]
-        raise UserError(
-            f"{out} holds no run. Give a folder that was a run's `out`{f': {listing(inner)}' * bool(inner)}."
-        )
+        cure = f"Give one of {listing(inner)}." if inner else "Give a run's `out`. For pictures, use source(folder)."
+        raise UserError(f"{out} holds no run. {cure}")
     return SavedRun(out)

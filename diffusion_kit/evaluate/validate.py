@@ -62,9 +62,10 @@ class Validate(Callback):
         every: PositiveInt = 250,  # updates between validations
         seeds: PositiveInt = 1,  # pictures per prompt
         levels: PositiveInt = 4,  # noise levels of the held-out loss
+        batch_size: PositiveInt | None = None,  # for that loss, whose noise follows it; by default the run's
     ) -> None:
         self.prompts = [] if prompts is None else read_prompts(prompts)
-        self.every, self.seeds, self.levels = every, seeds, levels
+        self.every, self.seeds, self.levels, self.batch_size = every, seeds, levels, batch_size
         self._names: list[str] = []
         self._rows: dict[int, list[Any]] = {}  # the small pictures of `samples.png`, by step
 
@@ -110,9 +111,8 @@ class Validate(Callback):
     def _measure(self, run: Run) -> None:
         data, settings, layout = for_model(run.data, run.model).held_out, run.settings, run.layout
         share = layout.replica_of(run.rank), layout.replicas
-        parts = of_replicas(
-            run, level_losses(run.model, data, self.levels, settings.batch_size, settings.cache, *share)
-        )
+        size = self.batch_size or settings.batch_size
+        parts = of_replicas(run, level_losses(run.model, data, self.levels, size, settings.cache, *share))
         losses = {t: sum(part[t] for part in parts) for t in parts[0]}
         each = {f"held_out_loss/t={t:.3g}": loss for t, loss in losses.items()}
         run.log(held_out_loss=sum(losses.values()) / len(losses), **each)
@@ -133,9 +133,10 @@ class Validate(Callback):
         prompts = [
             replace(p, seed=((p.seed or 0) + row * len(once)) % 2**64) for row in range(self.seeds) for p in once
         ]
+        results = drawn_together(run, prompts)
         if run.data.held_out:
             self._measure(run)
-        return [(p.control_image, result) for p, result in zip(prompts, drawn_together(run, prompts), strict=True)]
+        return [(p.control_image, result) for p, result in zip(prompts, results, strict=True)]
 
     def after_step(self, run: Run) -> None:
         if run.step % self.every and run.step < run.steps:

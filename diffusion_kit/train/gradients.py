@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gradients']
 
-# %% ../../nbs/api/train/gradients.ipynb #c5f7fb8a
+# %% ../../nbs/api/train/gradients.ipynb #2b99b6f0
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,7 +15,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from ..core.errors import UserError, listing, log
+from ..core.errors import Diverged, UserError, listing, log
 from ..core.shards import local
 from ..optim.groups import rule_of
 from ..optim.piecewise import Piecewise
@@ -156,7 +156,7 @@ class Gradients:
     def diverged(self, what: str) -> None:
         run = self.run
         good = [path for path in (checkpoints_in(run.out) if run.out else []) if step_of(path) < run.step - self.streak]
-        raise UserError(
+        raise Diverged(
             f"{what}. Look at the samples that were named, or try a lower rate, a warm-up, clip_norm or a higher "
             "precision."
             + (f" The last good checkpoint is {good[-1]}; give it as resume_from, with a new `out`." if good else "")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/api/train/launch.ipynb #8cb20c0a
+# %% ../../nbs/api/train/launch.ipynb #043640ce
 import base64
 import os
 import pickle
@@ -26,7 +26,7 @@ import cloudpickle
 import torch
 
 from ..core.encoders import visiting
-from ..core.errors import UserError
+from ..core.errors import Diverged, UserError
 from ..core.parts import encoders_of
 from .devices import PATIENCE, on_cpu
 from .learner import Learner
@@ -77,7 +77,8 @@ def _main(folder: str) -> None:
         ours = isinstance(error, UserError)
         text = str(error) if ours else f"Process {os.environ['RANK']} failed.\n{traceback.format_exc()}"
         # Named by time: the first failure is the cause, and the rest only lost their peer.
-        Path(folder, f"error-{time.time_ns()}-{os.getpid()}.{'user' if ours else 'bug'}").write_text(text, "utf-8")
+        kind = "diverged" if isinstance(error, Diverged) else "user" if ours else "bug"
+        Path(folder, f"error-{time.time_ns()}-{os.getpid()}.{kind}").write_text(text, "utf-8")
         os._exit(1)  # a clean exit would wait for the others
 
 # %% ../../nbs/api/train/launch.ipynb #e69e3359
@@ -108,7 +109,7 @@ def _failure(folder: Path, codes: list[int | None]) -> Exception:
     if not errors or any(code not in (None, 0, 1) for code in codes):
         rank, code = max(enumerate(codes), key=lambda pair: abs(pair[1] or 0))
         return RuntimeError(f"Process {rank} died with exit code {code}. If that is -9, it may be out of memory.")
-    return (UserError if errors[0].suffix == ".user" else RuntimeError)(errors[0].read_text("utf-8"))
+    return {".user": UserError, ".diverged": Diverged}.get(errors[0].suffix, RuntimeError)(errors[0].read_text("utf-8"))
 
 
 def _follow(run: Run, report: Callable[[dict[str, float]], None], folder: Path, ranks: list[Any]) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_run']
 
-# %% ../../nbs/api/train/planning.ipynb #c724971f
+# %% ../../nbs/api/train/planning.ipynb #a9c4a56d
 import math
 import os
 from contextlib import ExitStack, suppress
@@ -16,7 +16,6 @@ import torch
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.parts import Addon, set_up
-from ..core.registry import describe
 from ..core.seeds import seeded
 from ..core.text import read_json
 from ..data.chain import Chain
@@ -24,8 +23,8 @@ from ..data.meeting import for_model, refreshed
 from ..models.base import has_base, is_quantized
 from .advice import advise
 from .devices import on_cpu
+from .identity import has_objective
 from .limits import check_plan
-from .resolved import flat
 from .run import Run
 from .settings import Settings
 
@@ -75,8 +74,7 @@ def _recall(run: Run) -> bool:
         with suppress(UserError, KeyError):  # a bad folder gets its own message later
             stored = read_json(folder / "run.json")
             vars(run.model).update(stored["learnt"])
-            ours = flat({"objective": describe("objective", run.settings.objective)})
-            return all(stored["settings"][key] == value for key, value in ours.items())
+            return has_objective(run, stored["identity"])
     return False
 
 
