@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from functools import cached_property
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -39,7 +40,9 @@ def public_api():
         item = getattr(dk, name)
         yield name if item is dk.UserError else name + signature(item)
         for key, member in vars(item).items() if inspect.isclass(item) else ():
-            if not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
+            if not key.startswith("_") and (
+                inspect.isfunction(member) or isinstance(member, property | cached_property)
+            ):
                 yield f"{name}.{key}{signature(member) if callable(member) else ''}"
 
 

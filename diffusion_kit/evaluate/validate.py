@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Validate']
 
-# %% ../../nbs/api/evaluate/validate.ipynb #fabd3638
+# %% ../../nbs/api/evaluate/validate.ipynb #97e32ae1
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -18,7 +18,6 @@ from ..core.errors import UserError, writing
 from ..core.parts import Callback
 from ..core.settings import checked
 from ..core.types import Prompt
-from ..data.meeting import for_model
 from ..data.order import Order
 from .drawing import drawn_together, of_replicas, prompts_like
 from .grid import grid
@@ -109,7 +108,7 @@ class Validate(Callback):
         return grid(pictures, names, len(names), row_labels=[f"step {step}" for step in self._rows])
 
     def _measure(self, run: Run) -> None:
-        data, settings, layout = for_model(run.data, run.model).held_out, run.settings, run.layout
+        data, settings, layout = run.data.held_out, run.settings, run.layout
         share = layout.replica_of(run.rank), layout.replicas
         size = self.batch_size or settings.batch_size
         parts = of_replicas(run, level_losses(run.model, data, self.levels, size, settings.cache, *share))

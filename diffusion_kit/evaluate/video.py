@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Video', 'Players']
 
-# %% ../../nbs/api/evaluate/video.ipynb #8e9a87ac
+# %% ../../nbs/api/evaluate/video.ipynb #90dd933b
 import base64
 import html
 from collections.abc import Iterable, Sequence
@@ -17,6 +17,8 @@ from typing import Any
 import av
 import numpy as np
 from PIL import Image
+
+from ..core.display import AS_TEXT
 
 # %% ../../nbs/api/evaluate/video.ipynb #24f24725
 class Video(list[Image.Image]):
@@ -66,5 +68,5 @@ class Players:
             f"{video._repr_html_()}</figure>"
             for video, label in self.shown
         )
-        style = 'class="tex2jax_ignore mathjax_ignore" style="display: flex; flex-wrap: wrap"'
+        style = f'class="{AS_TEXT}" style="display: flex; flex-wrap: wrap"'
         return f"<div {style}>{''.join(figures)}</div>"

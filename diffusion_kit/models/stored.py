@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['is_stored', 'read_config', 'commit_of', 'files_id', 'loading']
 
-# %% ../../nbs/api/models/stored.ipynb #1bc913d6
-import hashlib
+# %% ../../nbs/api/models/stored.ipynb #b7eaa741
 import re
 import warnings
 from collections.abc import Iterator
@@ -14,11 +13,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from ..core.errors import UserError
+from ..core.files import file_id
 from ..core.identity import digest_of
 from ..core.text import read_json
 
@@ -48,11 +47,8 @@ def commit_of(name: str, revision: str | None) -> str | None:
 
 def files_id(name: str) -> str | None:
     "A digest of the denoiser's files in a folder. A Hub repository has its commit."
-    digests = []
-    for part in ("", "transformer", "unet") if Path(name).is_dir() else ():
-        for path in sorted(Path(name, part).glob("diffusion_pytorch_model*")):
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+    parts = ("", "transformer", "unet") if Path(name).is_dir() else ()
+    digests = [file_id(path) for part in parts for path in sorted(Path(name, part).glob("diffusion_pytorch_model*"))]
     return digest_of(digests) if digests else None
 
 

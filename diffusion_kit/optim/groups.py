@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ParamGroups', 'rule_of', 'parse_rule', 'param_groups']
 
-# %% ../../nbs/api/optim/groups.ipynb #e829b50f
+# %% ../../nbs/api/optim/groups.ipynb #fdf6219c
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from numbers import Real
@@ -15,6 +15,7 @@ import pandas
 from pydantic import Field, NonNegativeFloat
 from torch import nn
 
+from ..core.display import AS_TEXT
 from ..core.errors import UserError, listing, log
 from ..core.family import Family
 from ..core.patterns import compile_pattern, plain_name, select, unwrap
@@ -38,7 +39,7 @@ class ParamGroups(list[dict[str, Any]]):
         return self._table().to_string(index=False)
 
     def _repr_html_(self) -> str:
-        return self._table().to_html(index=False, border=0, classes="tex2jax_ignore mathjax_ignore")
+        return self._table().to_html(index=False, border=0, classes=AS_TEXT)
 
 
 _OWN_KEYS = ("params", "name")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['START', 'SHAPES', 'began_as', 'identity_of', 'has_objective', 'held_out_id', 'fingerprint', 'changes']
 
-# %% ../../nbs/api/train/identity.ipynb #72455b9c
+# %% ../../nbs/api/train/identity.ipynb #e61ba931
 import json
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,10 +22,11 @@ from ..core.family import Family
 from ..core.identity import digest_of, essence, weights_id
 from ..core.parts import encoders_of
 from ..core.reach import reach_id
-from ..core.registry import describe, resolve
+from ..core.registry import describe
 from ..core.settings import parameters_of
 from ..core.text import read_json
 from ..data.selection import Source
+from ..optim.optimizers import maker_of
 from .resolved import flat, resolved
 from .run import Run
 
@@ -136,8 +137,7 @@ def _trunk(path: Path) -> str | None:
 
 def identity_of(run: Run) -> dict[str, Any]:
     "What makes `run` the run that it is, by name. A digest starts with `#`."
-    settings, maker = run.settings, run.settings.optimizer["name"]
-    maker = resolve("optimizer", maker) if isinstance(maker, str) else maker
+    settings, maker = run.settings, maker_of(run.settings.optimizer["name"])
     encoders = encoders_of(run.model, settings.addons)
     facts = _of_model(run.model) | {
         "the encoders": "#" + digest_of({name: encoder.identity for name, encoder in encoders.items()}),

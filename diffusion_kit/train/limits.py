@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_plan']
 
-# %% ../../nbs/api/train/limits.ipynb #91b57388
+# %% ../../nbs/api/train/limits.ipynb #323a446b
 from collections.abc import Iterator
 
 import torch
@@ -13,9 +13,9 @@ import torch
 from ..core.encoders import half_precision
 from ..core.errors import UserError
 from ..core.family import Family
-from ..core.registry import resolve
 from ..models.base import controlnet_of, is_quantized
 from ..optim.muon import Muon
+from ..optim.optimizers import maker_of
 from .run import Run
 
 # %% ../../nbs/api/train/limits.ipynb #79cf9185
@@ -29,7 +29,7 @@ def _unproven(run: Run, plan: str) -> Iterator[str]:
     if not fits[plan]:
         yield f"this {type(model.denoiser).__name__}"
     yield from (type(part).__name__ for part in [settings.objective, *settings.addons] if plan not in part.plans)
-    if (resolve("optimizer", maker) if isinstance(maker, str) else maker) not in _OPTIMIZERS:
+    if maker_of(maker) not in _OPTIMIZERS:
         yield f"the optimizer {getattr(maker, '__name__', maker)} (adamw, adam, sgd and muon are)"
     uses = {
         "a ControlNet": controlnet_of(model.denoiser),

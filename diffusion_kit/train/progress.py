@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['progress']
 
-# %% ../../nbs/api/train/progress.ipynb #5da96c48
+# %% ../../nbs/api/train/progress.ipynb #1023bfa9
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,6 @@ from tqdm.auto import tqdm
 from ..core.display import is_live, kernel
 from ..core.errors import log
 from .logbook import read_log
-from .panel import Panel
 from .run import LOGS, Row, Run
 
 # %% ../../nbs/api/train/progress.ipynb #edbb577a
@@ -42,6 +41,8 @@ def _panel(run: Run) -> Iterator[Callable[[Row], None]]:
     if not (run._screen and run.settings.progress and is_live()):
         yield lambda row: None
         return
+    from diffusion_kit.train.panel import Panel  # ipywidgets is slow to import, and scripts never need it
+
     checkpoint, screen = run._origin and run._origin.checkpoint, run._screen
     screen((panel := Panel(read_log(checkpoint / LOGS[0]) if checkpoint else ())).widget, "panel")
     try:

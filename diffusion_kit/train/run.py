@@ -81,7 +81,7 @@ class Run:
         "Whether this is the one process that writes files."
         return self.rank == 0
 
-    @property
+    @cached_property
     def layout(self) -> Division:
         "How the processes share the work."
         return Division.of(self.settings.parallel, self.world_size)

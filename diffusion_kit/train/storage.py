@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'pack', 'seal', 'write_checkpoint', 'damage', 'read_state']
 
-# %% ../../nbs/api/train/storage.ipynb #2cb219be
-import hashlib
+# %% ../../nbs/api/train/storage.ipynb #e344f8c2
 import json
 import shutil
 from collections import deque
@@ -16,13 +15,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..core.errors import UserError
-from ..core.files import whole_folder
+from ..core.files import file_id, whole_folder
 from ..core.shards import mesh_of
 
 # %% ../../nbs/api/train/storage.ipynb #1b2e9786
@@ -77,18 +75,13 @@ def _unpack(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
     return [_unpack(item, tensors) for item in tree] if isinstance(tree, list) else tree
 
 # %% ../../nbs/api/train/storage.ipynb #38fb221d
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
 def seal(folder: Path, tree: Any, facts: dict[str, Any], logs: Iterable[Path]) -> None:
     "Write all but the tensors, which are there already."
     (folder / "state.json").write_text(json.dumps(tree))
     (folder / "run.json").write_text(json.dumps(facts, indent=1))
     for path in logs:
         shutil.copyfile(path, folder / path.name)
-    files = {path.name: _digest(path) for path in sorted(folder.iterdir())}
+    files = {path.name: file_id(path) for path in sorted(folder.iterdir())}
     (folder / _MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
 
 
@@ -117,7 +110,7 @@ def damage(folder: Path) -> str:
         raise UserError(f"{folder} has format {manifest['format']}, and we read up to {FORMAT}. Upgrade diffusion_kit.")
     tensors = [name for name in files if name.endswith(".safetensors")] or ["state.safetensors"]
     for name in sorted({"run.json", "state.json", *tensors, *files}):
-        if not (folder / name).is_file() or _digest(folder / name) != files.get(name):
+        if not (folder / name).is_file() or file_id(folder / name) != files.get(name):
             return f"{name} is missing or has changed"
     return ""
 
