@@ -73,10 +73,13 @@ class Ema:
         share = 1 - math.prod(self.decay_at(self.updates - back) for back in range(self.every))
         averages, weights = [], []
         for name, stored in self.weights.items():
-            average, weight = local(stored), local(self._live[name])
+            average: Tensor = stored
+            weight: Tensor = self._live[name]
+            if type(stored) is not Tensor:
+                average, weight = local(average), local(weight)
             if average.dtype == weight.dtype == torch.float32 and average.device == weight.device:
                 averages.append(average)
-                weights.append(weight.data)
+                weights.append(weight)
             else:  # one at a time, so that there is never a second copy of them all
                 exact = average.float().lerp(weight.to(average.device, torch.float32), share)
                 average.copy_(exact if average.dtype == torch.float32 else _rounded(exact, average.dtype))

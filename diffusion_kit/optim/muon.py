@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = ['hidden_matrices', 'Muon']
 
-# %% ../../nbs/api/optim/muon.ipynb #9014d924
+# %% ../../nbs/api/optim/muon.ipynb #d72e22cd
+import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..core.errors import UserError
 from ..core.patterns import unwrap
 from ..core.registry import resolve
+from ..core.shards import spread_like, whole
 
 # %% ../../nbs/api/optim/muon.ipynb #1ff4f91f
 def hidden_matrices(module: nn.Module) -> set[torch.Tensor]:
@@ -25,8 +28,53 @@ def hidden_matrices(module: nn.Module) -> set[torch.Tensor]:
     return {layer.weight for layer in (layers if blocks else layers[1:-1]) if layer.weight.ndim == 2}
 
 
+_STACK = 2**22  # the most values to orthogonalise at once, which bounds the memory that it takes
+
+
+def _orthogonalised(matrices: Tensor, group: dict[str, Any]) -> Tensor:
+    "Newton-Schulz steps, which take the singular values of a stack of wide matrices towards 1."
+    x, (a, b, c) = matrices.float() if matrices.is_cpu else matrices.bfloat16(), group["ns_coefficients"]
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=group["eps"])
+    for _ in range(group["ns_steps"]):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _turned(matrix: Tensor, like: Tensor) -> Tensor:
+    return matrix.T if like.shape[0] > like.shape[1] else matrix
+
+
+class _Stacked(torch.optim.Muon):
+    def _direction(self, p: Any, group: dict[str, Any]) -> Tensor:
+        if not (state := self.state[p]):
+            state["momentum_buffer"] = torch.zeros_like(p.grad)
+        average = state["momentum_buffer"].lerp_(p.grad, 1 - group["momentum"])
+        return _turned(whole(p.grad.lerp(average, group["momentum"]) if group["nesterov"] else average), p)
+
+    def _move(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        updates = _orthogonalised(torch.stack([self._direction(p, group) for p in weights]), group)
+        for p, update in zip(weights, updates, strict=True):
+            rows, columns = p.shape
+            size = 0.04 * max(rows, columns) if group["adjust_lr_fn"] == "match_rms_adamw" else max(1, rows / columns)
+            if group["weight_decay"]:
+                p.mul_(1 - group["lr"] * group["weight_decay"])
+            p.add_(spread_like(_turned(update, p), p), alpha=-group["lr"] * math.sqrt(size))
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            alike = defaultdict[Any, list[Tensor]](list)
+            for p in (p for p in group["params"] if p.grad is not None):
+                alike[p.device, p.dtype, *sorted(p.shape)].append(p)
+            for weights in alike.values():
+                count = max(1, _STACK // weights[0].numel())
+                for start in range(0, len(weights), count):
+                    self._move(weights[start : start + count], group)
+
+
 class Muon(Optimizer):
-    "`torch.optim.Muon` for the `hidden` parameters and `AdamW` for the others, as one optimizer."
+    "Muon for the `hidden` parameters and `AdamW` for the others, as one optimizer."
 
     def __init__(
         self,
@@ -41,6 +89,7 @@ class Muon(Optimizer):
         adamw_lr: float | None = None,  # for the others, where no rule gives a rate
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        fused: bool | None = None,  # for the others
     ) -> None:
         matrices, others = [], []
         for group in groups:
@@ -52,9 +101,9 @@ class Muon(Optimizer):
         if not matrices:
             raise UserError("Muon found no trainable linear layer inside the model's blocks. Use adamw.")
         options: dict[str, Any] = {"nesterov": nesterov, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-        self._parts: dict[bool, Optimizer] = {True: torch.optim.Muon(matrices, lr, weight_decay, momentum, **options)}
+        self._parts: dict[bool, Optimizer] = {True: _Stacked(matrices, lr, weight_decay, momentum, **options)}
         if others:
-            self._parts[False] = torch.optim.AdamW(others, lr, betas, eps, weight_decay)
+            self._parts[False] = torch.optim.AdamW(others, lr, betas, eps, weight_decay, fused=fused)
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
         super().__init__(matrices + others, defaults | options)
 

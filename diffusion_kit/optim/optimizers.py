@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['optimizer_keys', 'maker_of', 'optimizer_settings', 'make_optimizer']
 
-# %% ../../nbs/api/optim/optimizers.ipynb #af9be600
+# %% ../../nbs/api/optim/optimizers.ipynb #a5145d0a
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial
 from typing import Annotated, Any
@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import numpy
 import torch
 from pydantic import Field, NonNegativeFloat
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..core.encoders import cast
@@ -108,6 +108,15 @@ def _check_rules(optimizer: Optimizer, grouping: Mapping[str, Any]) -> None:
                 raise UserError(f"A rule has {key}={value!r}. Give {len(usual)} numbers, as in {usual}.")
 
 
+def _can_fuse(settings: Mapping[str, Any], weights: Collection[Tensor]) -> bool:
+    return (
+        settings["name"] in ("adamw", "adam", "muon")
+        and not settings.keys() & {"fused", "foreach", "differentiable"}
+        and all(type(p) is nn.Parameter and p.dtype == torch.float32 and p.is_contiguous() for p in weights)
+        and all(p.is_cpu or p.is_cuda for p in weights)
+    )
+
+
 def make_optimizer(
     module: nn.Module,
     spec: Any = None,
@@ -123,6 +132,8 @@ def make_optimizer(
     if dtype:
         cast(wanted, dtype)
     supplied: dict[str, Any] = {"hidden": hidden_matrices(module)} if maker is Muon else {}
+    if _can_fuse(settings, wanted):
+        supplied["fused"] = True
     if isinstance(maker, type) and grouping.get("lr") is not None:
         supplied["lr"] = grouping["lr"]
     try:

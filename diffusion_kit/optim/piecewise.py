@@ -17,8 +17,10 @@ from torch.optim import Optimizer
 from ..core.errors import UserError
 
 # %% ../../nbs/api/optim/piecewise.ipynb #13d000d5
-def _move(state: dict[str, Any], device: torch.device | str) -> None:
-    state |= {key: value.to(device) for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
+def _move(state: dict[str, Any], device: torch.device | str, counters: bool = False) -> None:
+    "A fused kernel wants its `counters` on the device too. Others keep them on the CPU."
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    state |= {key: value.to(device) for key, value in tensors.items() if value.ndim or counters}
 
 
 class Piecewise:
@@ -39,7 +41,7 @@ class Piecewise:
         optimizer.param_groups = [groups[self.places[p]] | {"params": [p]}]
         try:
             if self.offload:
-                _move(optimizer.state[p], p.device)
+                _move(optimizer.state[p], p.device, bool(optimizer.param_groups[0].get("fused")))
             optimizer.step()
             if self.offload:
                 _move(optimizer.state[p], "cpu")
