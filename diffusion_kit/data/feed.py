@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['text_keys', 'unchanged', 'Loaded', 'Reader', 'Feed']
 
-# %% ../../nbs/api/data/feed.ipynb #6d2684cd
+# %% ../../nbs/api/data/feed.ipynb #af0894f7
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any, Self
 
@@ -18,6 +20,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from ..core.encoders import Encoder, Fields
 from ..core.errors import UserError
@@ -32,6 +35,9 @@ from .selection import Source
 from .store import Key, Store, pack, unpack
 
 # %% ../../nbs/api/data/feed.ipynb #7ee2861c
+_SMALL = 2**28  # bytes of decoded pictures that may stay in memory
+
+
 def text_keys(captions: Sequence[str]) -> NDArray[np.uint64]:
     "The key of each caption, one to a row."
     digests = b"".join(map(xxhash.xxh3_128_digest, [caption.encode("utf-8", "surrogatepass") for caption in captions]))
@@ -71,6 +77,27 @@ class Reader:
     pictures: dict[str, Store]
     text: Store | None
     needs_pixels: bool
+    _decoded: dict[Draw, Sample] = field(default_factory=dict)
+
+    @cached_property
+    def _small(self) -> set[int]:
+        "The sources whose samples are decoded only once: those that never vary, as far as they fit whole."
+        room, chosen = _SMALL, set[int]()
+        for which, part in enumerate(self.data.sources):
+            if not (self.pictures or part.flow or part.live or part.preparation.random):
+                shapes, numbers = part.buckets
+                area = np.array([math.prod(shape) for shape in shapes])[numbers].sum()
+                paired = 3 * (len(part.index.facts) - 1) * (part.preparation.scale**2 if part.precomputed else 1)
+                if (size := 4 * area * (part.channels + paired) + 1000 * len(numbers)) <= room:
+                    room, chosen = room - size, chosen | {which}
+        return chosen
+
+    def _remembered(self, draw: Any) -> Sample:
+        if draw not in self._decoded:
+            part = self.data.sources[draw[0]]
+            item = part.item(draw[1])
+            self._decoded[draw] = part.preparation.sample(item, part.preparation.view(item), self.data.label(item))
+        return self._decoded[draw]
 
     def _identify(self, part: Source, item: Item, view: View) -> tuple[Key | None, Sample | None]:
         "A sample's key, and the sample if it had to be made to tell that."
@@ -81,6 +108,12 @@ class Reader:
         return salt and (item.main.high ^ salt[0], item.main.low ^ salt[1]), None
 
     def __call__(self, draws: Sequence[Draw], *seed: int | str) -> Loaded:
+        if get_worker_info() or not all(which in self._small for which, _ in draws):  # workers would each keep a copy
+            return self._with_texts(self._read(draws, *seed))
+        batch = Batch.of([self._remembered(draw) for draw in draws])
+        return self._with_texts(Loaded(batch, [None] * len(batch), [False] * len(batch), {"", *batch.captions}))
+
+    def _read(self, draws: Sequence[Draw], *seed: int | str) -> Loaded:
         rows, parts = [], [self.data.sources[which] for which, _ in draws]
         random = any(part.live or part.preparation.random for part in parts)
         with seeded(*seed) if random else nullcontext():
@@ -106,7 +139,7 @@ class Reader:
         storable = [missing and not part.live and unchanged(item) for part, item, *_ in rows]
         repeating = [not part.live and part.preparation.captions.shuffle_tags is not True for part in parts]
         steady = {"", *compress(batch.captions, repeating)}
-        return self._with_texts(Loaded(batch, keys, storable, steady))
+        return Loaded(batch, keys, storable, steady)
 
     def _with_texts(self, loaded: Loaded) -> Loaded:
         if self.text is None:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['read_ahead']
 
-# %% ../../nbs/api/data/workers.ipynb #2eee0b6e
+# %% ../../nbs/api/data/workers.ipynb #6d834eef
 import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import cloudpickle
@@ -56,6 +57,9 @@ def read_ahead(
     ignored: Sequence[int] = (),  # signals that the caller deals with, and workers must outlive
 ) -> Generator[Any, None, None]:
     "`function(*job)` for each job, in order. Each worker keeps `prefetch` results ready."
+    if not (workers or pin_memory):  # a loader would only add to the time
+        yield from starmap(function, jobs)
+        return
     options: dict[str, Any] = {"num_workers": workers, "prefetch_factor": prefetch} if workers else {}
     options["worker_init_fn"] = partial(_ignore, ignored)
     pinned = pin_memory and torch.accelerator.is_available()
