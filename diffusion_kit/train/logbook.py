@@ -57,21 +57,22 @@ class Logbook:
 
     def __init__(self, run: Run, track: Callable[[Row], None]) -> None:
         self.run, self.track, self._since = run, track, (run.seconds, run.samples, run.waited)
+        self._device, self._paths = run.model.device, [run.out / name for name in LOGS] if run.out else []
 
     def _timing(self) -> Row:
         run, now = self.run, (self.run.seconds, self.run.samples, self.run.waited)
         (seconds, samples, waited), self._since = (a - b for a, b in zip(now, self._since, strict=True)), now
         speed = {"seconds": seconds, "samples_per_second": samples / seconds, "data_wait": waited}
-        return {"step": run.step, **speed, "peak_memory_gb": _peak_memory(run.model.device)}
+        return {"step": run.step, **speed, "peak_memory_gb": _peak_memory(self._device)}
 
     def _keep(self, row: Row) -> None:
         run = self.run
         run.timing.append(timing := self._timing())
         if not run.is_main:
             return
-        for name, values in zip(LOGS, (row, timing), strict=True) if run.out else ():
-            with writing(path := Path(run.out or "", name)), path.open("a", encoding="utf-8") as file:
-                file.write(_line(values))
+        for path, values in zip(self._paths, (row, timing), strict=False):
+            with writing(path), open(path, "ab") as file:
+                file.write(_line(values).encode())
         numbers = {key: value for key, value in (row | timing).items() if isinstance(value, int | float)}
         self.track(numbers)
         if run.settings.log["level"] in ("info", "debug"):
