@@ -1,4 +1,4 @@
-"""The default compiler, which needs a C++ toolchain and some time."""
+"""The default compiler, which needs a C++ toolchain and some time, and its choice of dynamic shapes."""
 
 import shutil
 
@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import diffusion_kit as dk
 from diffusion_kit.testing import Interrupt, assert_same, tiny_sit, tiny_table
+from diffusion_kit.tiny_pipelines import PIPELINES, tiny_pipeline
 
 
 @pytest.mark.slow
@@ -20,3 +21,10 @@ def test_compiled_blocks_train_as_plain_ones_and_resume_exactly(tmp_path):
     for callbacks in ([Interrupt(2)], []):
         resumed = dk.fit(tiny_sit(), tiny_table(4), callbacks=callbacks, **options)
     assert_same(resumed, compiled)
+
+
+@pytest.mark.parametrize("name", sorted(PIPELINES.keys() - {"dit"}))
+def test_a_family_knows_whether_its_text_varies_in_length(name):
+    model = dk.load(tiny_pipeline(name))
+    short, long = (model.condition([caption], [None]) for caption in ("a", "a big red fox"))
+    assert model.ragged_text == any(getattr(short[key], "shape", 0) != getattr(long[key], "shape", 0) for key in short)

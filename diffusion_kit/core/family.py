@@ -39,6 +39,7 @@ class Family:
     any_size = True  # whether the denoiser takes other sizes too
     frame_multiple: int | None = 1  # clips get this many times k, plus 1, frames; None: it takes only stills
     reads_text = False
+    ragged_text = False  # whether its text is as long as each batch's longest caption, and not of a fixed length
     is_decoder = False  # whether it turns latents into pictures, and denoises nothing
     condition_dropout = 0.0  # the share of samples that train with no condition, by default
     built_as: type | None = None  # the class that `load` builds from a saved config

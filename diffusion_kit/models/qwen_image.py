@@ -36,7 +36,7 @@ class _StillVae(ClipVae):
 
 class QwenImageFamily(PipelineFamily):
     built_as, pipeline_name, vae_class = QwenImageTransformer2DModel, "QwenImagePipeline", _StillVae
-    max_length, usual_guidance = 512, 4.0
+    max_length, usual_guidance, ragged_text = 512, 4.0, True
     tokens_out, joint, patch, residuals = 1, True, (1, 2, 2), ("controlnet_block_samples",)
     lora_targets = ("attn",)
 

@@ -28,7 +28,7 @@ class SiTFamily(Family):
 
     denoiser: SiT
     built_as = SiT
-    part, has_tokens = "transformer", True
+    part, has_tokens, ragged_text = "transformer", True, True
     frame_multiple: int | None = None
     condition_dropout = 0.1
     lora_targets = ("(cross_)?attn", "ff")

@@ -21,7 +21,7 @@ from .pipelines import PipelineFamily
 class ZImageFamily(PipelineFamily):
     built_as, pipeline_name, max_length = ZImageTransformer2DModel, "ZImagePipeline", 512
     usual_guidance, joint, patch, residuals = 5.0, True, (1, 2, 2), ("controlnet_block_samples",)
-    lora_targets = ("layers.*.attention",)
+    lora_targets, ragged_text = ("layers.*.attention",), True
 
     def __init__(self, denoiser: Any, scheduler: Any = None) -> None:
         super().__init__(denoiser, scheduler)

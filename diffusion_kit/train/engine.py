@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Engine', 'engine_for']
 
-# %% ../../nbs/api/train/engine.ipynb #f69f4030
+# %% ../../nbs/api/train/engine.ipynb #68a34149
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -26,9 +26,10 @@ from ..data.feed import Feed
 from ..data.loader import micro_batches
 from ..optim.groups import rule_of
 from .devices import accelerator_for
+from .gradients import numbers_of
 from .learner import Learner, no_gradient
 from .memory import memory_advice
-from .numerics import blockwise, switches
+from .numerics import blockwise, shapes_vary, switches
 from .run import Row, Run
 from .sharding import Shards
 from .signals import STOPS
@@ -37,6 +38,10 @@ from .supply import feed_for
 
 # %% ../../nbs/api/train/engine.ipynb #1169ef99
 _SMALL = 10**6  # buffers up to this size are put back after a skipped update; larger ones are constant tables
+
+
+def _times(value: Any, factor: float) -> Any:
+    return value if factor == 1 else value * factor
 
 
 class Engine:
@@ -77,20 +82,22 @@ class Engine:
             reseed(seed, "forward", number, device=self.device)
             with nullcontext() if precision == "fp32" else torch.autocast(self.device.type, DTYPES[precision]):
                 terms = self.learner(batch, generator_for(seed, "step", number), run.step / run.steps)
-            loss: Any = sum(term.float() for term in terms.values())
+            floats, share = [term.float() for term in terms.values()], len(batch) / samples
+            loss: Any = sum(floats[1:], floats[0]) if floats else 0
             if not (getattr(loss, "requires_grad", False) or self.pipeline):
                 raise no_gradient("the loss is cut off from its parameters")
             for name, term in terms.items():
-                means[name] += term.detach().float() * (len(batch) / samples)
+                part = _times(term.detach().float(), share)
+                means[name] = means[name] + part if name in means else part
                 if number == 0 and not (term.requires_grad or self.pipeline):
                     run.model.say_once(f"The loss term {name!r} has no gradient, so it trains nothing.")
-            return loss * (len(batch) / samples * run.layout.replicas)  # whose gradients are averaged
+            return _times(loss, share * run.layout.replicas)  # whose gradients are averaged
 
         return batch, forward
 
-    def _backward(self) -> tuple[dict[str, float], list[str]]:
+    def _backward(self) -> tuple[dict[str, Any], list[str]]:
         "Accumulate the gradient of the next update. Returns its loss terms and its samples' keys, over all ranks."
-        run, count, means, keys = self.run, self.run.settings.accumulate, defaultdict[str, Any](float), list[str]()
+        run, count, means, keys = self.run, self.run.settings.accumulate, dict[str, Any](), list[str]()
         if not run.model.denoiser.training:  # a callback left it so, which would switch off dropout and routing
             run.model.denoiser.train()
         if self.pipeline:
@@ -98,7 +105,9 @@ class Engine:
         for left in () if self.pipeline else reversed(range(count)):
             with self.accelerator.no_sync(self.learner) if left else nullcontext():
                 self.gradients.backward(self._next(means, keys)[1]())
-        ranks, losses = gather_object([({name: mean.item() for name, mean in means.items()}, keys)]), Counter[str]()
+        if run.world_size == 1:
+            return means, keys  # still on the device, to be read together with the gradient's norm
+        ranks, losses = gather_object([(numbers_of(means), keys)]), Counter[str]()
         ranks = ranks[:: run.layout.tensor][-run.layout.replicas :]  # each replica once, by its last stage
         for means, _ in ranks:
             losses.update(means)
@@ -118,7 +127,7 @@ class Engine:
         with memory_advice(run, lambda: self._in_hand):
             losses, keys = self._backward()
             reseed(run.settings.seed, "update", run.step, device=self.device)
-            notes = self.gradients.apply(losses, keys)
+            losses, notes = self.gradients.apply(losses, keys)
         for module, name, before in buffers if "skipped" in notes else ():
             setattr(module, name, before)
         run.step, run.samples = run.step + 1, run.samples + len(keys)
@@ -130,7 +139,7 @@ class Engine:
 
     def interrupted(self) -> bool:
         "Whether any rank has been told to stop. All ranks get the same answer."
-        number = max(gather_object([self.run.interrupted]))
+        number = max(gather_object([self.run.interrupted])) if self.run.world_size > 1 else self.run.interrupted
         self.run.interrupted = self.run.interrupted or number
         return bool(number)
 
@@ -165,7 +174,7 @@ def engine_for(run: Run) -> Iterator[Engine]:
             shards.leave = hooks.close
         for addon in settings.addons:
             hooks.enter_context(addon.hooked(run.model))
-        stack.enter_context(blockwise(run.model, settings.gradient_checkpointing, settings.compile))
+        stack.enter_context(blockwise(run.model, settings.gradient_checkpointing, settings.compile, shapes_vary(run)))
         if shards and shards.pipeline:
             stack.enter_context(shards.pipeline.relaying())
         engine = Engine(run, accelerator, feed, shards)
