@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['compare']
 
-# %% ../../nbs/api/evaluate/compare.ipynb #0134c008
+# %% ../../nbs/api/evaluate/compare.ipynb #2e2aab53
 import copy
 import inspect
 import math
@@ -35,7 +35,7 @@ from .quality import Quality
 from .saved import SavedRun, open_run
 from ..models.load import adapt, load
 from ..train.fit import fit
-from ..train.identity import fingerprint, held_out_id
+from ..train.identity import fingerprint, pictures_id
 from ..train.logbook import verbosity
 from ..train.planning import plan_run
 from ..train.run import Run
@@ -101,7 +101,7 @@ class _Job:
             raise UserError("compare judges by pictures that no run has seen. Give a source a `holdout`, such as 0.1.")
         if "every" in (settings.get("validation") or {}):
             raise UserError("All is measured together. Give `every` to compare itself.")
-        self.held_out = held_out_id(run)
+        self.held_out = pictures_id(run.data.held_out)
         if first and self.held_out != first.held_out:
             raise UserError(
                 "Its held-out pictures are not the baseline's. Keep their source, size and `holdout` alike."
@@ -162,6 +162,7 @@ def compare(
                 first = next(iter(jobs.values()), None)
                 jobs[name, seed] = _Job(_merged(shared, variant or {}), seed, judge, every, first)
     judged_by = [judge._encoder.identity, judge.samples, judge.references, judge.size, judge.sampling]
+    judged_by += [] if judge.real is None else [pictures_id(chain(judge.real))]
     scratch = None if out else TemporaryDirectory(prefix="diffusion-kit-")
     home = Path(scratch.name if scratch else out or "").expanduser()
     runs, diverged, reused = {name: dict[int, SavedRun]() for name in variants}, dict[str, int](), 0

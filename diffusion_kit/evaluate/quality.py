@@ -73,9 +73,10 @@ class Quality(Callback):
         size: PositiveInt = 224,  # the side at which a stock vision model sees each picture
         references: Annotated[int, Field(ge=2)] = 5000,  # the most real pictures to use
         sampling: Mapping[str, Any] | None = None,  # a prompt's fields, such as guidance_scale, for every sample
+        real: Any = None,  # pictures to compare with in place of the held-out ones, such as a test split
     ) -> None:
         self.samples, self.every, self.encoder, self.size = samples, every, encoder, size
-        self.references, self.sampling = references, dict(sampling or {})
+        self.references, self.sampling, self.real = references, dict(sampling or {}), real
         read_prompts(self.sampling)
 
     @cached_property
@@ -102,7 +103,7 @@ class Quality(Callback):
         return features
 
     def _prepare(self, model: Family, data: Chain) -> tuple[Tensor, list[Prompt]]:
-        data = data.held_out or data
+        data = data.held_out or data if self.real is None else for_model(self.real, model)
         if model.is_decoder or data.usual_frames or any(part.precomputed for part in data.sources):
             raise UserError("Quality compares a denoiser's stills with real ones, not clips or latents. Give pictures.")
         with visiting([self._encoder]):
