@@ -4,6 +4,8 @@ This file is written by hand; the modules are exported from `nbs/`. Names load o
 because importing torch and diffusers takes seconds.
 """
 
+import gc
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -101,6 +103,19 @@ _MODULES = {
 }
 
 
+def _imported(module: str) -> object:
+    "With the garbage collector paused, since it would search the libraries' new objects again and again."
+    if (name := f"{__name__}.{module}") in sys.modules or not gc.isenabled() or gc.get_freeze_count():
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()  # with the next line, this makes them old without a search
+        gc.unfreeze()
+        gc.enable()
+
+
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
@@ -112,5 +127,5 @@ if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt na
             return import_module("importlib.metadata").version("diffusion-kit")
         for module, names in _MODULES.items():
             if name in names:
-                return getattr(import_module(f".{module}", __name__), name)
+                return getattr(_imported(module), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -104,3 +104,12 @@ def test_the_demo_runs_when_installed_elsewhere(origin, tmp_path):
     assert (tmp_path / "runs/demo/samples/step-000002.png").exists()
     for name in ["py.typed", "data/fashion-mnist.LICENSE", "recipes/speedrun.yaml"]:
         assert (site / "diffusion_kit" / name).exists()
+
+
+def test_training_imports_no_plotting_and_leaves_the_collector_as_it_was():
+    program = (
+        "import gc, sys, diffusion_kit as dk; "
+        "dk.fit(dk.load('sit-nano', channels=1, depth=1), dk.source('demo:fashion-mnist')[:2], steps=1); "
+        "assert gc.isenabled() and not gc.get_freeze_count() and 'matplotlib' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Row', 'LOGS', 'Origin', 'Run']
 
-# %% ../../nbs/api/train/run.ipynb #26290774
+# %% ../../nbs/api/train/run.ipynb #e2e52806
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -13,7 +13,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
 from torch.optim import Optimizer
 
 from ..core.errors import UserError
@@ -23,7 +22,6 @@ from ..data.order import Order
 from ..optim.ema import Ema
 from ..optim.state import eval_weights
 from .layout import Division
-from .plot import plot_history
 from .settings import Settings
 
 # %% ../../nbs/api/train/run.ipynb #d9e70337
@@ -127,8 +125,10 @@ class Run:
         with self.averaged():
             return self.model.sample(*prompts)
 
-    def plot(self) -> Figure:
-        "The losses against updates."
+    def plot(self) -> Any:
+        "A matplotlib figure of the losses against updates."
+        from diffusion_kit.train.plot import plot_history  # matplotlib would slow every start
+
         return plot_history(self.history)
 
     def __repr__(self) -> str:

@@ -120,8 +120,10 @@ def _parts(base: type, specs: Any, where: str) -> list[Any]:
 
 
 def _validation(spec: Any) -> list[Callback]:
+    if spec is None:
+        return []  # and spare the start its imports
     validate = resolve("callback", "validate")
-    return [] if spec is None else [validate(**check(validate, spec, "validation"))]
+    return [validate(**check(validate, spec, "validation"))]
 
 
 def build_sections(arguments: Mapping[str, Any]) -> dict[str, Any]:
