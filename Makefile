@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PAGES ?= $(basename $(notdir $(wildcard nbs/benchmarks/*.ipynb)))
 
 # Quarto's own copy, if it is on PATH; or else conda-forge's, through micromamba.
 QUARTO := $(if $(shell command -v quarto),,.venv/quarto)
 WITH_QUARTO := $(if $(QUARTO),micromamba run -p "$(CURDIR)/$(QUARTO)")
 
-.PHONY: demo test test-all export readme docs
+.PHONY: demo test test-all bench export readme docs
 
 demo: .venv/ready  ## Train a small model on the embedded data
 	$(BIN)/diffusion-kit demo
@@ -19,6 +20,12 @@ test: .venv/ready  ## Lint, types, every API notebook and the quick tests
 test-all: test .venv/extras  ## The same, then the slow suites; these download four models
 	$(BIN)/pytest -m slow
 	PYTHONPATH="$(CURDIR)/.venv/torchao" $(BIN)/pytest -k quantize
+
+bench: .venv/ready  ## Run the benchmarks, one at a time, and store their outputs; PAGES=loop runs one
+	for page in $(PAGES); do \
+		$(BIN)/jupyter execute --inplace --timeout=-1 nbs/benchmarks/$$page.ipynb || exit 1; \
+	done
+	$(BIN)/nbdev-clean --fname nbs/benchmarks
 
 export: .venv/ready  ## Tidy the notebooks and write the package and the config reference
 	$(BIN)/ruff format --quiet .
