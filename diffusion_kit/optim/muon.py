@@ -93,10 +93,13 @@ class Muon(Optimizer):
     ) -> None:
         matrices, others = [], []
         for group in groups:
-            if own := [p for p in group["params"] if p in hidden]:
+            if not isinstance(asked := group.get("muon"), bool | None):
+                raise UserError(f"The rule {group['name']!r} has muon={asked!r}. Give true or false.")
+            taken = {p for p in group["params"] if (p in hidden if asked is None else asked and p.ndim == 2)}
+            scale = adamw_lr / lr if not group.pop("own_rate", False) and adamw_lr and lr else 1
+            if own := [p for p in group["params"] if p in taken]:
                 matrices.append(group | {"params": own, "name": f"{group['name']}, muon", "muon": True})
-            if own := [p for p in group["params"] if p not in hidden]:
-                scale = adamw_lr / lr if adamw_lr and lr and group["name"].startswith("(default)") else 1
+            if own := [p for p in group["params"] if p not in taken]:
                 others.append(group | {"params": own, "lr": group.get("lr", lr) * scale, "muon": False})
         if not matrices:
             raise UserError("Muon found no trainable linear layer inside the model's blocks. Use adamw.")
@@ -105,7 +108,7 @@ class Muon(Optimizer):
         if others:
             self._parts[False] = torch.optim.AdamW(others, lr, betas, eps, weight_decay, fused=fused)
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
-        super().__init__(matrices + others, defaults | options)
+        super().__init__(matrices + others, defaults | options | {"muon": None})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for is_muon, part in self._parts.items():  # they work on our groups and state, so that there is one of each

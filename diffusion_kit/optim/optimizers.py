@@ -127,7 +127,8 @@ def make_optimizer(
     settings = optimizer_settings(spec)
     maker, grouping = maker_of(settings["name"]), {key: settings[key] for key in _GROUPING if key in settings}
     options = {key: value for key, value in settings.items() if key not in _KEYS}
-    groups = param_groups(module, **grouping, heads=heads)
+    rules = [rule | {"own_rate": "lr" in rule} if maker is Muon else rule for rule in grouping["rules"]]
+    groups = param_groups(module, **grouping | {"rules": rules}, heads=heads)
     wanted = {p for group in groups for p in group["params"]}
     if dtype:
         cast(wanted, dtype)
