@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jedi
 import pytest
+from PIL import Image
 
 import diffusion_kit as dk
 
@@ -106,10 +107,12 @@ def test_the_demo_runs_when_installed_elsewhere(origin, tmp_path):
         assert (site / "diffusion_kit" / name).exists()
 
 
-def test_training_imports_no_plotting_and_leaves_the_collector_as_it_was():
+def test_training_on_a_folder_imports_no_tables_or_plots_and_leaves_the_collector_as_it_was(tmp_path):
+    Image.new("L", (8, 8)).save(tmp_path / "black.png")
     program = (
         "import gc, sys, diffusion_kit as dk; "
-        "dk.fit(dk.load('sit-nano', channels=1, depth=1), dk.source('demo:fashion-mnist')[:2], steps=1); "
-        "assert gc.isenabled() and not gc.get_freeze_count() and 'matplotlib' not in sys.modules"
+        "dk.fit(dk.load('sit-nano', channels=1, depth=1), dk.source('.'), steps=1); "
+        "assert gc.isenabled() and not gc.get_freeze_count(); "
+        "assert not (heavy := {'matplotlib', 'datasets', 'pandas', 'pyarrow'} & set(sys.modules)), heavy"
     )
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

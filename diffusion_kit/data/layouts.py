@@ -16,8 +16,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import bracex
-import datasets
-import pandas
 from torch.utils.data import IterableDataset
 
 from ..core.errors import UserError, listing, log
@@ -28,7 +26,6 @@ from .manifests import MANIFESTS, list_files, read_bucket_list, read_lists, read
 from .objects import read_objects
 from .shards import SHARDS, is_remote, read_shards, stream_shards
 from .streams import Flow, flow_of
-from .tables import Transformed, load_hub, one_split, read_parquets, read_table
 
 # %% ../../nbs/api/data/layouts.ipynb #fbf53624
 Layout = Literal[
@@ -36,6 +33,13 @@ Layout = Literal[
 ]
 DEMO_DATA = "demo:fashion-mnist"
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+
+
+def _tables() -> Any:
+    "Imported on demand: `datasets`, Arrow and pandas cost time and memory that a folder of pictures need not pay."
+    from diffusion_kit.data import tables
+
+    return tables
 
 
 def is_local(path: Any, folder: Path = Path()) -> bool:
@@ -103,8 +107,7 @@ def _read_folder(path: Path, layout: str | None, columns: Columns, stream: bool,
     if layout == "lists":
         return read_lists(path, names)
     if layout == "arrow" and {"dataset_dict.json", "state.json"} & set(names):
-        data = datasets.load_from_disk(str(path))
-        return _read_object(one_split(data, split) if isinstance(data, Mapping) else data, str(path), columns, stream)
+        return _read_object(_tables().load_saved(path, split), str(path), columns, stream)
     if layout not in ("metadata", "shards", "parquet", "arrow"):
         return read_folder(path, names, columns, layout)
     chosen = (
@@ -140,10 +143,8 @@ def _read_files(folder: Path, paths: list[str], name: str, columns: Columns, str
         return read_manifests(folder, [Path(path) for path in paths], columns)
     if all_are(".parquet"):
         if stream:
-            return flow_of(
-                datasets.IterableDataset.from_parquet([os.path.abspath(path) for path in paths]), name, columns
-            )
-        return read_parquets(paths, name, columns)
+            return flow_of(_tables().stream_parquets(paths), name, columns)
+        return _tables().read_parquets(paths, name, columns)
     if not with_suffix(paths, MEDIA + LATENTS):
         raise UserError(
             f"Cannot read data from {listing(paths, 3)}. Give one folder, or pictures, shards or tables of one kind."
@@ -160,6 +161,9 @@ def _read_patterns(given: Iterable[str | Path], name: str, columns: Columns, str
 
 
 def _read_object(data: Any, name: str, columns: Columns, stream: bool) -> Any:
+    import datasets
+    import pandas
+
     if isinstance(data, pandas.DataFrame):
         try:
             data = datasets.Dataset.from_pandas(data, preserve_index=False)
@@ -167,8 +171,10 @@ def _read_object(data: Any, name: str, columns: Columns, stream: bool) -> Any:
             data = data.to_dict("records")
     if isinstance(data, datasets.Dataset):
         if data.format["type"] == "custom":
-            return read_objects(Transformed(data, columns), name, columns)
-        return flow_of(data.to_iterable_dataset(), name, columns) if stream else read_table(data, name, columns)
+            return read_objects(_tables().Transformed(data, columns), name, columns)
+        return (
+            flow_of(data.to_iterable_dataset(), name, columns) if stream else _tables().read_table(data, name, columns)
+        )
     flowing = isinstance(data, IterableDataset | datasets.IterableDataset)
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not flowing:
         return flow_of(data, name, columns) if stream else read_objects(data, name, columns)
@@ -189,18 +195,19 @@ def read(
     "The index or the stream of what `path` names."
     columns, of_hub = columns or {}, config or split or revision or layout == "hub"
     if isinstance(path, Mapping):
-        return _read_object(one_split(path, split), "dataset", columns, stream)
+        return _read_object(_tables().one_split(path, split), "dataset", columns, stream)
     named = isinstance(path, str | Path)
     if named and path == "":
         raise UserError("The data's path is empty. Give a folder, or '.' for the working folder.")
     local = Path(path).expanduser() if named and is_local(path) else None
     if named and not (local or is_remote(path) or path == DEMO_DATA):
-        return _read_object(load_hub(path, config, split, revision, stream), path, columns, stream)
+        return _read_object(_tables().load_hub(path, config, split, revision, stream), path, columns, stream)
     if local and local.is_dir():
         if split and (local / split).is_dir() and not (config or layout == "hub"):
             local = local / split
         elif of_hub and not (local / "dataset_dict.json").exists():
-            return _read_object(load_hub(str(local), config, split, revision, stream), str(local), columns, stream)
+            table = _tables().load_hub(str(local), config, split, revision, stream)
+            return _read_object(table, str(local), columns, stream)
         found = _read_folder(local, layout, columns, stream, split)
     elif of_hub or layout:
         raise UserError("`layout`, `config`, `split` and `revision` are for a folder or a Hub id. Check the path.")

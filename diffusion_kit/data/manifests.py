@@ -13,9 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow
-import pyarrow.parquet
-
 from ..core.errors import UserError, listing, log
 from ..core.records import column_name, read_csv, read_jsonl, read_lines
 from ..core.text import read_json
@@ -39,6 +36,8 @@ MANIFESTS = (".csv", ".tsv", ".jsonl", ".json")
 
 
 def read_parquet(path: Path | str) -> Any:
+    import pyarrow.parquet
+
     try:
         return pyarrow.parquet.ParquetFile(path).read()
     except (pyarrow.ArrowException, OSError) as error:

@@ -6,6 +6,7 @@
 __all__ = ['Stamps', 'hashed', 'Watch', 'note_path', 'survey', 'recall']
 
 # %% ../../nbs/api/data/memo.ipynb #a01f45be
+import marshal
 import os
 import shutil
 import time
@@ -17,11 +18,9 @@ from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
-import pandas as pd
-import pyarrow
-import pyarrow.parquet
 import xxhash
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
@@ -36,6 +35,13 @@ _state = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 def hashed(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+
+
+def _scrambled(values: Stamps) -> Stamps:
+    "SplitMix64's last stage: each bit of a value moves all the bits of its result."
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    return values
 
 
 def _state_or_zeros(path: str) -> tuple[int, ...]:
@@ -68,7 +74,7 @@ class Watch:
             map(xxhash.xxh3_64_intdigest, [path.encode("utf-8", "surrogatepass") for path in paths]), np.uint64
         )
         for column in states.T:
-            stamps = pd.util.hash_array(stamps ^ column.astype(np.uint64))
+            stamps = _scrambled(stamps ^ column.astype(np.uint64))
         # A second write within one tick of the file system's clock keeps the stamp, so read only after that tick.
         newest = int(states[:, 3].max(initial=0))
         tick = 0.02 if newest % 10**9 else 2.0
@@ -95,10 +101,13 @@ def note_path(topic: str) -> Path:
 
 
 def _save(path: Path, columns: dict[str, Any]) -> None:
+    for field in [field for field, values in columns.items() if values.dtype == object]:  # text or bytes
+        columns[field] = np.frombuffer(marshal.dumps(columns[field].tolist()), np.uint8)
     partial = path.with_name(f"{uuid.uuid4().hex}.note")
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        pyarrow.parquet.write_table(pyarrow.table(columns), partial, write_page_checksum=True)
+        with partial.open("wb") as file:
+            np.savez(file, **columns)  # a zip file, so each column has a checksum
         partial.replace(path)
         for old in path.parent.glob("*.note"):
             if old.stat().st_mtime < time.time() - _KEPT_SECONDS:
@@ -108,12 +117,15 @@ def _save(path: Path, columns: dict[str, Any]) -> None:
 def _noted(path: Path, stamps: Stamps, found: NDArray[Any], fields: Sequence[str]) -> NDArray[np.bool_]:
     "Fill the rows of `found` that are in the note, and say which those are."
     try:
-        note = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True).read()
-        places = pd.Index(note["stamp"].to_numpy()).get_indexer(stamps)
-        for field in fields:
-            found[field][places >= 0] = note[field].to_numpy()[places[places >= 0]]
-        return places >= 0
-    except (OSError, ValueError, KeyError, pyarrow.ArrowException):
+        with np.load(path) as note:
+            known = note["stamp"]  # sorted
+            places = np.searchsorted(known, stamps) % len(known)
+            noted = known[places] == stamps
+            for field in fields:
+                column = np.array(marshal.loads(note[field]), object) if found.dtype[field] == "O" else note[field]
+                found[field][noted] = column[places[noted]]
+        return noted
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile, NotImplementedError, RuntimeError):  # or damaged
         return np.zeros(len(stamps), bool)
 
 

@@ -14,7 +14,6 @@ from functools import cached_property
 from typing import Any, Self, overload
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -85,12 +84,11 @@ class Source:
         alike = np.where(
             main["frames"] > 0, -1 - np.arange(len(main)), main["height"].astype(np.int64) << 32 | main["width"]
         )
-        codes, places = pd.factorize(alike)[0], dict[Shape, int]()
-        examples = main[np.unique(codes, return_index=True)[1]].tolist()
-        numbers = [
-            places.setdefault(self.preparation.shape(Facts(*f), self.precomputed), len(places)) for f in examples
-        ]
-        return list(places), np.array(numbers, np.int64)[codes]
+        _, firsts, codes = np.unique(alike, return_index=True, return_inverse=True)
+        places, numbers, order = dict[Shape, int](), np.zeros(len(firsts), np.int64), firsts.argsort()
+        for code, facts in zip(order, main[firsts[order]].tolist(), strict=True):
+            numbers[code] = places.setdefault(self.preparation.shape(Facts(*facts), self.precomputed), len(places))
+        return list(places), numbers[codes]
 
     @property
     def shapes(self) -> list[Shape]:

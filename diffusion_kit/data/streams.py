@@ -14,7 +14,6 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-import datasets
 import numpy as np
 
 from ..core.errors import UserError
@@ -22,13 +21,14 @@ from ..core.seeds import seeded
 from .index import Columns, Index, Item, caption_of, fault_of, label_of, media_roles, number_labels
 from .media import FACTS, look
 from .objects import as_row
-from .tables import roles_of
 
 # %% ../../nbs/api/data/streams.ipynb #705e3814
 Rows = Callable[[int | None], Iterator[tuple[str, dict[str, Any]]]]  # from a seed to one pass of keys and roles
 
 
 def _rows(data: Any, name: str, columns: Columns, seed: int | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    import datasets
+
     if isinstance(data, datasets.IterableDataset):
         data = data if seed is None else data.shuffle(seed, buffer_size=1)  # its shards; we shuffle the rows
     with seeded(seed or 0):
@@ -83,6 +83,10 @@ class Flow:
 
 def flow_of(data: Any, name: str, columns: Columns) -> Flow:
     "The stream of an iterable, or of a function that returns one."
+    import datasets
+
+    from diffusion_kit.data.tables import roles_of
+
     if isinstance(data, Iterator):
         raise UserError("A generator can be read only once. Give the function that makes it, without calling it.")
     classes = []

@@ -11,7 +11,6 @@ from difflib import get_close_matches
 from numbers import Real
 from typing import Annotated, Any
 
-import pandas
 from pydantic import Field, NonNegativeFloat
 from torch import nn
 
@@ -28,6 +27,8 @@ class ParamGroups(list[dict[str, Any]]):
     "A list of parameter groups that displays as a table."
 
     def _table(self) -> Any:
+        import pandas
+
         rows = [
             {"name": group["name"], "tensors": len(group["params"]), "size": sum(p.numel() for p in group["params"])}
             | {key: f"{v:.3g}" if isinstance(v, float) else str(v) for key, v in group.items() if key not in _OWN_KEYS}
