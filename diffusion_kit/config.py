@@ -32,7 +32,7 @@ from .train.fit import fit
 from .train.launch import launch
 from .train.planning import plan_run
 from .train.run import Run
-from .train.settings import build_sections, settings_of
+from .train.settings import build_sections, longhand, settings_of
 from .train.supply import only_fill
 
 # %% ../nbs/api/config.ipynb #3b953169
@@ -87,23 +87,15 @@ def parse_file(path: Path) -> Any:
 
 def _longhand(config: dict[str, Any]) -> dict[str, Any]:
     "Spell out the short forms, such as `model: sit-nano` and `data: photos`."
-    named: dict[str, Any] = {
-        key: {"name": config[key]}
-        for key in ("model", "optimizer", "schedule", "objective", "parallel")
-        if isinstance(config.get(key), str)
-    }
+    named = {key: longhand(key, value) for key, value in config.items()}
     if isinstance(model := config.get("model"), dict):
         named["model"] = model | {role: {"name": model[role]} for role in LOADERS if isinstance(model.get(role), str)}
     if isinstance(config.get("addons"), list):
         named["addons"] = [{"name": item} if isinstance(item, str) else item for item in config["addons"]]
-    if isinstance(config.get("ema"), float):
-        named["ema"] = {"decay": config["ema"]}
-    if isinstance(config.get("cache"), str):
-        named["cache"] = {"path": config["cache"]}
     if config.get("data") is not None:
         items = config["data"] if isinstance(config["data"], list) else [config["data"]]
-        return config | named | {"data": [item if isinstance(item, dict) else {"path": item} for item in items]}
-    return config | named
+        named["data"] = [item if isinstance(item, dict) else {"path": item} for item in items]
+    return named
 
 
 def _listed(value: Any) -> list[Any]:
@@ -118,6 +110,9 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
 
     def data_path(path: Any) -> Any:
         return list(map(data_path, path)) if isinstance(path, list) else moved(path) if is_local(path, folder) else path
+
+    def pictures(real: Any) -> Any:
+        return real | {"path": data_path(real.get("path"))} if isinstance(real, dict) else data_path(real)
 
     def model_name(name: Any) -> Any:
         return moved(name) if isinstance(name, str) and name not in PRESETS and Path(moved(name)).exists() else name
@@ -136,6 +131,7 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
         *((part, "name", model_name) for part in parts),
         *((model.get(key), "init", model_name) for key in ("lora", "controlnet") if isinstance(model, dict)),
         *((addon, "encoder", model_name) for addon in [*_listed(config.get("addons")), *_listed(callbacks)]),
+        *((callback, "real", pictures) for callback in _listed(callbacks)),
     ]
     for section, key, move in [*places, *((item, "path", data_path) for item in config.get("data") or [])]:
         if isinstance(section, dict) and key in section:
@@ -169,7 +165,8 @@ def override(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
                 )
                 raise UserError(f"Cannot set {path}: {'.'.join(keys[:depth])} has no {name!r}. {cure}.")
             if depth == len(keys) - 1:
-                node[key] = value if name in _TEXTS else _yaml(value, text)  # out=001 is a folder
+                is_text = name in _TEXTS and value != "null"  # out=001 is a folder
+                node[key] = value if is_text else _yaml(value, text)
             elif isinstance(node, dict) and (node.get(key) is None or isinstance(node[key], bool)):
                 node[key] = {}
             node = node[key]

@@ -40,7 +40,7 @@ CASES = {
         f"{plan}-reg": case(plan, addons=["reg", "sprint"], validation=FULL["validation"])
         for plan in ("fsdp", "tensor")
     },
-    "fsdp-distill": case("fsdp", objective={"name": "distill", "steps": 2}),
+    "fsdp-distill": case("fsdp", objective={"name": "distill", "num_inference_steps": 2}),
     "hybrid": case({"name": "fsdp", "shards": 2}, devices=4, addons=["sra"], **FULL),
     "fsdp+tensor": case({"name": "fsdp", "tensor": 2}, devices=4, addons=["sra", "tread"], **FULL),
     "ddp+tensor": case({"tensor": 2}, "hunyuan_video", devices=4, addons=["repa"]),
@@ -88,7 +88,7 @@ class Watch(dk.Callback):
             self.gradients = self.gradients or {n: whole(p.grad).clone() for n, p in named if p.grad is not None}
 
         run.on_exit(register_optimizer_step_pre_hook(keep).remove)
-        if run.layout.plans:
+        if run._layout.plans:
             with pytest.raises(dk.UserError, match="only a piece"):
                 run.model.save(run.out / "early")
 
@@ -129,7 +129,7 @@ def train(name, out, replicas=None, stop=None):
     options |= dict(callbacks=[watch, Interrupt(stop)], cache=model.vae and out.parent / "cache")
     run = dk.fit(model, data, out=out, resume=True, cpu=True, progress=False, **options)
     kept = {"weights": model.denoiser.state_dict(), "ema": run.ema and run.ema.weights, "history": run.history}
-    return kept | vars(watch) | {"world_size": run.world_size, "replicas": run.layout.replicas}
+    return kept | vars(watch) | {"world_size": run.world_size, "replicas": run._layout.replicas}
 
 
 if __name__ == "__main__":

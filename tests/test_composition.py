@@ -32,7 +32,7 @@ def families(*quick):
 
 def everything(family):
     """All that the family takes, with each loss reading a routed block."""
-    aligned = dict(encoder=tiny_dino(), block=1, head_width=8, largest=28)
+    aligned = dict(encoder=tiny_dino(), block=1, head_width=8, max_side=28)
     addons = [dk.Tread(0.5, 1, 1 if family in SPRINT else 2), dk.Repa(**aligned, variant="irepa")]
     addons += [dk.Sra(block=1, target=3), dk.LayerSync(block=1, target=2), dk.Contrastive(), dk.Dispersive(block=1)]
     addons += [dk.Sprint(0.5, 2, 2)] if family in SPRINT else []
@@ -53,7 +53,7 @@ def test_every_subset_trains_and_leaves_the_other_terms_alone():
         step, some = tiny_step(model), list(compress(addons, chosen))
         with ExitStack() as stack:
             for addon in some:
-                stack.enter_context(addon.hooked(model)).before_forward(model, step)
+                stack.enter_context(addon._hooked(model)).before_forward(model, step)
             terms = dk.Denoise().losses(model, step)
             for addon in some:
                 terms |= addon.losses(model, step)

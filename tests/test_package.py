@@ -41,10 +41,13 @@ def public_api():
         item = getattr(dk, name)
         yield name if item is dk.UserError else name + signature(item)
         for key, member in vars(item).items() if inspect.isclass(item) else ():
-            if not key.startswith("_") and (
-                inspect.isfunction(member) or isinstance(member, property | cached_property)
-            ):
+            member = getattr(member, "__func__", member)
+            if key[0] != "_" and (inspect.isfunction(member) or isinstance(member, property | cached_property)):
                 yield f"{name}.{key}{signature(member) if callable(member) else ''}"
+    data = dk.source("demo:fashion-mnist")
+    for name, item in [("source", data), ("chain", dk.chain(data))]:  # of what these return, only this much is kept
+        yield from (f"{name}(...).{key}" for key in ("classes", "channels", "shapes", "held_out") if hasattr(item, key))
+        yield f"{name}(...).show{signature(item.show)}"
 
 
 def test_public_names_and_signatures_are_pinned():

@@ -40,10 +40,10 @@ class Reg(Repa):
         block: int | None = None,  # by default 30% of the way in: block 3 of 12, or 7 of 28
         token_weight: Weight = 0.03,  # of the class token's loss
         head_width: PositiveInt = 2048,  # of the alignment's hidden layers
-        largest: PositiveInt = 448,  # the longest side that the encoder is shown
+        max_side: PositiveInt = 448,  # the longest side that the encoder is shown
         features: PositiveInt | None = None,  # the encoder's width; an export notes it, to load with no encoder
     ) -> None:
-        super().__init__(weight=weight, block=block, head_width=head_width, largest=largest)
+        super().__init__(weight=weight, block=block, head_width=head_width, max_side=max_side)
         vars(self)["encoder"], self.token_weight, self.features = encoder, token_weight, features
 
     def encoders(self, model: Family) -> dict[str, Encoder]:

@@ -47,17 +47,17 @@ class Repa(Addon):
         variant: Literal["repa", "irepa"] = "repa",
         head_width: PositiveInt = 2048,  # of repa's hidden layers
         alpha: Share = 0.6,  # the share of their mean that irepa's targets lose
-        largest: PositiveInt = 448,  # the longest side that the encoder is shown
+        max_side: PositiveInt = 448,  # the longest side that the encoder is shown
     ) -> None:
         super().__init__()
         vars(self)["encoder"] = encoder  # not as a child, which would be checkpointed and exported
         self.weight, self.block, self.variant = weight, block, variant
-        self.head_width, self.alpha, self.largest = head_width, alpha, largest
+        self.head_width, self.alpha, self.max_side = head_width, alpha, max_side
         self._loaded: dict[str, Encoder] = {}
 
     def encoders(self, model: Family) -> dict[str, Encoder]:
         if not self._loaded:
-            encoder = vision_encoder(self.encoder, model, self.largest)
+            encoder = vision_encoder(self.encoder, model, self.max_side)
             self._loaded = {f"features-{encoder.identity[:8]}": encoder}  # so that add-ons share equal ones
         return self._loaded
 

@@ -40,14 +40,14 @@ class Sprint(Addon):
         super().__init__()
         self.ratio, self.start, self.end, self.path_drop, self.until = ratio, start, end, path_drop, until
 
-    def route(self, model: Family) -> range:
+    def _blocks(self, model: Family) -> range:
         "The sparse blocks."
         dense = 2 if len(model.blocks) >= 6 else 1
         start, end = dense if self.start is None else self.start, -1 - dense if self.end is None else self.end
         return route_between(model, start, end)
 
     def setup(self, model: Family) -> None:
-        self._route = self.route(model)
+        self._route = self._blocks(model)
         if model.joint:
             raise UserError("Sprint cannot drop a path that also rewrites the text's tokens. Use Tread.")
         self.mask = nn.Parameter(torch.zeros(model.token_width))

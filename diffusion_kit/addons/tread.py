@@ -36,14 +36,14 @@ class Tread(Addon):
         super().__init__()
         self.ratio, self.start, self.end, self.until = ratio, start, end, until
 
-    def route(self, model: Family) -> range:
+    def _blocks(self, model: Family) -> range:
         "The blocks that are skipped."
         depth = len(model.blocks)
         start = max(depth // 6, int(depth > 2)) if self.start is None else self.start
         return route_between(model, start, -1 - max(1, depth // 4) if self.end is None else self.end)
 
     def setup(self, model: Family) -> None:
-        self.route(model)
+        self._blocks(model)
 
     def hooks(self, model: Family) -> Iterator[RemovableHandle]:
         def keep(count: int) -> int:
@@ -51,4 +51,4 @@ class Tread(Addon):
                 model.say_once("Tread routes nothing in eval mode. To train with it, call train() on the model.")
             return count - int(self.ratio * count) if training_until(model, self.until) else count
 
-        return routing(model, self.route(model), keep)
+        return routing(model, self._blocks(model), keep)

@@ -75,7 +75,7 @@ class Encoder:
         return next(self.module.parameters(), torch.empty(0)).dtype
 
     @contextmanager
-    def running(self, device: torch.device) -> Iterator[None]:
+    def _running(self, device: torch.device) -> Iterator[None]:
         "On `device`, with no gradients, and in its own precision whatever the run's is."
         if self.device != device:
             self.module.to(device)
@@ -86,7 +86,7 @@ class Encoder:
         "The tensors of each input."
         if not isinstance(inputs, Tensor) and all(text in self._known for text in inputs):
             return [self._known[text] for text in inputs]
-        with self.running(device):
+        with self._running(device):
             fields = self.encode(inputs.to(device, self.dtype) if isinstance(inputs, Tensor) else list(inputs))
         name = type(self).__name__
         if not (isinstance(fields, Mapping) and fields and all(len(rows) == len(inputs) for rows in fields.values())):

@@ -46,6 +46,7 @@ class Family:
     part = "unet"  # what diffusers calls the denoiser, in a pipeline and in a LoRA's file
     lora_targets: Sequence[str] = ()  # patterns; none means every linear and convolution layer
     usual_guidance, usual_steps, usual_frame_rate = 2.0, 50, 8.0  # where a prompt gives none
+    reads_frame_rate = False  # if so, training tells it the usual one
     embeds_guidance = False  # whether it takes the scale as an input, and so samples in one pass
     even_times = True  # whether flow sampling spaces its times evenly before shifting, or leaves that to the scheduler
 
@@ -69,12 +70,14 @@ class Family:
         self.frames: int | None = None  # likewise, for a model that was trained on clips
         self.shift: Shift = 1.0  # of the sampler's times
         self.guided = False  # whether it learns to work with no condition, which guidance needs
-        self.distilled: dict[str, Any] | None = None  # the `guidance_scale` and `steps` that it was distilled for
+        self.distilled: dict[str, Any] | None = (
+            None  # the `guidance_scale` and `num_inference_steps` it was distilled for
+        )
         self.vae: Any = None  # an `Encoder` with `latents`, `decode`, `channels` and `scale`, for a latent model
         self.text_encoder: Encoder | None = None
         self.addons: list[Addon] = list(owned.get(denoiser, ()))  # those that it cannot be sampled without
         self.pipeline: Any = None  # the stock pipeline that its encoders belong to
-        self._origin: tuple[dict[str, Any], str] | None = None  # `recipe`, and the state that it gave
+        self._origin: tuple[dict[str, Any], str] | None = None  # `_recipe`, and the state that it gave
         self._base: dict[str, Any] | None = None  # where a frozen base is stored, and its digest
         self._seeds: frozenset[int] = frozenset()  # those that it has been trained with
         self._is_shard = False  # whether it is the copy that a sharded run trains
@@ -85,12 +88,12 @@ class Family:
         return f"{weights_id(weights)} {[p.requires_grad for p in weights]} {self.denoiser} {self.scheduler}"
 
     @property
-    def recipe(self) -> dict[str, Any] | None:
+    def _recipe(self) -> dict[str, Any] | None:
         "The arguments of `load` that give this model, unless it has changed since."
         return self._origin[0] if self._origin and self._origin[1] == self._state() else None
 
-    @recipe.setter
-    def recipe(self, arguments: dict[str, Any] | None) -> None:
+    @_recipe.setter
+    def _recipe(self, arguments: dict[str, Any] | None) -> None:
         self._origin = None if arguments is None else (arguments, self._state())
 
     @property
@@ -231,14 +234,14 @@ class Family:
 
     def save(self, path: str | Path, format: str | None = None) -> Path:
         "Export to a new folder. A LoRA may be `merged` into its base, or be one file for `kohya` or `comfyui`."
-        return resolve("function", "save")(self, Path(path), format)
+        return resolve("function", "save")(self, Path(path).expanduser(), format)
 
     def say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             log.warning(message)
 
-    def notice(self, texts: Sequence[str]) -> None:
+    def _notice(self, texts: Sequence[str]) -> None:
         "Say, once, if text that the user gave has no effect."
         if not self.reads_text and any(texts):
             self.say_once("This model has no text encoder, so it ignores captions and the text of prompts.")

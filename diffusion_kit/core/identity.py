@@ -6,10 +6,15 @@
 __all__ = ['plain_parts', 'weights_id', 'essence', 'digest_of']
 
 # %% ../../nbs/api/core/identity.ipynb #cd764080
+import dis
 import inspect
+from argparse import Namespace
 from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
 from functools import partial
-from types import CodeType, FunctionType
+from itertools import pairwise
+from pathlib import Path
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -39,8 +44,22 @@ def _named(code: CodeType) -> list[str]:
     ]
 
 
+def _logs(code: CodeType) -> set[str]:
+    "The names of what `code` adds to."
+    pairs = pairwise(each.argval for each in dis.get_instructions(code))
+    own = {name for name, method in pairs if method in ("append", "extend", "add", "update", "setdefault")}
+    return own.union(*(_logs(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _is_setting(value: Any, is_log: bool) -> bool:
+    if isinstance(value, Mapping | list | set):
+        return not is_log
+    plain = (str, bytes, int, float, tuple, frozenset, Path, Namespace, SimpleNamespace, Tensor, np.ndarray, nn.Module)
+    return isinstance(value, plain) or (is_dataclass(value) and not isinstance(value, type))
+
+
 def _of_function(function: FunctionType, seen: tuple[int, ...]) -> Any:
-    code, module = function.__code__, function.__globals__
+    code, module, logs = function.__code__, function.__globals__, _logs(function.__code__)
     cells = {
         name: cell.cell_contents
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -49,8 +68,7 @@ def _of_function(function: FunctionType, seen: tuple[int, ...]) -> Any:
     used = {
         name: value
         for name in _named(code)
-        if isinstance(value := module.get(name), str | int | float | tuple | Tensor | np.ndarray | nn.Module)
-        or getattr(value, "__globals__", None) is module
+        if _is_setting(value := module.get(name), name in logs) or getattr(value, "__globals__", None) is module
     }
     return essence([code, function.__defaults__, function.__kwdefaults__, cells, used], seen)
 
@@ -62,10 +80,10 @@ def essence(value: Any, seen: tuple[int, ...] = ()) -> Any:
     if id(value) in seen or len(seen) > 16:
         return "..."
     inner = partial(essence, seen=(*seen, id(value)))
-    if isinstance(value, Tensor | np.ndarray):
-        return tuple(value.shape), weights_id([value]) if isinstance(value, Tensor) else xxhash.xxh3_64_hexdigest(
-            value.tobytes()
-        )
+    if isinstance(value, Tensor):
+        return tuple(value.shape), weights_id([value])
+    if isinstance(value, np.ndarray):
+        return value.shape, xxhash.xxh3_64_hexdigest(value.tobytes())
     if isinstance(value, nn.Module):
         return repr(value), weights_id(value.state_dict().values())
     if isinstance(value, Mapping):
@@ -80,9 +98,8 @@ def essence(value: Any, seen: tuple[int, ...] = ()) -> Any:
         return _of_function(function, (*seen, id(value)))
     if inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value):
         return value.__name__
-    return type(value).__name__, inner(vars(value)) if hasattr(value, "__dict__") else repr(value).partition(" at 0x")[
-        0
-    ]
+    state = inner(vars(value)) if hasattr(value, "__dict__") else repr(value).partition(" at 0x")[0]
+    return type(value).__name__, state
 
 
 def digest_of(value: Any) -> str:

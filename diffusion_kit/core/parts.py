@@ -119,7 +119,7 @@ class Addon(_Part):
             return sum(self.losses(model, replace(step, **facts)).values(), torch.zeros(()))
 
     @contextmanager
-    def hooked(self, model: Family) -> Iterator[Self]:
+    def _hooked(self, model: Family) -> Iterator[Self]:
         "Keep the hooks on for the length of a block. Entering again for the same model changes nothing."
         outer = self._host
         if outer not in (None, id(model.denoiser)):
@@ -148,7 +148,7 @@ class Addon(_Part):
             set_up(self, family)
         if self.needed_to_sample and self._host is None:
             owned[family.denoiser] = family.addons = list(dict.fromkeys([*family.addons, self]))
-        with self.to(family.device).hooked(family):
+        with self.to(family.device)._hooked(family):
             yield self
 
 
@@ -186,7 +186,7 @@ def evaluating(model: Family) -> Iterator[None]:
         if half := half_precision(model.denoiser):
             stack.enter_context(torch.autocast(model.device.type, DTYPES[half]))
         for addon in model.addons:
-            stack.enter_context(addon.hooked(model))
+            stack.enter_context(addon._hooked(model))
         yield
 
 # %% ../../nbs/api/core/parts.ipynb #62e8fd90

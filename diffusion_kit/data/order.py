@@ -58,7 +58,7 @@ class Order:
         "How many micro-batches the first `epochs` have."
         return sum(islice(self.lengths(), epochs))
 
-    def plan(self, epoch: int) -> Plan:
+    def _plan(self, epoch: int) -> Plan:
         samples = self.data.epoch(epoch, self.seed)
         places, counts = grouped(self._bucket_of[samples], len(self.buckets))
         return Plan(samples[places], counts, self._sizes, derive(self.seed, "epoch", epoch))
@@ -68,7 +68,7 @@ class Order:
         while start and start >= (length := next(lengths)):
             first, start = first + 1, start - length
         for epoch in count(first):
-            yield from map(self.data.locate, islice(self.plan(epoch), start if epoch == first else 0, None))
+            yield from map(self.data.locate, islice(self._plan(epoch), start if epoch == first else 0, None))
 
     def since(self, start: int) -> Iterator[list[Draw]]:
         "The micro-batches from number `start` on. Streams are read again up to there; other data is skipped."

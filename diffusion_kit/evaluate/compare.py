@@ -35,11 +35,11 @@ from .quality import Quality
 from .saved import SavedRun, open_run
 from ..models.load import adapt, load
 from ..train.fit import fit
-from ..train.identity import fingerprint, pictures_id
+from ..train.identity import data_id, fingerprint, pictures_id
 from ..train.logbook import verbosity
 from ..train.planning import plan_run
 from ..train.run import Run
-from ..train.settings import settings_of
+from ..train.settings import longhand, settings_of
 
 # %% ../../nbs/api/evaluate/compare.ipynb #23bdcdc0
 class _Offscreen(Callback):
@@ -70,9 +70,7 @@ _USUAL = {"optimizer": "adamw", "objective": "denoise", "schedule": "constant", 
 
 
 def _longhand(key: str, value: Any) -> Any:
-    if (key == "model" and not isinstance(value, Mapping)) or (key in _USUAL and isinstance(value, str)):
-        return {"name": value}
-    return {"decay": value} if key == "ema" and isinstance(value, float) else value
+    return {"name": value} if key == "model" and not isinstance(value, Mapping) else longhand(key, value)
 
 
 def _merged(shared: dict[str, Any], variant: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,14 +99,14 @@ class _Job:
             raise UserError("compare judges by pictures that no run has seen. Give a source a `holdout`, such as 0.1.")
         if "every" in (settings.get("validation") or {}):
             raise UserError("All is measured together. Give `every` to compare itself.")
-        self.held_out = pictures_id(run.data.held_out)
+        self.held_out, real = pictures_id(run.data.held_out), judge._real_data(run.model, run.data)
         if first and self.held_out != first.held_out:
             raise UserError(
                 "Its held-out pictures are not the baseline's. Keep their source, size and `holdout` alike."
             )
         usual = {"every": every or math.ceil(run.steps / 4), "batch_size": run.settings.batch_size}
         self.measuring: dict[str, int] = first.measuring if first else usual
-        self.digest = digest_of([fingerprint(run), self.measuring])
+        self.digest = digest_of([fingerprint(run), self.measuring, data_id(real)])
 
     def _fresh(self) -> dict[str, Any]:
         "With copies of the parts, since a run leaves its state in them."
@@ -161,8 +159,7 @@ def compare(
             with _naming(name, seed):
                 first = next(iter(jobs.values()), None)
                 jobs[name, seed] = _Job(_merged(shared, variant or {}), seed, judge, every, first)
-    judged_by = [judge._encoder.identity, judge.samples, judge.references, judge.size, judge.sampling]
-    judged_by += [] if judge.real is None else [pictures_id(chain(judge.real))]
+    judged_by = [judge._encoder.identity, judge.samples, judge.references, judge.side, judge.sampling]
     scratch = None if out else TemporaryDirectory(prefix="diffusion-kit-")
     home = Path(scratch.name if scratch else out or "").expanduser()
     runs, diverged, reused = {name: dict[int, SavedRun]() for name in variants}, dict[str, int](), 0
@@ -184,4 +181,6 @@ def compare(
         runs[name] |= {} if name in diverged else {seed: open_run(folder)}
     if reused:
         log.warning(f"{reused} of {len(jobs)} runs were unchanged, and are reused.")
-    return Comparison({name: seeds for name, seeds in runs.items() if name not in diverged}, diverged, scratch)
+    result = Comparison({name: seeds for name, seeds in runs.items() if name not in diverged}, diverged)
+    result._scratch = scratch
+    return result

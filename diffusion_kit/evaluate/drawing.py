@@ -26,9 +26,9 @@ from .sample import alike
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/drawing.ipynb #457c2f2e
-def plain_batches(data: Chain, most: int, batch_size: int = 64) -> Iterator[Batch]:
+def plain_batches(data: Chain, most: int) -> Iterator[Batch]:
     "Up to `most` samples of `data`, in a fixed random order, with no encoder run."
-    order = Order(data, min(most, batch_size))
+    order = Order(data, min(most, 64))
     updates = range(order.length()) if data.has_epochs else count()
     with closing(micro_batches(order, feed_of(data, {}, None), torch.device("cpu"), updates)) as batches:
         for _, _, batch in batches:
@@ -53,14 +53,14 @@ def prompts_like(model: Family, data: Chain, most: int) -> list[Prompt]:
 
 def of_replicas(run: Run, value: Any) -> list[Any]:
     "Each replica's `value`. Every process must ask."
-    return gather_object([value])[:: run.layout.tensor][: run.layout.replicas]
+    return gather_object([value])[:: run._layout.tensor][: run._layout.replicas]
 
 
 def drawn_together(run: Run, prompts: list[Prompt]) -> list[Any]:
     "The samples for completed `prompts`, of which each replica draws some. Every process must ask."
-    replica, replicas = run.layout.replica_of(run.rank), run.layout.replicas
+    replica, replicas = run._layout.replica_of(run.rank), run._layout.replicas
     places = list(range(replica, len(prompts), replicas))
-    if run.layout.shards > 1:  # these must all make the same passes, so they split each group of like prompts
+    if run._layout.shards > 1:  # these must all make the same passes, so they split each group of like prompts
         places = [g[(start + replica) % len(g)] for g in alike(prompts) for start in range(0, len(g), replicas)]
     drawn = dict(zip(places, run.model.sample([prompts[place] for place in places]) if places else [], strict=True))
     results = {place: result for part in of_replicas(run, drawn) for place, result in part.items()}

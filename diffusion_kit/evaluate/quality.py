@@ -30,11 +30,13 @@ from ..core.identity import weights_id
 from ..core.parts import Callback
 from ..core.pixels import to_tensor
 from ..core.reach import reach_id
-from ..core.settings import checked
+from ..core.settings import check, checked
 from ..core.types import Prompt
 from ..data.chain import Chain
 from ..data.meeting import for_model
 from ..data.memo import note_path
+from ..data.selection import Source
+from ..data.source import source
 from .distances import frechet_distance, kernel_distance
 from .drawing import drawn_together, plain_batches, prompts_like
 from .prompts import read_prompts
@@ -52,13 +54,16 @@ class _Features(Encoder):
         return {"summary": self.module(pixels).flatten(1)}
 
 
-def _encoder(given: Any, size: int) -> Encoder:
+_SIZING = ("resolution", "buckets", "bucket_step", "bucket_range", "upscale", "background")
+
+
+def _encoder(given: Any, side: int) -> Encoder:
     if isinstance(given, Encoder):
         return given
     module, colours = stored_vision(given) if isinstance(given, str | Path) else (given, None)
     if not isinstance(module, nn.Module):
         raise UserError(f"The encoder is {given!r:.60}. Give a Hub id, a folder, or a torch module.")
-    return VisionEncoder(module, 1, 1, size, colours) if hasattr(module, "main_input_name") else _Features(module)
+    return VisionEncoder(module, 1, 1, side, colours) if hasattr(module, "main_input_name") else _Features(module)
 
 
 class Quality(Callback):
@@ -70,29 +75,29 @@ class Quality(Callback):
         samples: Annotated[int, Field(ge=2)] = 1000,  # to draw each time
         every: PositiveInt = 1000,  # updates between measurements
         encoder: Any = "facebook/dinov2-small",  # a Hub id or folder, or a module that gives a row for each picture
-        size: PositiveInt = 224,  # the side at which a stock vision model sees each picture
+        side: PositiveInt = 224,  # at which a stock vision model sees each picture
         references: Annotated[int, Field(ge=2)] = 5000,  # the most real pictures to use
         sampling: Mapping[str, Any] | None = None,  # a prompt's fields, such as guidance_scale, for every sample
         real: Any = None,  # pictures to compare with in place of the held-out ones, such as a test split
     ) -> None:
-        self.samples, self.every, self.encoder, self.size = samples, every, encoder, size
+        self.samples, self.every, self.encoder, self.side = samples, every, encoder, side
         self.references, self.sampling, self.real = references, dict(sampling or {}), real
         read_prompts(self.sampling)
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return _encoder(self.encoder, self.size)
+        return _encoder(self.encoder, self.side)
 
     def _features(self, pixels: Tensor, device: torch.device) -> Tensor:
         if isinstance(encoder := self._encoder, VisionEncoder):
-            pixels = F.interpolate(pixels, (self.size, self.size), mode="bicubic", antialias=True)
+            pixels = F.interpolate(pixels, (self.side, self.side), mode="bicubic", antialias=True)
         return torch.stack([row["summary"] for row in encoder(pixels, device)]).float().cpu()
 
     def _real(self, data: Chain, device: torch.device) -> Tensor:
         def pixels() -> Iterator[Any]:
             return (batch.pixels for batch in plain_batches(data, self.references))
 
-        path = note_path(f"features {self._encoder.identity} {self.size} {weights_id(pixels())}")
+        path = note_path(f"features {self._encoder.identity} {self.side} {weights_id(pixels())}")
         with suppress(OSError, SafetensorError, KeyError):
             return load_file(path)["features"]
         features = torch.cat([self._features(some, device) for some in pixels()])
@@ -102,8 +107,17 @@ class Quality(Callback):
                 save_file({"features": features}, partial)
         return features
 
+    def _real_data(self, model: Family, data: Chain) -> Chain:
+        if (real := self.real) is None:
+            return data.held_out or data
+        if not any(isinstance(part, Source | Chain) for part in (real if isinstance(real, list | tuple) else [real])):
+            given = real if isinstance(real, Mapping) and "path" in real else {"path": real}
+            sizing = {key: data.sources[0].settings[key] for key in _SIZING}
+            real = source(**sizing | check(source, given, "quality.real"))
+        return for_model(real, model)
+
     def _prepare(self, model: Family, data: Chain) -> tuple[Tensor, list[Prompt]]:
-        data = data.held_out or data if self.real is None else for_model(self.real, model)
+        data = self._real_data(model, data)
         if model.is_decoder or data.usual_frames or any(part.precomputed for part in data.sources):
             raise UserError("Quality compares a denoiser's stills with real ones, not clips or latents. Give pictures.")
         with visiting([self._encoder]):

@@ -99,7 +99,7 @@ def _scale(model: Family, p: Prompt) -> float:
 
 def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
     "`prompts` with every default filled in and labels as names, checked against `model`."
-    result, usual_steps = [], (model.distilled or {}).get("steps") or model.usual_steps
+    result, usual_steps = [], (model.distilled or {}).get("num_inference_steps") or model.usual_steps
     for place, p in enumerate(prompts):
         height, width = model.size or (None, None)
         height, width, steps = p.height or height, p.width or width, p.num_inference_steps or usual_steps
@@ -116,7 +116,7 @@ def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
         p = replace(p, guidance_scale=_scale(model, p), num_frames=frames, control_image=control)
         result.append(replace(p, seed=place if p.seed is None else p.seed))
     texts = [p.prompt for p in prompts if p.label is not None or not model.classes]
-    model.notice(texts + [p.negative_prompt for p in prompts])
+    model._notice(texts + [p.negative_prompt for p in prompts])
     return result
 
 # %% ../../nbs/api/evaluate/sample.ipynb #c8654f55

@@ -27,7 +27,11 @@ from ..train.run import LOGS
 class SavedRun:
     "What a run folder holds."
 
-    def __init__(self, out: Path) -> None:
+    def __init__(self, path: str | Path) -> None:
+        if not ((out := Path(path).expanduser().absolute()) / "config.yaml").is_file():
+            inner = [str(file.parent) for file in out.glob("*/config.yaml")]
+            cure = f"Give one of {listing(inner)}" if inner else "Give a run's `out`. For pictures, use source(folder)"
+            raise UserError(f"{out} holds no run. {cure}.")
         self.out, self.config = out, yaml.safe_load((out / "config.yaml").read_text("utf-8"))
         self.history, self.timing = (read_log(out / name) if (out / name).exists() else [] for name in LOGS)
         self.step = self.history[-1]["step"] if self.history else 0
@@ -67,8 +71,4 @@ class SavedRun:
 
 def open_run(path: str | Path) -> SavedRun:
     "Read a run folder."
-    if not ((out := Path(path).expanduser().absolute()) / "config.yaml").is_file():
-        inner = [str(file.parent) for file in out.glob("*/config.yaml")]
-        cure = f"Give one of {listing(inner)}." if inner else "Give a run's `out`. For pictures, use source(folder)."
-        raise UserError(f"{out} holds no run. {cure}")
-    return SavedRun(out)
+    return SavedRun(path)

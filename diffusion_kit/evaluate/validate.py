@@ -108,7 +108,7 @@ class Validate(Callback):
         return grid(pictures, names, len(names), row_labels=[f"step {step}" for step in self._rows])
 
     def _measure(self, run: Run) -> None:
-        data, settings, layout = run.data.held_out, run.settings, run.layout
+        data, settings, layout = run.data.held_out, run.settings, run._layout
         share = layout.replica_of(run.rank), layout.replicas
         size = self.batch_size or settings.batch_size
         parts = of_replicas(run, level_losses(run.model, data, self.levels, size, settings.cache, *share))

@@ -42,7 +42,7 @@ class Video(list[Image.Image]):
 
     def save(self, path: str | Path) -> None:
         "Write an H.264 MP4. An odd side gains one pixel."
-        Path(path).write_bytes(self._mp4())
+        Path(path).expanduser().write_bytes(self._mp4())
 
     def strip(self) -> Image.Image:
         "The first, middle and last frames, side by side."

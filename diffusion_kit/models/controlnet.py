@@ -18,7 +18,7 @@ from torch import nn
 from ..core.errors import UserError, listing
 from ..core.family import Family
 from .base import has_base, is_quantized
-from .stored import loading, read_config
+from .stored import loading, located, read_config
 
 # %% ../../nbs/api/models/controlnet.ipynb #d5e7d9c2
 def _for_unet(model: Family, layers: int | None) -> Any:
@@ -39,7 +39,7 @@ def _for_sd3(model: Family, layers: int | None) -> Any:
 
 
 def _stored(model: Family, kind: Any, name: str | Path) -> Any:
-    with loading(final if (final := Path(name, "final")).is_dir() else name, "a ControlNet") as name:
+    with loading(located(name), "a ControlNet") as name:
         config, base = read_config(name, "config.json", None) or {}, model.denoiser.config
         shared = (
             "in_channels",

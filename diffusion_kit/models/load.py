@@ -46,7 +46,7 @@ from .sd import SDFamily, SDXLFamily
 from .sd3 import SD3Family
 from .sit import PRESETS
 from .sit_family import SiTFamily, add_time
-from .stored import commit_of, files_id, is_stored, loading, read_config
+from .stored import commit_of, files_id, is_stored, loading, located, read_config
 from .wan import WanFamily
 from .z_image import ZImageFamily
 
@@ -137,7 +137,7 @@ def _stock(
 
 def skeleton(name: str, revision: str | None = None, subfolder: str | None = None) -> Family:
     "The denoiser of a stored model with no weights, from its config alone."
-    with loading(_located(name), "a model") as name:
+    with loading(located(name), "a model") as name:
         parts = [f"{subfolder}/"] if subfolder else ["transformer/", "unet/", ""]
         found = (read_config(name, f"{part}config.json", revision) for part in parts)
         config = next(filter(None, found), None)
@@ -187,12 +187,6 @@ def _adapted(folder: Path, card: dict[str, Any], into: Any, dtype: str | None) -
         same = (dtype or trained) == trained
         model._base = base if same else {**base, "weights": base_id(model.denoiser), "dtype": dtype}
     return model
-
-
-def _located(name: str | Path) -> str:
-    "A folder by its full path, and a run by that of its export."
-    path = Path(name).expanduser()
-    return str((path / "final" if (path / "final").is_dir() else path).absolute() if path.is_dir() else name)
 
 
 def pretrained(
@@ -273,7 +267,7 @@ def load(
             model, recipe = preset(name, data, **options)
             temporal = bool(data and data.usual_frames) if temporal is None else temporal
         elif isinstance(name, str | Path):
-            recipe = stored = {"name": _located(name), **options}
+            recipe = stored = {"name": located(name), **options}
             model = pretrained(**stored, dtype=dtype)
         else:
             model = adapt(name)
@@ -285,7 +279,7 @@ def load(
             add_time(model, frozen=bool(added))
         for key, settings in added.items():
             _ADDERS[key](model, **settings)
-            if settings.get("init") and (card := read_card(Path(_located(settings["init"])))):
+            if settings.get("init") and (card := read_card(Path(located(settings["init"])))):
                 model.distilled = card.get("distilled")
     if model.is_decoder and dtype not in (None, "fp32"):
         raise UserError("A VAE stays in fp32, so that its encoder is unchanged. Give `fit` a precision instead.")
@@ -298,7 +292,7 @@ def load(
             model._base["files"] = files_id(stored["name"])
     if recipe:
         recipe |= {"seed": seed, "prediction": prediction_of(model.scheduler), "lora": None, "dtype": dtype}
-        model.recipe = recipe | added | ({"temporal": True} if temporal else {})
+        model._recipe = recipe | added | ({"temporal": True} if temporal else {})
     return model
 
 

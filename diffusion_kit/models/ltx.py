@@ -22,7 +22,7 @@ from .video_vae import ClipVae
 class LTXFamily(PipelineFamily):
     built_as, pipeline_name, vae_class = LTXVideoTransformer3DModel, "LTXPipeline", ClipVae
     max_length, usual_guidance, usual_frame_rate = 128, 3.0, 25.0
-    lora_targets = ("attn[12]",)
+    lora_targets, reads_frame_rate = ("attn[12]",), True
 
     def __init__(self, denoiser: Any, scheduler: Any = None) -> None:
         super().__init__(denoiser, scheduler)

@@ -8,13 +8,13 @@ __all__ = ['tokenizer_facts', 'whole_characters', 'TextEncoder', 'load_text_enco
 # %% ../../nbs/api/models/text.ipynb #d3f9d19b
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import xxhash
 from pydantic import PositiveInt
 from torch import Tensor
 
-from ..core.encoders import DTYPES, Encoder
+from ..core.encoders import DTYPES, Dtype, Encoder
 from ..core.errors import UserError, listing, log
 from ..core.identity import weights_id
 from .stored import loading, read_config
@@ -95,7 +95,7 @@ def load_text_encoder(
     subfolder: str | None = None,  # of a pipeline: for text_encoder_2, the tokenizer is taken from tokenizer_2
     revision: str | None = None,
     variant: str | None = None,
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None,  # fp32 by default
+    dtype: Dtype | None = None,  # fp32 by default
 ) -> TextEncoder:
     if isinstance(name, TextEncoder):
         return name

@@ -8,13 +8,13 @@ __all__ = ['Vae', 'load_vae']
 # %% ../../nbs/api/models/vae.ipynb #6244ef5a
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from diffusers import AutoencoderKL
 from torch import Tensor
 
-from ..core.encoders import DTYPES, Encoder, Fields
+from ..core.encoders import DTYPES, Dtype, Encoder, Fields
 from ..core.errors import UserError, listing
 from ..core.identity import weights_id
 from .stored import loading, read_config
@@ -68,7 +68,7 @@ class Vae(Encoder):
         return latents / factor + shift
 
     def decode(self, latents: Tensor) -> Tensor:
-        with self.running(latents.device):
+        with self._running(latents.device):
             return torch.cat([self._decoded(one[None].to(self.dtype)) for one in self.unscaled(latents)]).float()
 
     def write(self, folder: Path) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def load_vae(
     subfolder: str | None = None,
     revision: str | None = None,
     variant: str | None = None,
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None,  # fp32 for one that is loaded here
+    dtype: Dtype | None = None,  # fp32 for one that is loaded here
 ) -> Vae:
     if isinstance(name, Vae | AutoencoderKL):
         vae = name if isinstance(name, Vae) else Vae(name)

@@ -29,26 +29,26 @@ class VisionEncoder(Encoder):
 
     module: Any
 
-    def __init__(self, module: Any, stride: int, frame_stride: int, largest: int, colours: Any = None) -> None:
+    def __init__(self, module: Any, stride: int, frame_stride: int, max_side: int, colours: Any = None) -> None:
         super().__init__(getattr(module, "vision_model", module))
-        self.stride, self.frame_stride, self.largest = stride, frame_stride, largest
+        self.stride, self.frame_stride, self.max_side = stride, frame_stride, max_side
         self.mean, self.std = ((colours or {}).get(key) or usual for key, usual in _IMAGENET.items())
         self.kind = getattr(getattr(self.module, "config", None), "model_type", None)
         if self.kind == "vit_mae":
             raise UserError("An MAE shuffles its tokens. Load its weights as a ViTModel, and give that.")
-        with self.running(self.device):
+        with self._running(self.device):
             probe = self._states(torch.zeros(1, 3, 224, 224, device=self.device, dtype=self.dtype))
         usual = getattr(getattr(self.module, "config", None), "patch_size", 1)
         self.patch = round(224 / probe.shape[-1]) if getattr(probe, "ndim", 0) == 4 else usual  # pixels to a feature
 
     def settings(self) -> dict[str, Any]:
-        sizes = {"vision": self.kind or repr(self.module), "sizes": [self.stride, self.frame_stride, self.largest]}
+        sizes = {"vision": self.kind or repr(self.module), "sizes": [self.stride, self.frame_stride, self.max_side]}
         return sizes | {"colours": [self.mean, self.std]}
 
     def _resized(self, pixels: Tensor) -> Tensor:
         pixels = F.pad(pixels.float(), (0, -pixels.shape[-1] % self.stride, 0, -pixels.shape[-2] % self.stride))
         patch, grid = self.patch, [side // self.stride for side in pixels.shape[-2:]]
-        shrink = min(1, self.largest / patch / max(grid))
+        shrink = min(1, self.max_side / patch / max(grid))
         size = [patch * max(1, round(side * shrink)) for side in grid]
         pixels = F.interpolate(pixels / 2 + 0.5, size, mode="bicubic", antialias=True)
         mean, std = (pixels.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
@@ -92,10 +92,10 @@ def stored_vision(name: str | Path) -> tuple[Any, Any]:
     return module, colours
 
 
-def vision_encoder(given: Any, model: Family, largest: int = 448) -> Encoder:
+def vision_encoder(given: Any, model: Family, max_side: int = 448) -> Encoder:
     "The encoder that `given` names, set up for the tokens of `model`."
     if isinstance(given, Encoder):
         return given
     module, colours = stored_vision(given) if isinstance(given, str | Path) else (given, None)
     scale, frame_stride = (model.vae.scale, model.frame_multiple or 1) if model.vae else (1, 1)
-    return VisionEncoder(module, scale * model.patch[-1], frame_stride, largest, colours)
+    return VisionEncoder(module, scale * model.patch[-1], frame_stride, max_side, colours)

@@ -33,11 +33,12 @@ class Distill(Objective):
     def __init__(
         self,
         guidance_scale: FiniteFloat | None = None,  # the teacher's; by default the model's usual one
-        steps: PositiveInt | None = None,  # that the student will sample in; by default any number
+        num_inference_steps: PositiveInt | None = None,  # that the student will sample in; by default any number
         teacher_steps: PositiveInt = 4,  # for each of those
     ) -> None:
         super().__init__()
-        self.guidance_scale, self.steps, self.teacher_steps = guidance_scale, steps, teacher_steps
+        self.guidance_scale, self.teacher_steps = guidance_scale, teacher_steps
+        self.num_inference_steps = num_inference_steps
         self._teacher: dict[str, Tensor] = {}
         self._denoise = Denoise(condition_dropout=0)
 
@@ -50,19 +51,19 @@ class Distill(Objective):
             raise UserError("This model was trained without condition dropout, so it has no guidance. Leave that out.")
         self._weight = model.guidance_weight(self._scale)
         unguided = self._scale == 1 if model.embeds_guidance else self._weight == 1
-        if unguided and (not self.steps or self.teacher_steps == 1):
-            raise UserError("The student equals this teacher already. Give a guidance_scale, or `steps`.")
-        if self.steps and not isinstance(model.scheduler, FlowMatchEulerDiscreteScheduler):
-            raise UserError("Few-step distillation needs a flow with Euler's scheduler. Leave `steps` out.")
+        if unguided and (not self.num_inference_steps or self.teacher_steps == 1):
+            raise UserError("The student equals this teacher already. Give a guidance_scale, or num_inference_steps.")
+        if self.num_inference_steps and not isinstance(model.scheduler, FlowMatchEulerDiscreteScheduler):
+            raise UserError("Few-step distillation needs a flow with Euler's scheduler. Leave num_inference_steps out.")
         if model.distilled and not unguided:
             raise UserError(
                 "This model is distilled already. To distil it further, turn guidance_scale off, as with 1."
             )
         self._teacher = {}
-        model.distilled = {"guidance_scale": self._scale, "steps": self.steps}
+        model.distilled = {"guidance_scale": self._scale, "num_inference_steps": self.num_inference_steps}
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"lesson": [self.guidance_scale, self.steps, self.teacher_steps], "weights": self._teacher}
+        return {"lesson": [self.guidance_scale, self.num_inference_steps, self.teacher_steps], "weights": self._teacher}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         "A branch with other settings is a new stage, whose teacher is the checkpoint's student."
@@ -83,12 +84,12 @@ class Distill(Objective):
                 self._teacher[name] = self._teacher[name].to(p.device) if name in self._teacher else p.detach().clone()
         step = self._denoise.prepare(model, batch, generator)
         nothing = model.condition([""] * len(batch), [None] * len(batch)) if self._weight != 1 else None
-        if not self.steps:
+        if not (steps := self.num_inference_steps):
             return replace(step, target=self._taught(model, step, nothing))
         assert step.clean is not None and step.noise is not None
-        shape, which = step.clean.shape[1:], (step.t * self.steps).long().clamp(max=self.steps - 1)
-        mu = partial(model.mu, shape, self.steps)
-        times = flow_times(model.scheduler, self.steps, shape, model.shift, model.even_times, mu).to(step.t)
+        shape, which = step.clean.shape[1:], (step.t * steps).long().clamp(max=steps - 1)
+        mu = partial(model.mu, shape, steps)
+        times = flow_times(model.scheduler, steps, shape, model.shift, model.even_times, mu).to(step.t)
         t, length = times[which], (times[which] - times[which + 1]) / self.teacher_steps
         x = noisy = add_noise(model.scheduler, step.clean, step.noise, t)[0]
         velocities = []

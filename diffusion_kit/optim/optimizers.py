@@ -110,7 +110,7 @@ def _check_rules(optimizer: Optimizer, grouping: Mapping[str, Any]) -> None:
 
 def _can_fuse(settings: Mapping[str, Any], weights: Collection[Tensor]) -> bool:
     return (
-        settings["name"] in ("adamw", "adam", "muon")
+        maker_of(settings["name"]) in (torch.optim.AdamW, torch.optim.Adam, Muon)
         and not settings.keys() & {"fused", "foreach", "differentiable"}
         and all(type(p) is nn.Parameter and p.dtype == torch.float32 and p.is_contiguous() for p in weights)
         and all(p.is_cpu or p.is_cuda for p in weights)
@@ -127,7 +127,7 @@ def make_optimizer(
     settings = optimizer_settings(spec)
     maker, grouping = maker_of(settings["name"]), {key: settings[key] for key in _GROUPING if key in settings}
     options = {key: value for key, value in settings.items() if key not in _KEYS}
-    rules = [rule | {"own_rate": "lr" in rule} if maker is Muon else rule for rule in grouping["rules"]]
+    rules: Any = [rule | {"own_rate": "lr" in rule} if maker is Muon else rule for rule in grouping["rules"]]
     groups = param_groups(module, **grouping | {"rules": rules}, heads=heads)
     wanted = {p for group in groups for p in group["params"]}
     if dtype:

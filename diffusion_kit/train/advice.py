@@ -44,13 +44,16 @@ def _doubts(run: Run) -> Iterator[str]:
         yield "This scheduler takes its rates from schedule.max_lr. optimizer.lr sets only the ratios between groups."
     if settings.seed in run.model._seeds and not (run._continues or settings.resume_from):
         yield f"The model was trained with seed {settings.seed} before, so batches and noise repeat. Give another seed."
-    order = run.order
+    order = run._order
     counts, sizes = order.counts(), [bucket.batch_size for bucket in order.buckets]
     if (batches := order.length()) > 2 * max(1, (counts / sizes).sum()):
         yield (
             f"The pictures fall into {len(sizes)} buckets, so a batch holds {counts.sum() / batches:.1f} on average. "
             "For fewer and fuller ones, raise the source's bucket_step, or list its `buckets`."
         )
+    rate, clips = run.model.usual_frame_rate, [s for s in run.data.sources if s.index.main["frames"][s.rows].any()]
+    if run.model.reads_frame_rate and any(part.settings["fps"] != rate for part in clips):
+        yield f"This model is told that every clip has {rate:g} frames a second. Give each source fps={rate:g}."
     for addon in run.model.addons if run.model.pipeline else ():
         yield f"The stock pipeline lacks {type(addon).__name__}'s layers. Sample this model through dk.load."
     if run.out and run.model.pipeline and has_base(run.model.denoiser) and not run.model._base:

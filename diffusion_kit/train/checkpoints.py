@@ -40,8 +40,8 @@ def checkpoints_in(out: Path) -> list[Path]:
 def _due(run: Run, every: int | None, every_epochs: int | None) -> Iterator[int]:
     "The steps at which a checkpoint is due."
     by_steps = count(run.step - run.step % every, every) if every else ()
-    ends = islice(accumulate(run.order.lengths()), every_epochs - 1, None, every_epochs) if every_epochs else ()
-    return heapq.merge(by_steps, (math.ceil(end / run.span) for end in ends))
+    ends = islice(accumulate(run._order.lengths()), every_epochs - 1, None, every_epochs) if every_epochs else ()
+    return heapq.merge(by_steps, (math.ceil(end / run._span) for end in ends))
 
 
 class Checkpoints:

@@ -45,7 +45,7 @@ def _unproven(run: Run, plan: str) -> Iterator[str]:
 
 
 def check_plan(run: Run) -> None:
-    layout, model = run.layout, run.model
+    layout, model = run._layout, run.model
     for plan in layout.plans:
         if unproven := list(_unproven(run, plan)):
             raise UserError(f"Not proven under the {plan} plan: {'; '.join(unproven)}. Leave that out, or use ddp.")

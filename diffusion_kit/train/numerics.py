@@ -86,7 +86,7 @@ def shapes_vary(run: Run) -> bool:
     "Whether the blocks will see too many shapes to compile for each."
     unknown = any(part.flow and isinstance(part.settings["resolution"], int | None) for part in run.data.sources)
     ragged = run.model.reads_text and run.model.ragged_text
-    return unknown or ragged or len({bucket.shape for bucket in run.order.buckets}) > 4
+    return unknown or ragged or len({bucket.shape for bucket in run._order.buckets}) > 4
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def _meet(model: Family, data: Any) -> Chain:
         raise UserError("The model has classes, and the data no labels. Add labels, or use load(name, data=data).")
     if labelled and model.classes == [] and not model.is_decoder:
         model.say_once("This model has no classes, so it ignores labels.")
-    model.notice([next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources])
+    model._notice([next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources])
     model.channels, model.classes, model.size = ready.channels, ready.classes, ready.usual_size
     model.frames = ready.usual_frames or (model.frames and 1)
     return ready
@@ -53,14 +53,14 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     if not ready.has_epochs and (settings.epochs or (settings.checkpoint or {}).get("every_epochs")):
         raise UserError("Data with a stream, or with a share for every source, has no epochs. Count in steps instead.")
     run = Run(model, ready, settings, 0, rank=int(os.environ["RANK"]) if launched > 1 else 0, world_size=world_size)
-    run.steps = settings.steps or math.ceil(run.order.length(settings.epochs or 0) / run.span)
+    run.steps = settings.steps or math.ceil(run._order.length(settings.epochs or 0) / run._span)
     if not on_cpu(run) and launched == 1 and world_size > (found := torch.accelerator.device_count()):
         raise UserError(f"devices is {world_size}, and this machine has {found} GPU(s). Lower it, or set cpu=True.")
     return run
 
 
 def _check_batches(run: Run, addon: Addon) -> None:
-    sizes = [bucket.batch_size for bucket in run.order.buckets]
+    sizes = [bucket.batch_size for bucket in run._order.buckets]
     if min(sizes, default=run.settings.batch_size) < 2:
         raise UserError(
             f"{type(addon).__name__} compares the samples of a micro-batch, and batch_size is 1. Raise it, for the run "
@@ -98,7 +98,7 @@ def _set_up(run: Run) -> None:
             if addon not in model.addons:
                 with seeded(settings.seed, "setup", place):
                     set_up(addon, model)
-            stack.enter_context(addon.hooked(model))  # so that a clash shows before the cache is filled
+            stack.enter_context(addon._hooked(model))  # so that a clash shows before the cache is filled
     model.addons = [addon for addon in settings.addons if addon.needed_to_sample]
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from numbers import Integral, Real
 from pathlib import Path
+from platform import python_version
 from typing import Any
 
 from ..core.registry import describe, name_of
@@ -50,13 +51,13 @@ def _source(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolved(run: Run) -> dict[str, Any]:
-    settings, versions = run.settings, {}
+    settings, versions = run.settings, {"python": python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     name = settings.optimizer["name"]
     config: dict[str, Any] = {
-        "model": run.model.recipe or run.model.denoiser,
+        "model": run.model._recipe or run.model.denoiser,
         "data": [_source(s.settings) for s in run.data.sources],
     }
     config |= vars(settings) | {

@@ -83,6 +83,9 @@ def _continue(run: Run, out: Path, facts: dict[str, Any]) -> Path | None:
         del identity["resume_from"]
     if changed := changes(stored["identity"], identity):
         cure = " Load the model afresh, as that run did." if START in changed else ""
+        then = {key: value for key, value in stored["settings"].items() if key.startswith("versions.")}
+        if upgrades := changes(then, facts["settings"]):  # code and layers are known by their bytecode and their repr
+            cure += f" An upgrade may be the cause ({'; '.join(upgrades.values())}). If so, undo it."
         carry = checkpoint and "resume_from" not in changed
         raise UserError(
             f"{out} holds another run: {'; '.join(changed.values())}.{cure} Or choose another `out`"

@@ -80,14 +80,14 @@ class Run:
         return self.rank == 0
 
     @cached_property
-    def layout(self) -> Division:
+    def _layout(self) -> Division:
         "How the processes share the work."
         return Division.of(self.settings.parallel, self.world_size)
 
     @property
-    def span(self) -> int:
+    def _span(self) -> int:
         "Micro-batches per update, over all processes."
-        return self.settings.accumulate * self.layout.replicas
+        return self.settings.accumulate * self._layout.replicas
 
     @property
     def _continues(self) -> bool:
@@ -95,7 +95,7 @@ class Run:
         return bool(self.settings.resume and self.out and any(self.out.glob("checkpoints/step-*")))
 
     @cached_property
-    def order(self) -> Order:
+    def _order(self) -> Order:
         "Which samples make up each micro-batch."
         return Order(self.data, self.settings.batch_size, self.settings.seed)
 

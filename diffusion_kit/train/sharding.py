@@ -72,7 +72,7 @@ class Shards:
     def __init__(self, run: Run, device: torch.device) -> None:
         if len(set(gather_object([weights_id(run.model.denoiser.parameters())]))) > 1:
             raise UserError("The processes built different weights. Call torch.manual_seed before building the model.")
-        self.run, self.device, self.home, layout = run, device, run.model.to("cpu"), run.layout
+        self.run, self.device, self.home, layout = run, device, run.model.to("cpu"), run._layout
         self.mesh = mesh = init_device_mesh(device.type, tuple(layout), mesh_dim_names=layout._fields)
         self.model = model = _twin(run.model)
         self.pipeline = Pipeline(model, mesh["pipeline"]) if layout.pipeline > 1 else None
@@ -88,7 +88,7 @@ class Shards:
 
     def _cut(self, trained: set[str]) -> None:
         "A block at a time, so that neither the device nor the host ever has a second whole model."
-        model, layout, settings = self.model, self.run.layout, self.run.settings
+        model, layout, settings = self.model, self.run._layout, self.run.settings
         mesh = self.mesh["copies", "shards"] if layout.copies > 1 else self.mesh["shards"]
         paths = {module: path for path, module in model.denoiser.named_modules()}
         frozen = {p.dtype for name, p in model.denoiser.named_parameters() if name not in trained}
@@ -109,7 +109,7 @@ class Shards:
 
     def _summed_over(self, p: Tensor) -> list[str]:
         "The sides of the mesh over which nothing else has reduced the gradient of `p`."
-        name, layout = self._names.get(p), self.run.layout
+        name, layout = self._names.get(p), self.run._layout
         sides = [] if name and layout.shards > 1 else ["copies", "shards"]
         sides += ["pipeline"] * (name not in self.owners) + ["tensor"] * (name in self._partial)
         return [side for side in sides if getattr(layout, side) > 1]
@@ -133,7 +133,7 @@ class Shards:
         for p, value in values.items():
             cuts = enumerate(p.placements) if isinstance(p, DTensor) else ()
             pieces = math.prod(mesh_of(p).size(side) for side, cut in cuts if not cut.is_replicate())
-            holders = self.run.world_size // (self.run.layout.pipeline if self._names.get(p) in self.owners else 1)
+            holders = self.run.world_size // (self.run._layout.pipeline if self._names.get(p) in self.owners else 1)
             total += value * pieces / holders
         dist.all_reduce(total)
         return total

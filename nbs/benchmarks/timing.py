@@ -3,10 +3,12 @@
 import os
 import time
 from collections.abc import Callable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import pandas
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -26,6 +28,14 @@ def now() -> float:
 def in_turns(variants: Mapping[str, Callable[[], Any]], rounds: int) -> Any:
     "A table of what each variant returns in each round. Taking turns lets a machine's drift hit all alike."
     return pandas.DataFrame([{name: variant() for name, variant in variants.items()} for _ in range(rounds)])
+
+
+def most_allocated(work: Callable[[], Any]) -> int:
+    "The most bytes that `work` has added to torch's CPU memory at any one time."
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        work()
+    changes = [(e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(size for _, size in sorted(changes)))
 
 
 def spread(ratios: Any, digits: int = 2) -> str:

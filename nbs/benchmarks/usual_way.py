@@ -36,7 +36,8 @@ def pixels_of(path: Path, side: int = 32) -> torch.Tensor:
 def train(model: Any, data: Files, loss_of: Any, ema: Any = None) -> None:
     weights = [p for p in model.train().parameters() if p.requires_grad]
     loader = DataLoader(data, BATCH_SIZE, shuffle=True)
-    model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(weights, 1e-4, weight_decay=0), loader)
+    optimizer = torch.optim.AdamW(weights, 1e-4, weight_decay=0, fused=True)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     batches = (batch for _ in range(STEPS) for batch in loader)
     for _ in (bar := tqdm(range(STEPS))):
         loss = loss_of(model, next(batches))
