@@ -20,20 +20,12 @@ from .core.errors import UserError, writing
 from .core.recipes import RECIPES
 
 # %% ../nbs/api/cli.ipynb #8b97112d
-_DEMO = {
-    "model": {"name": "sit-nano"},
-    "data": [{"path": "demo:fashion-mnist"}],
-    "optimizer": {"name": "adamw", "lr": 3e-3},
-    "schedule": {"name": "linear", "warmup": 30},
-    "ema": {"decay": 0.95},
-    "validation": {
-        "prompts": [{"label": label, "num_inference_steps": 16} for label in range(10)],
-        "every": 325,
-        "seeds": 5,
-    },
-    "steps": 650,
-    "batch_size": 64,
-}
+_DEMO = [  # what it changes in the recipe `nano`
+    "steps=1000",
+    "objective.condition_dropout=0.1",
+    "validation={every: 500, seeds: 5}",
+    f"validation.prompts={[{'label': label, 'num_inference_steps': 16} for label in range(10)]}",
+]
 
 
 class _Commands(click.Group):
@@ -72,10 +64,10 @@ def _train(config: dict[str, Any], default_out: Path) -> None:
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def demo(overrides: tuple[str, ...]) -> None:
     "Train a small SiT on the embedded Fashion-MNIST."
-    from diffusion_kit.config import override
+    from diffusion_kit.config import read_config
 
     folders = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
-    _train(override(_DEMO, overrides), next(folder for folder in folders if not folder.exists()))
+    _train(read_config(Path("nano"), [*_DEMO, *overrides]), next(folder for folder in folders if not folder.exists()))
 
 
 def _with_config(command: Callable[..., None]) -> click.Command:

@@ -30,7 +30,7 @@ def predicted(model):
 
 
 def test_every_family_has_a_recipe():
-    assert set(RECIPES) == {*PIPELINES, "ddpm", "speedrun", "controlnet", "decoder"}
+    assert set(RECIPES) == {*PIPELINES, "ddpm", "nano", "speedrun", "controlnet", "decoder"}
 
 
 @pytest.mark.slow

@@ -1,15 +1,21 @@
 "The task that the pages on time to quality share: the data, the judge and the baseline."
 
+import math
 import os
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from timing import in_turns
 from torch import nn
 
 import diffusion_kit as dk
+from diffusion_kit.config import read_config
 
 QUICK = bool(os.environ.get("QUICK"))  # how the tests run these pages
 OUT = None if QUICK else Path(__file__).parents[2] / "runs" / "benchmarks"  # finished runs are reused
@@ -20,6 +26,7 @@ BASELINE = {
     "schedule": {"name": "constant", "warmup": 100},
     "ema": {"decay": 0.99},
 }
+RECIPE = {key: value for key, value in read_config(Path("nano"), ["steps=4"] * QUICK).items() if key != "data"}
 
 
 def split(name: str) -> Any:
@@ -62,7 +69,20 @@ def classifier() -> nn.Sequential:
     return net.eval()
 
 
-def quality() -> dk.Quality:
+def quality(real: Any = None) -> dk.Quality:
     "Fréchet distance on the classifier's 64 last features, for unguided samples from 16 Euler steps."
     sampling = {"guidance_scale": 1, "num_inference_steps": 2 if QUICK else 16}
-    return dk.Quality(20 if QUICK else 2000, encoder=classifier()[:-1], references=10_000, sampling=sampling)
+    samples = 20 if QUICK else 2000
+    return dk.Quality(samples, encoder=classifier()[:-1], references=10_000, sampling=sampling, real=real)
+
+
+def update_seconds(data: Any, variants: Mapping[str, Mapping[str, Any]], rounds: int, seconds: float) -> Any:
+    "Each variant's mean time for an update, in each round. They take turns of about `seconds`, through `fit`."
+
+    def turn(settings: Mapping[str, Any], steps: int) -> float:
+        options = {"model": {"name": "sit-nano"}, **settings, "steps": steps + 2, "log": {"level": "error"}}
+        run = dk.fit(dk.load(data=data, **options.pop("model")), data, progress=False, **options)
+        return float(np.mean([row["seconds"] for row in run.timing[2:]]))  # the first two allocate memory
+
+    lengths = {name: 1 if QUICK else math.ceil(seconds / turn(each, 3)) for name, each in variants.items()}
+    return in_turns({name: partial(turn, each, lengths[name]) for name, each in variants.items()}, rounds)
