@@ -48,6 +48,7 @@ def preset(
     qk_norm: bool = False,  # normalise queries and keys
     rope: bool = False,  # rotary positions
     value_residual: bool = False,  # mix the first block's values into the others'
+    mixture: NonNegativeInt = 0,  # Gaussians for each pixel, from which the flow is worked out; 2 suits large patches
     vae: Any = None,  # to train on its latents
     text_encoder: Any = None,  # to train on captions
 ) -> tuple[Family, dict[str, Any]]:
@@ -64,6 +65,7 @@ def preset(
     shape: dict[str, Any] = {"depth": depth, "width": width, "heads": heads, "patch_size": patch_size}
     shape = {key: value or PRESETS[name][key] for key, value in shape.items()}
     shape |= {"rms_norm": rms_norm, "qk_norm": qk_norm, "rope": rope, "value_residual": value_residual}
+    shape["mixture"] = mixture
     channels = vae.channels if vae else channels or (data.channels if data else 3)
     model = SiTFamily(SiT(channels, len(names), **shape, text_width=text_encoder.width if text_encoder else 0))
     model.use(vae, text_encoder)

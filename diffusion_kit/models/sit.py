@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..core.errors import UserError
+from .mixture import mixture_flow
 
 # %% ../../nbs/api/models/sit.ipynb #1823796f
 def _waves(values: Tensor, width: int) -> Tensor:
@@ -39,6 +40,10 @@ def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
+def _cut(x: Tensor, patch: int) -> Tensor:
+    return rearrange(x if x.ndim == 5 else x[:, :, None], "b c f (h p) (w q) -> b f h w (p q c)", p=patch, q=patch)
+
+
 class PatchEmbed(nn.Module):
     "A picture to tokens that know their row and column."
 
@@ -48,8 +53,7 @@ class PatchEmbed(nn.Module):
         self.proj = nn.Linear(channels * patch_size**2, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        clips, patch = x if x.ndim == 5 else x[:, :, None], self.patch_size
-        grid = self.proj(rearrange(clips, "b c f (h p) (w q) -> b f h w (p q c)", p=patch, q=patch))
+        grid = self.proj(_cut(x, self.patch_size))
         rows, columns, width = grid.shape[2:]
         places = _waves(_places(rows, columns, x.device), width // 2).flatten(1).to(x.dtype)
         return (grid.flatten(2, 3) + places).flatten(1, 2)
@@ -169,6 +173,7 @@ class SiT(ModelMixin, ConfigMixin):
         qk_norm: bool = False,
         rope: bool = False,
         value_residual: bool = False,
+        mixture: int = 0,  # describe each clean value by this many Gaussians, and work out the flow from them
         temporal: bool = False,  # follow each block by one across frames
     ) -> None:
         super().__init__()
@@ -186,7 +191,7 @@ class SiT(ModelMixin, ConfigMixin):
         parts: Any = (["lends"] + ["mixes"] * depth if value_residual else ["own"] * depth)[:depth]
         self.blocks = nn.ModuleList(Block(width, heads, text_width > 0, rms_norm, qk_norm, part) for part in parts)
         self.out_modulation = nn.Linear(width, 2 * width)
-        self.out_proj = nn.Linear(width, channels * patch_size**2)
+        self.out_proj = nn.Linear(width, channels * patch_size**2 * (3 * mixture or 1))
         _initialise(self)
         if temporal:
             self.temporal_blocks = temporal_blocks(depth, width, heads, rms_norm, qk_norm)
@@ -232,6 +237,8 @@ class SiT(ModelMixin, ConfigMixin):
             if self.config.temporal:
                 tokens = self.temporal_blocks[number](tokens, context, rope=in_time, frames=frames)
         patches = self.out_proj(_modulate(tokens, *self.out_modulation(context).chunk(2, dim=-1)))
+        if self.config.mixture:
+            patches = mixture_flow(patches.unflatten(-1, (3, self.config.mixture, -1)), _cut(x, patch).flatten(1, 3), t)
         x = rearrange(patches, "b (f h w) (p q c) -> b c f (h p) (w q)", f=frames, h=rows, p=patch, q=patch)
         return x[..., : shape[-2], : shape[-1]].reshape(shape)
 

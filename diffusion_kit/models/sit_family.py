@@ -18,6 +18,7 @@ from ..core.encoders import Encoder
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.hooks import take
+from ..core.noising import prediction_of
 from .base import has_lora
 from .sit import SiT, temporal_blocks
 from .video_vae import FrameVae
@@ -72,6 +73,8 @@ class SiTFamily(Family):
         return {"labels": numbers, "text": text, "text_mask": mask.to(self.device)}
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
+        if self.denoiser.config.mixture and (kind := prediction_of(self.scheduler)) != "flow":
+            raise UserError(f"A SiT's mixture works out a flow, and this one is set to predict {kind}. Leave one out.")
         return self.denoiser(x, t, **condition) if self.reads_text else self.denoiser(x, t, condition)
 
     @property
