@@ -1,21 +1,22 @@
-# A SiT of 1.4M weights from scratch, for small pictures in classes: the quickest way that we have found to a
+# A SiT of 1.5M weights from scratch, for small pictures in classes: the quickest way that we have found to a
 # given quality on Fashion-MNIST. It is tuned for 28x28 pixels, and for sampling without guidance.
 #
 #     diffusion-kit train nano data.0.path=pictures data.0.resolution=[28,28]
 model:
   name: sit-nano
-  patch_size: 7  # 16 tokens, where patches of 4 give 49
-  depth: 6
-  width: 112
-  heads: 7
+  patch_size: 10  # 9 tokens, where patches of 4 give 49
+  depth: 5
+  width: 120
+  heads: 5
   value_residual: true
+  mixture: 2  # without it, patches so large leave speckle
 data:
   - {path: "demo:fashion-mnist"}
 objective:
   timesteps: {name: logit_normal, mean: 0.0, std: 1.2}
   condition_dropout: 0  # to sample with guidance, make this 0.1
 addons:
-  - {name: contrastive, weight: 0.025}  # at 0.1, samples are speckled
+  - {name: contrastive, weight: 0.05}
   - {name: dispersive}
 optimizer:
   name: muon
@@ -35,4 +36,4 @@ schedule: {name: wsd, warmup: 30, decay: 0.8}
 clip_norm: 0.5
 ema: {decay: 0.99}
 batch_size: 64
-steps: 2300
+steps: 1200

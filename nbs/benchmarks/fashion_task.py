@@ -80,8 +80,9 @@ def update_seconds(data: Any, variants: Mapping[str, Mapping[str, Any]], rounds:
     "Each variant's mean time for an update, in each round. They take turns of about `seconds`, through `fit`."
 
     def turn(settings: Mapping[str, Any], steps: int) -> float:
-        options = {"model": {"name": "sit-nano"}, **settings, "steps": steps + 2, "log": {"level": "error"}}
-        run = dk.fit(dk.load(data=data, **options.pop("model")), data, progress=False, **options)
+        options = {**settings, "steps": steps + 2, "log": {"level": "error"}}
+        model = dk.load(data=data, **{"name": "sit-nano", **options.pop("model", {})})
+        run = dk.fit(model, data, progress=False, **options)
         return float(np.mean([row["seconds"] for row in run.timing[2:]]))  # the first two allocate memory
 
     lengths = {name: 1 if QUICK else math.ceil(seconds / turn(each, 3)) for name, each in variants.items()}
