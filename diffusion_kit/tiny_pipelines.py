@@ -198,7 +198,7 @@ FAMILIES = ("sit", "dit", "sd3", "flux", "flux2", "qwen_image", "z_image", "wan"
 def tiny_model(name: str, **options: Any) -> Family:
     "A model of one of `FAMILIES`, in train mode. `options` go to `load`."
     if name == "sit":
-        options |= dict.fromkeys(["rms_norm", "qk_norm", "rope", "value_residual"], True) | {"mixture": 2}
+        options = dict.fromkeys(["rms_norm", "qk_norm", "rope", "value_residual"], True) | {"mixture": 2} | options
         return tiny_sit(depth=4, width=16, channels=3, **options)
     options.setdefault("prediction", "flow")
     model: Any = load(tiny_pipeline(name), **options)

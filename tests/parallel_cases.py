@@ -54,6 +54,7 @@ LOOSE = {
     "fsdp-widened": case("fsdp", "wan", load={"dtype": "bf16"}),
     "fsdp-autocast": case("fsdp", precision="bf16", addons=["sra"], validation=FULL["validation"]),
     "fsdp-fp8": case("fsdp", "flux", load=LORA | {"dtype": "fp8"}),
+    **{f"{plan}-mixture": case(plan, "mixture") for plan in ("fsdp", *SPLIT)},
     "fsdp-compile": case("fsdp", "plain", compile={"backend": "aot_eager"}),
     **{f"{plan}-muon": case(plan, "plain", optimizer={"name": "muon", "lr": 0.01}) for plan in ("fsdp", *SPLIT)},
 }
@@ -68,9 +69,11 @@ ALL = CASES | LOOSE | RESUMED
 
 
 def build(family, options):
-    if family in ("plain", "video"):
-        model = tiny_sit(depth=4, channels=3, temporal=family == "video")
+    if family in ("plain", "video", "mixture"):
+        model = tiny_sit(depth=4, channels=3, temporal=family == "video", mixture=2 * (family == "mixture"))
         randomize(model.denoiser)
+    elif family == "sit":  # a mixture on random weights magnifies rounding from one update to the next
+        model = tiny_model(family, mixture=0)
     else:
         model = tiny_model(family, **({"prediction": None} if family in ("latte", "sdxl") else {}))
     return randomize_lora(dk.load(model, **options))

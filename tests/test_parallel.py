@@ -31,7 +31,7 @@ def results(request, tmp_path_factory):
             train(name, folder / name, replicas=devices // (2 if pipeline else 1), stop=2)
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command = [*torchrun, f"--nproc-per-node={devices}", Path(__file__).with_name("parallel_cases.py"), folder]
-        return subprocess.run([*command, *names], capture_output=True, text=True, timeout=900, env=os.environ).stderr
+        return subprocess.run([*command, *names], capture_output=True, text=True, timeout=1800, env=os.environ).stderr
 
     def result(name):
         said, devices = together(ALL[name]["devices"]), ALL[name]["devices"]
@@ -77,7 +77,7 @@ def test_a_plan_trains_as_one_process_does(name, results):
 
 
 @pytest.mark.parametrize("name", LOOSE)
-def test_a_plan_follows_one_process_in_low_precision(name, results):
+def test_a_plan_follows_one_process_where_rounding_differs(name, results):
     _, ranks, alone = results(name)
     assert ranks[0]["history"] == [pytest.approx(row, rel=0.02) for row in alone["history"]]
     assert {key: w.dtype for key, w in ranks[0]["weights"].items()} == {k: w.dtype for k, w in alone["weights"].items()}
