@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tiny models gain little from a second thread, so two test files run at once instead.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 PAGES ?= $(basename $(notdir $(wildcard nbs/benchmarks/*.ipynb)))
 
 # Quarto's own copy, if it is on PATH; or else conda-forge's, through micromamba.
@@ -15,10 +17,10 @@ test: .venv/ready  ## Lint, types, every API notebook and the quick tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy diffusion_kit
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: test .venv/extras  ## The same, then the slow suites; these download four models
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 	PYTHONPATH="$(CURDIR)/.venv/torchao" $(BIN)/pytest -k quantize
 
 bench: .venv/ready  ## Run the benchmarks, one at a time, and store their outputs; PAGES=loop runs one
