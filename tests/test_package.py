@@ -87,7 +87,7 @@ def test_the_demo_runs_when_installed_elsewhere(origin, tmp_path):
     def shell(*command, cwd=tmp_path):
         return subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
 
-    litter = shutil.ignore_patterns(".*", "runs", "build", "_proc", "_docs", "*.egg-info")
+    litter = shutil.ignore_patterns(".*", "runs", "build", "_proc", "_docs", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=litter)
     if origin == "wheel":  # by way of the sdist
         shell(sys.executable, "-m", "build", "-o", tmp_path, source)
