@@ -27,6 +27,7 @@ from ..data.loader import micro_batches
 from ..optim.groups import rule_of
 from .devices import accelerator_for
 from .gradients import numbers_of
+from .heap import kept_heap
 from .learner import Learner, no_gradient
 from .memory import memory_advice
 from .numerics import blockwise, shapes_vary, switches
@@ -163,6 +164,7 @@ def engine_for(run: Run) -> Iterator[_Engine]:
         for p in Learner(run).parameters():
             stack.callback(p.requires_grad_, p.requires_grad)
         feed = stack.enter_context(feed_for(run, accelerator.device))  # first, so that encoders have the device alone
+        stack.enter_context(kept_heap(accelerator.device))
         stack.enter_context(switches(settings.tf32, settings.attention, accelerator.device))
         shards = Shards(run, accelerator.device) if run._layout.plans else None
         stack.callback(setattr, run, "model", run.model)
