@@ -28,6 +28,7 @@ from .base import base_id, controlnet_of, has_base, has_lora, is_quantized
 from .controlnet import without_controlnet
 from .lora import lora_settings, save_lora, without_lora
 from .lora_formats import save_lora_as
+from .pipelines import PipelineFamily
 from .precision import stored_as
 from .presets import LOADERS
 
@@ -112,6 +113,8 @@ def _write(model: Family, folder: Path) -> None:
     card: dict[str, Any] = {"format": _FORMAT, "classes": model.classes, "size": model.size, "guided": model.guided}
     card |= {"channels": model.channels, "scheduler": scheduler, "addons": [a.exported() for a in model.addons]}
     card |= {"frames": model.frames, "shift": model.shift, "distilled": model.distilled}
+    if isinstance(model, PipelineFamily) and model.text_encoder:  # a pipeline's own files have no place for it
+        card["max_length"] = model.text_encoder.max_length
     encoders = {} if model.pipeline or model.is_decoder else {role: getattr(model, role) for role in LOADERS}
     card["encoders"] = {role: _write_encoder(encoder, folder / role) for role, encoder in encoders.items() if encoder}
     if has_base(model.denoiser):
@@ -184,6 +187,8 @@ def apply_card(model: Family, card: dict[str, Any], folder: Path) -> None:
     model.channels, model.scheduler = card["channels"], scheduler_from(card["scheduler"])
     model.frames, model.shift = card.get("frames"), card.get("shift", 1.0)
     model.distilled = card.get("distilled")
+    if isinstance(model, PipelineFamily) and "max_length" in card:
+        model.text_encoder.max_length = card["max_length"]
     model.addons = [build(Addon, spec, f"{_CARD}: addons.{i}") for i, spec in enumerate(card["addons"])]
     for addon in model.addons:
         addon.setup(model)

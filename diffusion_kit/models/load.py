@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, ModelMixin
+from pydantic import PositiveInt
 from safetensors.torch import load_model
 from torch import nn
 
@@ -38,6 +39,7 @@ from .hunyuan_video import HunyuanVideoFamily
 from .latte import LatteFamily
 from .lora import LORA_FILE, add_lora, load_lora
 from .ltx import LTXFamily
+from .pipelines import PipelineFamily
 from .precision import Storage, dtypes_for, rounded, store_as, widened
 from .presets import encoder_settings, preset
 from .quantize import quantization, quantize_settings, quantizing
@@ -195,6 +197,7 @@ def pretrained(
     variant: str | None = None,  # of its weights' files, such as fp16
     subfolder: str | None = None,  # one part of a pipeline, such as vae
     quantize: Any = None,  # int8, nf4, or a diffusers config, for a frozen base
+    max_length: PositiveInt | None = None,  # of a pipeline's captions, in tokens; by default the pipeline's own
     into: Any = None,
     dtype: str | None = None,
 ) -> Family:
@@ -215,6 +218,10 @@ def pretrained(
             model = _stock(name, revision, variant, dtype, subfolder, quantize)
     if card:
         apply_card(model, card, path)
+    if max_length:
+        if not (isinstance(model, PipelineFamily) and model.text_encoder) or model.fixed_length:
+            raise UserError(f"{name} has no pipeline that takes a length for captions. Leave `max_length` out.")
+        model.text_encoder.max_length = max_length
     return model
 
 

@@ -47,9 +47,11 @@ class PipelineFamily(Family):
     "A stock denoiser, and perhaps the pipeline around it."
 
     denoiser: Any
+    text_encoder: Any
     pipeline_name = ""  # the class of pipeline that it comes in
     vae_class: Any = Vae
     max_length = 0  # of a caption in tokens, as the pipeline's call has it; 0 if it reads none
+    fixed_length = False  # whether the pipeline takes no other
     part, has_tokens, any_size = "transformer", True, False
     frame_multiple: int | None = None
 

@@ -22,6 +22,7 @@ from .pipelines import PipelineFamily
 # %% ../../nbs/api/models/sd.ipynb #93cd80b4
 class SDFamily(PipelineFamily):
     built_as, pipeline_name, max_length = UNet2DConditionModel, "StableDiffusionPipeline", 77
+    fixed_length = True
     part, has_tokens, usual_guidance = "unet", False, 7.5
     lora_targets = ("attn[12]",)
 

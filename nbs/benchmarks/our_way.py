@@ -16,7 +16,6 @@ shared: Any = {"steps": STEPS, "batch_size": BATCH_SIZE, "clip_norm": 1.0, "call
 if JOB == "ddpm":
     dk.fit(dk.load(DDPM), dk.source(ROOT / "small"), ema=0.999, **shared)
 else:
-    model: Any = dk.load(ROOT / "flux", lora={"rank": 16})
-    model.text_encoder.max_length = 64
+    model = dk.load(ROOT / "flux", lora={"rank": 16}, max_length=64)
     addons = [dk.Tread(0.5, start=1, end=9)] if JOB == "routed" else []
     dk.fit(model, dk.source(ROOT / "photos", resolution=(SIDE, SIDE)), cache=ROOT / "cache", addons=addons, **shared)
