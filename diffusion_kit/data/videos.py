@@ -95,7 +95,10 @@ def scan_video(file: IO[bytes]) -> tuple[Size, _Times]:
 
 def read_frames(file: IO[bytes], times: _Times, picks: Sequence[int], seek: bool = True) -> Iterator[Image.Image]:
     "The frames at `picks`, which ascend and may repeat, upright."
+    from av.video.reformatter import VideoReformatter
+
     seek, done = seek and picks[0] > 0 and times[0] >= 0, 0
+    converter = VideoReformatter()  # PyAV's shared one keeps threads, which a forked worker would wait for for ever
     with _opened(file) as (container, stream):
         if seek:
             container.seek(int(times[picks[0]] / stream.time_base), stream=stream)
@@ -104,7 +107,8 @@ def read_frames(file: IO[bytes], times: _Times, picks: Sequence[int], seek: bool
             if number > picks[done]:
                 break
             if number == picks[done]:
-                image = frame.to_image().rotate(90 * round(frame.rotation / 90), expand=True)
+                image = converter.reformat(frame, format="rgb24", threads=1).to_image()
+                image = image.rotate(90 * round(frame.rotation / 90), expand=True)
                 while number == picks[done]:
                     yield image
                     if (done := done + 1) == len(picks):
