@@ -19,6 +19,7 @@ from ..core.errors import UserError
 from ..core.patterns import unwrap
 from ..core.registry import resolve
 from ..core.shards import spread_like, whole
+from .groups import rule_of
 
 # %% ../../nbs/api/optim/muon.ipynb #1ff4f91f
 def hidden_matrices(module: nn.Module) -> set[torch.Tensor]:
@@ -91,16 +92,22 @@ class Muon(Optimizer):
         eps: float = 1e-8,
         fused: bool | None = None,  # for the others
     ) -> None:
-        matrices, others = [], []
+        matrices, others, found = [], [], dict[str, bool]()
         for group in groups:
             if not isinstance(asked := group.get("muon"), bool | None):
                 raise UserError(f"The rule {group['name']!r} has muon={asked!r}. Give true or false.")
             taken = {p for p in group["params"] if (p in hidden if asked is None else asked and p.ndim == 2)}
-            scale = adamw_lr / lr if not group.pop("own_rate", False) and adamw_lr and lr else 1
+            if asked:
+                rule = rule_of(group).partition(", depth")[0]
+                found[rule] = found.get(rule) or bool(taken)
+            own_rate = group.pop("own_rate", not rule_of(group).startswith("(default)"))
+            scale = adamw_lr / lr if not own_rate and adamw_lr and lr else 1
             if own := [p for p in group["params"] if p in taken]:
                 matrices.append(group | {"params": own, "name": f"{group['name']}, muon", "muon": True})
             if own := [p for p in group["params"] if p not in taken]:
                 others.append(group | {"params": own, "lr": group.get("lr", lr) * scale, "muon": False})
+        if idle := [rule for rule, has_matrix in found.items() if not has_matrix]:
+            raise UserError(f"The rule {idle[0]!r} has muon: true, and matches no matrix. Leave `muon` out of it.")
         if not matrices:
             raise UserError("Muon found no trainable linear layer inside the model's blocks. Use adamw.")
         options: dict[str, Any] = {"nesterov": nesterov, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
