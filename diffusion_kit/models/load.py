@@ -32,7 +32,7 @@ from .controlnet import add_controlnet
 from .ddpm import DDPMFamily
 from .decoder import DecoderFamily
 from .dit import DiTFamily
-from .export import OWN_WEIGHTS, apply_card, read_card, scheduler_from
+from .export import OWN_WEIGHTS, apply_card, read_card, recall_length, scheduler_from
 from .flux import FluxFamily
 from .flux2 import Flux2Family
 from .hunyuan_video import HunyuanVideoFamily
@@ -221,7 +221,7 @@ def pretrained(
     if max_length:
         if not (isinstance(model, PipelineFamily) and model.text_encoder) or model.fixed_length:
             raise UserError(f"{name} has no pipeline that takes a length for captions. Leave `max_length` out.")
-        model.text_encoder.max_length = max_length
+        model.text_encoder.cut(max_length)
     return model
 
 
@@ -282,12 +282,16 @@ def load(
             model.scheduler = make_scheduler(prediction, like=model.scheduler)
             if model.vae and prediction != "flow":
                 model.scheduler.register_to_config(clip_sample=False)  # latents do not lie between -1 and 1
+        if isinstance(model, SiTFamily):
+            model._check_mixture()
         if temporal:
             add_time(model, frozen=bool(added))
         for key, settings in added.items():
             _ADDERS[key](model, **settings)
             if settings.get("init") and (card := read_card(Path(located(settings["init"])))):
                 model.distilled = card.get("distilled")
+                if not options.get("max_length"):
+                    recall_length(model, card)
     if model.is_decoder and dtype not in (None, "fp32"):
         raise UserError("A VAE stays in fp32, so that its encoder is unchanged. Give `fit` a precision instead.")
     if dtype:

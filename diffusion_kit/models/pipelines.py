@@ -7,6 +7,7 @@ __all__ = ['PipelineFamily']
 
 # %% ../../nbs/api/models/pipelines.ipynb #fd0ab9b7
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.encoders import Encoder
-from ..core.errors import UserError
+from ..core.errors import UserError, log
 from ..core.family import Family
 from .base import controlnet_of
 from .text import tokenizer_facts, whole_characters
@@ -31,6 +32,11 @@ class _PipelineText(Encoder):
         super().__init__(nn.ModuleDict({name: part for name, part in parts.items() if name.startswith("text_encoder")}))
         self.tokenizers = [part for name, part in parts.items() if name.startswith("tokenizer")]
         self.pipeline, self.read, self.max_length = pipeline, read, max_length
+        self._fits = math.inf  # characters in the longest caption that needs no check for being cut
+
+    def cut(self, max_length: int) -> None:
+        if max_length != self.max_length:
+            self.max_length, self._fits = max_length, -1
 
     def settings(self) -> dict[str, Any]:
         words = [tokenizer_facts(getattr(each, "tokenizer", each)) for each in self.tokenizers]  # or a processor's
@@ -38,9 +44,24 @@ class _PipelineText(Encoder):
         kind = [type(self.pipeline).__name__, self.pipeline.config.get("force_zeros_for_empty_prompt")]
         return {"pipeline": kind, "tokenizers": words, "max_length": self.max_length} | code
 
-    def encode(self, captions: list[str]) -> Any:
+    def _read(self, captions: list[str]) -> Any:
         options = {"device": self.device, "max_sequence_length": self.max_length}
         return self.read(self.pipeline, list(map(whole_characters, captions)), **options)
+
+    def _fills(self, caption: str) -> bool:
+        "Whether a word after `caption` goes unread. Only the encoder can tell, since templates take tokens too."
+        one, other = next(iter(self._read([f"{caption} {word}".strip() for word in ("fox", "cat")]).values()))
+        return one.shape == other.shape and torch.allclose(one, other)
+
+    def encode(self, captions: list[str]) -> Any:
+        if self._fits < 0 and self._fills(""):
+            raise UserError(f"At a max_length of {self.max_length}, no token is left for the caption. Raise it.")
+        if len(longest := max(captions, key=len)) > self._fits:
+            self._fits = len(longest)
+            if self._fills(longest):
+                self._fits = math.inf
+                log.warning(f"Captions are cut at {self.max_length} tokens, which {longest!r:.60} fills.")
+        return self._read(captions)
 
 
 class PipelineFamily(Family):

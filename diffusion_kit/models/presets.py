@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from ..core.errors import UserError, gather
+from ..core.errors import UserError, gather, log
 from ..core.family import Family
 from ..core.registry import resolve
 from ..core.settings import check
@@ -64,6 +64,8 @@ def preset(
     names = [str(number) for number in range(classes)] if isinstance(classes, int) else list(classes)
     shape: dict[str, Any] = {"depth": depth, "width": width, "heads": heads, "patch_size": patch_size}
     shape = {key: value or PRESETS[name][key] for key, value in shape.items()}
+    if name != "sit-nano" and all(shape[key] != PRESETS[name][key] for key in ("depth", "width")):  # as by a recipe
+        log.warning(f"With depth={depth} and width={width}, this is no {name}. For that, set both and heads to null.")
     shape |= {"rms_norm": rms_norm, "qk_norm": qk_norm, "rope": rope, "value_residual": value_residual}
     shape["mixture"] = mixture
     channels = vae.channels if vae else channels or (data.channels if data else 3)

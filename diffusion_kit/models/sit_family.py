@@ -72,9 +72,12 @@ class SiTFamily(Family):
         mask = torch.arange(text.shape[1]) < lengths[:, None]
         return {"labels": numbers, "text": text, "text_mask": mask.to(self.device)}
 
-    def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
+    def _check_mixture(self) -> None:
         if self.denoiser.config.mixture and (kind := prediction_of(self.scheduler)) != "flow":
             raise UserError(f"A SiT's mixture works out a flow, and this one is set to predict {kind}. Leave one out.")
+
+    def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
+        self._check_mixture()
         return self.denoiser(x, t, **condition) if self.reads_text else self.denoiser(x, t, condition)
 
     @property
