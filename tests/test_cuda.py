@@ -1,5 +1,7 @@
 """What only a GPU can show."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +80,25 @@ def test_dropout_on_a_gpu_follows_the_seed():
     assert losses() == pytest.approx(losses(), rel=1e-6)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_an_update_waits_once_by_the_count_of_torch(precision, tmp_path):
+    class Count(dk.Callback):
+        def after_step(self, run):
+            if run.step == 4:
+                caught.clear()
+                torch.cuda.set_sync_debug_mode("warn")
+                run.on_exit(lambda: torch.cuda.set_sync_debug_mode("default"))
+            if run.step == 5:
+                self.waits = [f"{w.filename}:{w.lineno}" for w in caught if "synchronizing" in str(w.message)]
+
+    model = dk.load("sit-nano", tiny_table(2), vae=tiny_vae(), depth=3, width=16, heads=2, patch_size=2)
+    addons = [dk.Reg(tiny_dino(), head_width=8), "sprint", "contrastive"]
+    options = dict(steps=5, addons=addons, precision=precision, clip_norm=1, cache=tmp_path)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        dk.fit(model, tiny_table(4), callbacks=[count := Count()], **options)
+    assert len(count.waits) == 1, count.waits
+
+
 def test_more_processes_than_gpus_are_refused():
     with pytest.raises(dk.UserError, match="cpu=True"):
         dk.fit(tiny_sit(), tiny_table(4), steps=1, devices=torch.cuda.device_count() + 1)
@@ -114,6 +135,8 @@ def test_a_full_cache_keeps_the_encoders_off_the_gpu(precision, tmp_path):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit"])
 def test_offloaded_state_and_ema_stay_on_the_cpu_across_a_resume(optimizer, tmp_path):
+    if optimizer == "adamw8bit":
+        pytest.importorskip("bitsandbytes")
     options = dict(steps=4, ema={"decay": 0.3, "device": "cpu"}, tf32=False)
     saving = {"name": optimizer, "offload": True, "in_backward": True}
     for callbacks in ([Interrupt(2)], []):
@@ -155,6 +178,7 @@ def test_addons_on_an_fp8_base_train_as_on_the_cpu(family):
 
 
 def test_a_lora_trains_on_an_nf4_base(tmp_path):
+    pytest.importorskip("bitsandbytes")
     tiny_pipeline("flux").save_pretrained(tmp_path / "flux")
     model = dk.load(tmp_path / "flux", lora={"rank": 2}, dtype="bf16", quantize="nf4")
     assert torch.uint8 in {p.dtype for p in model.denoiser.parameters()}

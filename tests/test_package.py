@@ -73,6 +73,12 @@ def test_importing_and_help_leave_torch_alone():
     assert "torch" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
 
+@pytest.mark.slow
+def test_validation_and_comparison_need_neither_pyav_nor_widgets():
+    program = "import sys; sys.modules.update(av=None, ipywidgets=None); from diffusion_kit import Validate, compare"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_names_complete_in_editors():
     """Editors read the imports under TYPE_CHECKING, as jedi does."""
     project = jedi.Project(ROOT)

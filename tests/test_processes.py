@@ -8,7 +8,9 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -160,21 +162,35 @@ def test_ddp_synchronises_once_for_each_update_and_allows_unused_weights():
 
     class Count(dk.Callback):
         def before_fit(self, run):
-            self.before = None
+            self.before, self.calls = None, []
+            for name in ("all_reduce", "all_gather_object") if run.world_size > 1 else ():  # DDP's own bypass these
+                setattr(torch.distributed, name, partial(self.noted, name, getattr(torch.distributed, name)))
+
+        def noted(self, name, collective, *args):
+            self.calls.append("vote" if args[2:] and args[2] else name)  # a vote names the hosts' own group
+            return collective(*args)
 
         def after_step(self, run):
             if run.world_size > 1:
                 now = torch.distributed.group.WORLD._get_sequence_number_for_group()  # counts every collective
                 run.log(collectives=now - (self.before or now))
-                self.before = now
+                run.log(**Counter(self.calls))
+                self.before, self.calls = now, []
 
     def train(**options):
-        options |= dict(steps=3, batch_size=1, optimizer=SGD, callbacks=[Count()], cpu=True)
+        options |= dict(steps=5, batch_size=1, optimizer=SGD, callbacks=[Count()], cpu=True)
         return dk.fit(tiny_sit(), tiny_table(5), addons=[Sometimes()], **options)
 
     two, one = train(devices=2, accumulate=4), train(accumulate=8)
-    assert two.history[-1]["collectives"] == train(devices=2, accumulate=1).history[-1]["collectives"] > 0
     assert_close(two.settings.addons[0].scale, one.settings.addons[0].scale)
+    last = two.history[-1]
+    assert (last["all_reduce"], last["vote"]) == (1, 1) and "all_gather_object" not in last
+
+    two, one = train(devices=2, accumulate=1), train(accumulate=2)
+    assert two.history[-1]["collectives"] == last["collectives"] > 0
+    odd = [[row.get("loss/odd") for row in run.history] for run in (one, two)]
+    assert odd[1] == pytest.approx(odd[0]) and None in odd[0] and any(odd[0])
+    assert two.samples == one.samples == 10
 
 
 def test_a_run_that_cannot_be_sent_says_why(tmp_path):

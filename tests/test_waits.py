@@ -1,67 +1,138 @@
-"""Logging makes no update wait for the device, which on a CPU shows as a read of what the weights gave."""
+"""On a simulated GPU, everything trains and samples with no mixed devices, and an update waits for the GPU once."""
+
+import multiprocessing
+from collections import Counter
 
 import pytest
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+import torch
+from simulated_gpu import simulated_gpu
 
 import diffusion_kit as dk
-from diffusion_kit.testing import tiny_sit, tiny_table
+from diffusion_kit.core.registry import SHORT_NAMES
+from diffusion_kit.testing import tiny_dino, tiny_sit, tiny_table, tiny_text_encoder, tiny_unet, tiny_vae
+from diffusion_kit.tiny_pipelines import PIPELINES, tiny_clips, tiny_model
 
-READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__"}
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the simulation needs a machine with no GPU")
 
-
-def address(tensor):
-    return tensor.untyped_storage().data_ptr()
-
-
-class Derived(TorchDispatchMode):
-    """Follows which tensors come from the weights. They are kept, so that no address is used twice."""
-
-    def __init__(self, weights):
-        super().__init__()
-        self.known = {address(p): p for p in weights}
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if any(isinstance(each, Tensor) and address(each) in self.known for each in tree_leaves([args, kwargs])):
-            self.known |= {address(each): each for each in tree_leaves(result) if isinstance(each, Tensor)}
-        return result
+THE_READ = "diffusion_kit/transfer.py:numbers_of"
+FRAMES = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3}
 
 
-class Reads(TorchFunctionMode):
-    def __init__(self, derived):
-        super().__init__()
-        self.derived, self.count = derived, 0
+class Watch(dk.Callback):
+    """Keeps the waits and the copies of the last update, which is past the checks that are made only once."""
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__ in READS and address(args[0]) in self.derived.known
-        return function(*args, **kwargs or {})
-
-
-class Counting(dk.Callback):
-    """Counts from the third update on, past the checks that are made once, around the first."""
+    def __init__(self, gpu):
+        self.gpu = gpu
 
     def after_step(self, run):
-        if run.step == 2:
-            self.derived = Derived(run.model.denoiser.parameters()).__enter__()
-            self.reads = Reads(self.derived).__enter__()
-        if run.step == run.steps:
-            self.reads.__exit__(None, None, None)
-            self.derived.__exit__(None, None, None)
+        self.waits, self.sent = Counter(self.gpu.waits), list(self.gpu.sent)
+        self.workers = len(multiprocessing.active_children())
+        self.gpu.waits.clear()
+        self.gpu.sent.clear()
+
+
+def watched(model, data, **options):
+    with simulated_gpu() as gpu:
+        options = {"steps": 3, "batch_size": 2, "workers": 0, "progress": False} | options
+        run = dk.fit(model, data, callbacks=[watch := Watch(gpu)], **options)
+        assert model.device.type == "cuda" and "skipped" not in run.history[-1]
+        if not (model.is_decoder or model.needs_control):
+            assert run.sample({"num_inference_steps": 2})
+    return watch
+
+
+def test_the_simulation_notices_what_cuda_would():
+    with simulated_gpu() as gpu:
+        there = torch.ones(2, device="cuda")
+        with pytest.raises(RuntimeError, match="both cuda:0 and the CPU"):
+            there + torch.ones(2)
+        assert (there * torch.tensor(2.0)).is_cuda and not gpu.waits
+        torch.ones(2).pin_memory().to("cuda", non_blocking=True)
+        assert not gpu.waits
+        for waiting in [
+            lambda: there.sum().item(),
+            lambda: there[there > 0],
+            lambda: there.cpu(),
+            lambda: torch.ones(2).to(there),
+            lambda: torch.ones(2).to("cuda", non_blocking=True),
+            lambda: torch.tensor([1], device="cuda"),
+        ]:
+            gpu.waits.clear()
+            waiting()
+            assert gpu.waits == ["test_waits/test_waits.py:<lambda>"]
+
+
+@pytest.mark.parametrize("family", PIPELINES)
+def test_a_family_on_its_cache(family, tmp_path):
+    model = dk.load(tiny_model(family, prediction=None), lora={"rank": 2}, dtype="bf16")
+    options = dict(gradient_checkpointing=True, addons=["tread"] * model.has_tokens, objective={"min_snr": 5})
+    watch = watched(model, tiny_clips(4, 16, FRAMES.get(family)), cache=tmp_path, **options)
+    assert watch.waits == {THE_READ: 1}
+
+
+@pytest.mark.parametrize("family", PIPELINES)
+def test_a_family_with_no_cache_adds_no_wait_to_those_of_its_stock_encoders(family):
+    watch = watched(tiny_model(family), tiny_clips(4, 16, FRAMES.get(family)))
+    assert {place: count for place, count in watch.waits.items() if place.startswith("diffusion_kit")} == {THE_READ: 1}
+
+
+def latent_sit(**options):
+    return dk.load("sit-nano", tiny_table(2), vae=tiny_vae(), depth=3, width=16, heads=2, patch_size=2, **options)
+
+
+@pytest.mark.parametrize("name", SHORT_NAMES["addon"])
+def test_an_addon(name):
+    settings = {"encoder": tiny_dino(), "head_width": 8} if name in ("repa", "reg") else {}
+    assert watched(latent_sit(), tiny_table(4), addons=[{"name": name} | settings]).waits == {THE_READ: 1}
+
+
+@pytest.mark.parametrize("name", SHORT_NAMES["objective"])
+def test_an_objective(name):
+    model = dk.load(tiny_vae().module.requires_grad_()) if name == "decode" else tiny_model("sit")
+    settings = {"num_inference_steps": 2} if name == "distill" else {}
+    assert watched(model, tiny_clips(4), objective={"name": name} | settings).waits == {THE_READ: 1}
+
+
+@pytest.mark.parametrize("family", ["sd", "sdxl", "sd3"])
+def test_a_controlnet(family, tmp_path):
+    data = [row | {"control": row["image"].flip(-1)} for row in tiny_clips(4, 16)]
+    model = dk.load(tiny_model(family, prediction=None), controlnet=True)
+    assert watched(model, data, cache=tmp_path).waits == {THE_READ: 1}
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {},
-        {"log": {"gradients": True}, "accumulate": 3, "clip_norm": 0.01, "ema": 0.9},
-        {"optimizer": "muon", "addons": [dk.Contrastive(), dk.Dispersive(), dk.Tread(0.5, 1, 2)]},
+        {"log": {"gradients": True}, "accumulate": 3, "clip_norm": 0.01, "clip_value": 0.01, "ema": 0.1},
+        {"optimizer": "muon", "addons": [dk.Repa(tiny_dino(), variant="irepa")]},
+        {"precision": "fp16", "steps": 6},
     ],
-    ids=["plain", "statistics", "addons"],
+    ids=["statistics", "muon", "fp16"],
 )
-def test_an_update_reads_the_device_once(options, tmp_path):
-    counting = Counting()
-    dk.fit(tiny_sit(depth=4), tiny_table(8), steps=6, batch_size=4, callbacks=[counting], out=tmp_path, **options)
-    assert counting.reads.count == 4
+def test_a_setting(options, tmp_path):
+    assert watched(tiny_sit(), tiny_table(4), out=tmp_path, **options).waits == {THE_READ: 1}
+
+
+def test_a_ddpm():
+    assert watched(dk.load(tiny_unet()), tiny_table(4)).waits == {THE_READ: 1}
+
+
+def test_a_sit_that_reads_text_from_the_cache_and_encodes_random_crops(tmp_path):
+    data = dk.source(tiny_clips(4, 16), resolution=(8, 16), crop="random")
+    assert watched(latent_sit(text_encoder=tiny_text_encoder()), data, cache=tmp_path).waits == {THE_READ: 1}
+
+
+def test_by_default_workers_read_ahead_and_the_cache_travels_in_its_own_dtype(tmp_path):
+    before = len(multiprocessing.active_children())
+    watch = watched(latent_sit(), tiny_table(4), workers=None, cache={"path": tmp_path, "dtype": "fp16"})
+    assert watch.workers > before and watch.waits == {THE_READ: 1}
+    assert max(watch.sent, key=lambda copy: copy[1]) == (torch.float16, 2 * 2 * 4 * 4 * 4)  # means and deviations
+
+
+def test_an_encoder_that_overflows_in_mid_run_is_named():
+    class Overflow(dk.Callback):
+        def after_step(self, run):
+            run.model.vae.module.quant_conv.bias.data.fill_(torch.inf)
+
+    with pytest.raises(dk.UserError, match="The Vae gives values that are not finite"):
+        dk.fit(latent_sit(), tiny_table(4), steps=3, callbacks=[Overflow()], progress=False)

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.hooks import after_block, before_block, block_index, block_inputs, take
+from ..core.transfer import to_device
 from ..core.weights import scheduled
 
 # %% ../../nbs/api/addons/routing.ipynb #70fbde34
@@ -52,7 +53,8 @@ def _choose(model: Family, tokens: Tensor, keep: Callable[[int], int]) -> Tensor
     generator = (step.generator if step else None) if model.denoiser.training else torch.Generator()
     scores = torch.rand(batch, count, generator=generator)
     scores[:, :extra] = -1
-    return scores.argsort()[:, :staying].sort().values.to(tokens.device)
+    order = to_device(scores, tokens.device).argsort()  # sorted there, so that the host does not hold up the pass
+    return order[:, :staying].sort().values
 
 
 def routing(

@@ -19,6 +19,7 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..core.parts import Addon
 from ..core.settings import checked
+from ..core.transfer import to_device
 from ..core.weights import Share
 
 # %% ../../nbs/api/addons/sprint.ipynb #81ddf8bb
@@ -72,7 +73,7 @@ class Sprint(Addon):
             sparse = masks if weakened() else put_back(masks, few, kept)
             if model.denoiser.training:
                 chances = torch.rand(len(dense), 1, 1, generator=model.step.generator if model.step else None)
-                sparse = torch.where(chances.to(dense.device) < self.path_drop, masks, sparse)
+                sparse = torch.where(to_device(chances, dense.device) < self.path_drop, masks, sparse)
             return self.fuse(torch.cat([dense, sparse], dim=-1).to(self.mask.dtype)).to(dense.dtype)
 
         return routing(model, self._route, keep, rejoin)

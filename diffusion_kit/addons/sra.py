@@ -26,6 +26,7 @@ from ..core.noising import add_noise
 from ..core.parts import Addon
 from ..core.passes import as_teacher
 from ..core.settings import checked
+from ..core.transfer import to_device
 from ..core.types import Step, Stream
 from ..core.weights import Share, Weight, scheduled
 from ..optim.ema import Ema
@@ -41,7 +42,8 @@ def _stop(tokens: Tensor) -> Tensor:
 
 def _cleaner(model: Family, step: Step, gap: float) -> Step:
     "`step` with less of the same noise."
-    t = (step.t - gap * torch.rand(len(step.t), generator=step.generator).to(step.t)).clamp(min=0)
+    shares = to_device(torch.rand(len(step.t), generator=step.generator), step.t.device, step.t.dtype)
+    t = (step.t - gap * shares).clamp(min=0)
 
     def noisy(part: Any) -> Tensor:
         return part.noisy if part.clean is None else add_noise(model.scheduler, part.clean, part.noise, t)[0]

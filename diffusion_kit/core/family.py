@@ -22,6 +22,7 @@ from .errors import UserError, log
 from .identity import weights_id
 from .noising import Shift, make_scheduler, prediction_of
 from .registry import resolve
+from .transfer import to_device
 from .types import Batch, Step
 
 if TYPE_CHECKING:
@@ -191,7 +192,8 @@ class Family:
         "What the denoiser is told about each sample. An empty caption and a label of `None` tell it nothing."
         if not self.classes:
             return None
-        return torch.tensor([len(self.classes) if label is None else label for label in labels], device=self.device)
+        numbers = [len(self.classes) if label is None else label for label in labels]
+        return to_device(torch.tensor(numbers), self.device)
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         "Call the denoiser."

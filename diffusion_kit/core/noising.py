@@ -15,6 +15,7 @@ from pydantic import Field
 from torch import Tensor
 
 from .errors import UserError
+from .transfer import to_device
 
 # %% ../../nbs/api/core/noising.ipynb #47a3ea4e
 Prediction = Literal["flow", "epsilon", "v"]
@@ -55,7 +56,7 @@ def add_noise(scheduler: Any, clean: Tensor, noise: Tensor, t: Tensor) -> tuple[
     prediction, t = prediction_of(scheduler), t.reshape(-1, *[1] * (clean.ndim - 1))
     if prediction == "flow":
         return (1 - t) * clean + t * noise, noise - clean
-    signal = scheduler.alphas_cumprod.to(clean.device)[timestep(scheduler, t)]
+    signal = to_device(scheduler.alphas_cumprod, clean.device)[timestep(scheduler, t)]
     alpha, sigma = signal.sqrt(), (1 - signal).sqrt()
     return alpha * clean + sigma * noise, noise if prediction == "epsilon" else alpha * noise - sigma * clean
 

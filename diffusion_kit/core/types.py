@@ -16,6 +16,8 @@ from PIL import Image
 from pydantic import Field, FiniteFloat, PositiveInt
 from torch import Tensor
 
+from .transfer import to_device
+
 # %% ../../nbs/api/core/types.ipynb #6da8f450
 @dataclass(frozen=True)
 class Sample:
@@ -57,9 +59,7 @@ class Batch:
         )
 
     def to(self, device: torch.device | str) -> Self:
-        return self._each(
-            lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu and torch.device(device).type == "cuda")
-        )
+        return self._each(lambda tensor: to_device(tensor, device))
 
     def pin_memory(self) -> Self:
         return self._each(Tensor.pin_memory)
@@ -106,7 +106,7 @@ class Step:
 
     def randn_like(self, like: Tensor) -> Tensor:
         "Gaussian noise from this step's generator."
-        return torch.randn(like.shape, generator=self.generator).to(like)
+        return to_device(torch.randn(like.shape, generator=self.generator), like.device, like.dtype)
 
     def spread(self, block: int, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
         "A tapped block's tokens, or `values` made from them, each at its place among all tokens; and which it saw."

@@ -22,9 +22,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from ..core.encoders import Encoder, Fields
+from ..core.encoders import Encoder, Fields, check_finite
 from ..core.errors import UserError
 from ..core.seeds import reseed, seeded
+from ..core.transfer import to_device
 from ..core.types import Batch, Sample
 from .chain import Chain
 from .index import Item
@@ -64,9 +65,12 @@ class _Loaded:
     # Embeddings travel as one tensor, because each tensor that crosses processes costs a shared-memory file.
     texts: list[tuple[str, str, int]] = field(default_factory=list)  # caption, layout, length
     embeddings: Tensor = field(default_factory=lambda: torch.empty(0))
+    # Each encoder's layout and entries. They stay in the cache's dtype, which may be half the size, until they arrive.
+    stored: dict[str, tuple[str, Tensor]] = field(default_factory=dict)
 
     def pin_memory(self) -> Self:
-        return replace(self, batch=self.batch.pin_memory(), embeddings=self.embeddings.pin_memory())
+        stored = {name: (layout, values.pin_memory()) for name, (layout, values) in self.stored.items()}
+        return replace(self, batch=self.batch.pin_memory(), embeddings=self.embeddings.pin_memory(), stored=stored)
 
 
 @dataclass
@@ -123,23 +127,23 @@ class Reader:
                 item = at if isinstance(at, Item) else part.item(at)
                 view = part.preparation.view(item)
                 rows.append((part, item, view, *self._identify(part, item, view)))
-        keys, encoded, stores = [row[3] for row in rows], {}, {} if parts[0].precomputed else self.pictures
+        keys, stored, stores = [row[3] for row in rows], {}, {} if parts[0].precomputed else self.pictures
         for name, store in stores.items():
             entries = [entry for key in keys if (entry := store.get(key))]
             if len(entries) == len(keys):
-                encoded[name] = unpack(entries[0].layout, torch.stack([entry.values for entry in entries]))
-        missing = len(encoded) < len(stores)
+                stored[name] = entries[0].layout, torch.stack([entry.values for entry in entries])
+        missing = len(stored) < len(stores)
         decode = self.needs_pixels or missing or not stores
         samples = [
             made or part.preparation.sample(item, view, self.data.label(item), decode)
             for part, item, view, _, made in rows
         ]
         batch = Batch.of([replace(s, pixels=UNREAD) if len(s.pixels) and not decode else s for s in samples])
-        batch = replace(batch, pixels=batch.pixels if decode else None, encoded=encoded)
+        batch = replace(batch, pixels=batch.pixels if decode else None)
         storable = [missing and not part.live and unchanged(item) for part, item, *_ in rows]
         repeating = [not part.live and part.preparation.captions.shuffle_tags is not True for part in parts]
         steady = {"", *compress(batch.captions, repeating)}
-        return _Loaded(batch, keys, storable, steady)
+        return _Loaded(batch, keys, storable, steady, stored=stored)
 
     def _with_texts(self, loaded: _Loaded) -> _Loaded:
         if self.text is None:
@@ -180,20 +184,25 @@ class Feed:
         "Each input's tensors: from the store, or else encoded, and stored if `storable`."
         if name not in self.stores:
             return self.encoders[name](inputs, device)
-        store, alike = self.stores[name], defaultdict[Any, list[int]](list)
-        entries: list[Any] = [store.get(key) for key in keys]
+        store, encoder = self.stores[name], self.encoders[name]
+        entries = [store.get(key) for key in keys]
+        rows: list[Any] = [entry and unpack(entry.layout, to_device(entry.values, device)) for entry in entries]
+        alike = defaultdict[Any, list[int]](list)  # the places of each input that is missing
         for place in (place for place, entry in enumerate(entries) if entry is None):
             alike[keys[place] or place].append(place)
         firsts = [places[0] for places in alike.values()]
-        some = inputs[firsts] if isinstance(inputs, Tensor) else [inputs[place] for place in firsts]
-        for places, fields in zip(alike.values(), self.encoders[name](some, device) if firsts else [], strict=True):
-            entry = pack(fields, store.dtype)  # rounded as it will be stored, so a first run equals a second
+        some: Any = [inputs[place] for place in firsts]
+        if some and isinstance(inputs, Tensor):
+            some = torch.stack(some)
+        for places, fields in zip(alike.values(), encoder(some, device) if firsts else [], strict=True):
+            if (key := keys[places[0]]) and storable[places[0]]:  # the others never leave the device
+                check_finite([encoder])
+                store.put(key, entry := pack(fields, store.dtype))
+                fields = unpack(entry.layout, to_device(entry.values, device))  # rounded, as a second run will get it
             for place in places:
-                entries[place] = entry
-            if (key := keys[places[0]]) and storable[places[0]]:
-                store.put(key, entry)
+                rows[place] = fields
         self.counts[name]["encoded"] += len(firsts)
-        return [unpack(entry.layout, entry.values.to(device)) for entry in entries]
+        return rows
 
     def encode_text(self, captions: list[str], storable: Sequence[bool], device: torch.device) -> list[Fields]:
         return self.encode("text", captions, _keyed(captions), storable, device) if captions else []
@@ -201,13 +210,13 @@ class Feed:
     def complete(self, loaded: _Loaded, device: torch.device) -> Batch:
         "The batch on `device`, with nothing missing."
         batch = loaded.batch.to(device)
+        for name, (layout, values) in loaded.stored.items():
+            batch.encoded[name] = unpack(layout, to_device(values, device))
         for name in [] if batch.precomputed else [name for name in self.pictures if name not in batch.encoded]:
             rows = self.encode(name, batch.pixels, loaded.keys, loaded.storable, device)
             batch.encoded[name] = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
         if "text" in self.stores:
-            parts = loaded.embeddings.to(device, non_blocking=True).split(
-                [length for *_, length in loaded.texts] or [0]
-            )
+            parts = to_device(loaded.embeddings, device).split([length for *_, length in loaded.texts] or [0])
             known = {
                 caption: unpack(layout, part) for (caption, layout, _), part in zip(loaded.texts, parts, strict=False)
             }

@@ -14,7 +14,6 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -29,6 +28,8 @@ class Video(list[Image.Image]):
         self.frame_rate = frame_rate
 
     def _mp4(self) -> bytes:
+        import av  # only here, so that all but video works where PyAV is absent
+
         width, height = self[0].size
         with av.open(file := BytesIO(), "w", format="mp4") as output:
             rate = Fraction(self.frame_rate).limit_denominator(1001)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.encoders import Fields
+from ..core.transfer import to_device
 from .flux import FluxFamily
 from .vae import Vae
 
@@ -32,9 +33,8 @@ class _PackedVae(Vae):
         return {name: F.pixel_unshuffle(value, 2) for name, value in super().encode(pixels).items()}
 
     def _normal(self, like: Tensor) -> tuple[Any, Any]:
-        mean, variance = (
-            each.to(like).view(-1, 1, 1) for each in (self.module.bn.running_mean, self.module.bn.running_var)
-        )
+        statistics = torch.stack([self.module.bn.running_mean, self.module.bn.running_var])
+        mean, variance = to_device(statistics, like.device, like.dtype).view(2, -1, 1, 1)
         return mean, (variance + self.module.config.batch_norm_eps).rsqrt()
 
     def _decoded(self, latent: Tensor) -> Tensor:

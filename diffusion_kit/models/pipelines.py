@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..core.encoders import Encoder
+from ..core.encoders import Encoder, Fields
 from ..core.errors import UserError, log
 from ..core.family import Family
 from .base import controlnet_of
@@ -107,7 +107,10 @@ class PipelineFamily(Family):
         if self.text_encoder is None:
             name = type(self.denoiser).__name__
             raise UserError(f"A {name} alone has no VAE or text encoders. Load its whole {self.pipeline_name}.")
-        rows = self.text_encoder(captions, self.device)
+        return self._joined(self.text_encoder(captions, self.device))
+
+    def _joined(self, rows: list[Fields]) -> dict[str, Tensor]:
+        "Each caption's tensors, as one padded batch."
         return {name: pad_sequence([row[name].to(self.device).float() for row in rows], True) for name in rows[0]}
 
     def guidance_weight(self, scale: float) -> float:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..core.encoders import Fields
 from ..core.errors import UserError
 from ..core.noising import make_scheduler, timestep
+from ..core.transfer import to_device
 from .base import controlnet_of
 from .ddpm import unet_blocks
 from .pipelines import PipelineFamily
@@ -65,11 +66,11 @@ class SDXLFamily(SDFamily):
     def encode_text(pipeline: Any, captions: list[str], **options: Any) -> Fields:
         device, zeros = options["device"], pipeline.config.force_zeros_for_empty_prompt
         text, _, pooled, _ = pipeline.encode_prompt(captions, device=device, do_classifier_free_guidance=False)
-        said = torch.tensor([bool(caption) or not zeros for caption in captions], device=device)
+        said = to_device(torch.tensor([bool(caption) or not zeros for caption in captions]), device)
         return {"text": text * said[:, None, None], "pooled": pooled * said[:, None]}
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         size = [side * self.vae.scale for side in x.shape[-2:]]
-        sizes = torch.tensor([*size, 0.0, 0.0, *size], device=x.device).expand(len(x), -1)
+        sizes = to_device(torch.tensor([*size, 0.0, 0.0, *size]), x.device).expand(len(x), -1)
         added = {"text_embeds": condition["pooled"], "time_ids": sizes}
         return self._call(x, t, condition["text"], added_cond_kwargs=added)

@@ -19,6 +19,7 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..core.hooks import take
 from ..core.noising import prediction_of
+from ..core.transfer import to_device
 from .base import has_lora
 from .sit import SiT, temporal_blocks
 from .video_vae import FrameVae
@@ -70,7 +71,7 @@ class SiTFamily(Family):
         texts = [fields["tokens"].to(self.device).float() for fields in self.text_encoder(captions, self.device)]
         text, lengths = pad_sequence(texts, batch_first=True), torch.tensor([len(tokens) for tokens in texts])
         mask = torch.arange(text.shape[1]) < lengths[:, None]
-        return {"labels": numbers, "text": text, "text_mask": mask.to(self.device)}
+        return {"labels": numbers, "text": text, "text_mask": to_device(mask, self.device)}
 
     def _check_mixture(self) -> None:
         if self.denoiser.config.mixture and (kind := prediction_of(self.scheduler)) != "flow":

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.encoders import DTYPES, Dtype, Encoder
 from ..core.errors import UserError, listing, log
 from ..core.identity import weights_id
+from ..core.transfer import to_device
 from .stored import loading, read_config
 
 # %% ../../nbs/api/models/text.ipynb #a43e2fe6
@@ -76,9 +77,7 @@ class TextEncoder(Encoder):
         ):
             self._said = True
             log.warning(f"Captions are cut at {self.max_length} tokens, as is {cut[0]!r:.60}. Raise max_length.")
-        states = self.module(
-            input_ids=tokens.input_ids.to(self.device), attention_mask=tokens.attention_mask.to(self.device)
-        )
+        states = self.module(**{name: to_device(tokens[name], self.device) for name in ("input_ids", "attention_mask")})
         return {
             "tokens": [row[: max(1, length)] for row, length in zip(states.last_hidden_state, lengths, strict=True)]
         }

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.encoders import DTYPES, Dtype, Encoder, Fields
 from ..core.errors import UserError, listing
 from ..core.identity import weights_id
+from ..core.transfer import to_device
 from .stored import loading, read_config
 
 # %% ../../nbs/api/models/vae.ipynb #c70ac7c6
@@ -48,14 +49,16 @@ class Vae(Encoder):
         config = self.module.config
         if config.latents_mean is None or config.latents_std is None:
             return config.shift_factor or 0.0, config.scaling_factor
-        mean, std = (like.new_tensor(values).view(-1, 1, 1) for values in (config.latents_mean, config.latents_std))
+        statistics = torch.tensor([config.latents_mean, config.latents_std])
+        mean, std = to_device(statistics, like.device, like.dtype).view(2, -1, 1, 1)
         return mean, config.scaling_factor / std
 
     def latents(self, fields: Fields, generator: torch.Generator | None = None) -> Tensor:
         "A normalised draw from what `encode` gave. With no `generator`, the mean."
         drawn = fields["mean"].float()
         if generator is not None:
-            drawn = drawn + fields["std"].float() * torch.randn(drawn.shape, generator=generator).to(drawn.device)
+            noise = to_device(torch.randn(drawn.shape, generator=generator), drawn.device)
+            drawn = drawn + fields["std"].float() * noise
         shift, factor = self._normal(drawn)
         return (drawn - shift) * factor
 

@@ -14,6 +14,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ..core.encoders import Encoder, Fields
+from ..core.transfer import to_device
 from .vae import Vae
 
 # %% ../../nbs/api/models/video_vae.ipynb #05886363
@@ -43,10 +44,10 @@ class ClipVae(Vae):
     def _normal(self, like: Tensor) -> tuple[Any, Any]:
         config, buffers = self.module.config, dict(self.module.named_buffers(recurse=False))
         mean, std = (
-            torch.as_tensor(buffers.get(name, config.get(name, usual))).to(like).view(-1, 1, 1, 1)
+            to_device(torch.as_tensor(buffers.get(name, config.get(name, usual))), like.device, like.dtype)
             for name, usual in [("latents_mean", 0.0), ("latents_std", 1.0)]
         )
-        return mean, config.get("scaling_factor", 1.0) / std
+        return mean.view(-1, 1, 1, 1), config.get("scaling_factor", 1.0) / std.view(-1, 1, 1, 1)
 
     def _decoded(self, latent: Tensor) -> Tensor:
         time = [latent.new_zeros(1)] if self.module.config.get("timestep_conditioning") else []

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from ..core.encoders import Encoder, Fields
 from ..core.errors import UserError, listing
 from ..core.family import Family
+from ..core.transfer import to_device
 from .stored import loading, read_config
 
 # %% ../../nbs/api/models/vision.ipynb #54f04bfa
@@ -51,7 +52,7 @@ class VisionEncoder(Encoder):
         shrink = min(1, self.max_side / patch / max(grid))
         size = [patch * max(1, round(side * shrink)) for side in grid]
         pixels = F.interpolate(pixels / 2 + 0.5, size, mode="bicubic", antialias=True)
-        mean, std = (pixels.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        mean, std = (to_device(torch.tensor(values), pixels.device).view(-1, 1, 1) for values in (self.mean, self.std))
         return ((pixels.expand(-1, 3, -1, -1) - mean) / std).to(self.dtype)
 
     def _states(self, pixels: Tensor) -> Any:

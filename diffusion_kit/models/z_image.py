@@ -12,6 +12,7 @@ import torch
 from diffusers import ZImageTransformer2DModel
 from torch import Tensor, nn
 
+from ..core.encoders import Fields
 from ..core.errors import UserError
 from ..core.hooks import take
 from .per_token import among
@@ -36,8 +37,12 @@ class ZImageFamily(PipelineFamily):
         texts, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False, **options)
         return {"text": texts, "mask": [text.new_ones(len(text)) for text in texts]}
 
+    def _joined(self, rows: list[Fields]) -> dict[str, Tensor]:
+        lengths = torch.tensor([len(row["text"]) for row in rows])  # on the host, where reading them costs no wait
+        return super()._joined(rows) | {"lengths": lengths}
+
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
-        lengths = condition["mask"].sum(1).int().tolist()
+        lengths = condition["lengths"].tolist()
         texts = [text[:length] for text, length in zip(condition["text"], lengths, strict=True)]
         return -torch.stack(self.denoiser(list(x[:, :, None]), 1 - t, texts).sample)[:, :, 0]
 

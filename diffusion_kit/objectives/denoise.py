@@ -21,6 +21,7 @@ from ..core.family import Family
 from ..core.noising import Shift, add_noise, shifted
 from ..core.parts import Objective
 from ..core.settings import checked
+from ..core.transfer import to_device
 from ..core.types import Batch, Step
 from .timesteps import Timesteps, min_snr_weights, timestep_settings
 
@@ -83,8 +84,8 @@ class Denoise(Objective):
 
         clean = model.clean(batch, generator)
         t = shifted(Timesteps(**self.timesteps)(times), self.shift or 1, clean.shape[1:]) if t is None else t
-        t = t.to(clean.device)
-        noise = torch.randn(clean.shape, generator=generator).to(clean)
+        t = to_device(t, clean.device)
+        noise = to_device(torch.randn(clean.shape, generator=generator), clean.device, clean.dtype)
         noisy, target = add_noise(model.scheduler, clean, noise, t)
         condition, control = model.condition(captions, labels), batch.paired.get("control")
         return Step(noisy, t, condition, generator, batch, clean, noise, target, control=control)

@@ -22,6 +22,7 @@ from ..core.parts import Objective
 from ..core.passes import as_teacher
 from ..core.sampling import flow_times
 from ..core.settings import checked
+from ..core.transfer import to_device
 from ..core.types import Batch, Step
 from .denoise import Denoise
 
@@ -89,7 +90,8 @@ class Distill(Objective):
         assert step.clean is not None and step.noise is not None
         shape, which = step.clean.shape[1:], (step.t * steps).long().clamp(max=steps - 1)
         mu = partial(model.mu, shape, steps)
-        times = flow_times(model.scheduler, steps, shape, model.shift, model.even_times, mu).to(step.t)
+        times = flow_times(model.scheduler, steps, shape, model.shift, model.even_times, mu)
+        times = to_device(times, step.t.device, step.t.dtype)
         t, length = times[which], (times[which] - times[which + 1]) / self.teacher_steps
         x = noisy = add_noise(model.scheduler, step.clean, step.noise, t)[0]
         velocities = []

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.errors import UserError
 from ..core.noising import prediction_of, timestep
 from ..core.settings import check
+from ..core.transfer import to_device
 
 # %% ../../nbs/api/objectives/timesteps.ipynb #61e244ac
 _TAKES = {"uniform": (), "logit_normal": ("mean", "std"), "mode": ("scale",)}
@@ -51,6 +52,6 @@ def min_snr_weights(scheduler: Any, t: Tensor, gamma: float) -> Tensor:
     "The weight of each sample's loss. Finite at both ends of time."
     if (prediction := prediction_of(scheduler)) == "flow":
         return torch.minimum((1 - t) ** 2, gamma * t**2)
-    signal = scheduler.alphas_cumprod.to(t.device)[timestep(scheduler, t)]
+    signal = to_device(scheduler.alphas_cumprod, t.device)[timestep(scheduler, t)]
     capped = gamma * (1 - signal)
     return (capped / signal).clamp(max=1) if prediction == "epsilon" else torch.minimum(signal, capped)

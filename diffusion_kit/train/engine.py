@@ -8,16 +8,15 @@ __all__ = ['engine_for']
 # %% ../../nbs/api/train/engine.ipynb #68a34149
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 
-from ..core.encoders import DTYPES
+from ..core.encoders import DTYPES, check_finite, checking_later
 from ..core.errors import log
 from ..core.hooks import training_mode
 from ..core.seeds import generator_for, reseed, seeded
@@ -26,16 +25,16 @@ from ..data.feed import Feed
 from ..data.loader import micro_batches
 from ..optim.groups import rule_of
 from .devices import accelerator_for
-from .gradients import numbers_of
 from .heap import kept_heap
 from .learner import Learner, no_gradient
 from .memory import memory_advice
 from .numerics import blockwise, shapes_vary, switches
+from .ranks import Ranks
 from .run import Row, Run
 from .sharding import Shards
 from .signals import STOPS
 from .state import State
-from .supply import feed_for
+from .supply import feed_for, reading_of
 
 # %% ../../nbs/api/train/engine.ipynb #1169ef99
 _SMALL = 10**6  # buffers up to this size are put back after a skipped update; larger ones are constant tables
@@ -64,7 +63,10 @@ class _Engine:
         self._in_hand: Batch | None = None
         self._holders = [module for module in self.state.learner.modules() if module._buffers]
 
-        reading: dict[str, Any] = {name: getattr(run.settings, name) for name in ("workers", "prefetch", "pin_memory")}
+        self._encoders = list(feed.encoders.values())
+        self._samples = 0  # in the update in hand, over all ranks
+        self.ranks = Ranks(run.rank, run._layout, self.device)
+        reading = reading_of(run.settings, self.device)
         share = range(run.step, run.steps), run._span, run._layout.replica_of(run.rank), run._layout.replicas
         self.loaded = micro_batches(run._order, feed, self.device, *share, ignored=STOPS, **reading)
 
@@ -75,6 +77,7 @@ class _Engine:
         run.waited += time.perf_counter() - asked
         texts = getattr(run.model.text_encoder, "_known", {})
         keys += batch.keys
+        self._samples = samples
 
         def forward() -> Tensor:
             self._in_hand = batch
@@ -97,7 +100,7 @@ class _Engine:
         return batch, forward
 
     def _backward(self) -> tuple[dict[str, Any], list[str]]:
-        "Accumulate the gradient of the next update. Returns its loss terms and its samples' keys, over all ranks."
+        "Accumulate the gradient of the next update. Returns this rank's loss terms and its samples' keys."
         run, count, means, keys = self.run, self.run.settings.accumulate, dict[str, Any](), list[str]()
         if not run.model.denoiser.training:  # a callback left it so, which would switch off dropout and routing
             run.model.denoiser.train()
@@ -106,13 +109,7 @@ class _Engine:
         for left in () if self.pipeline else reversed(range(count)):
             with self.accelerator.no_sync(self.learner) if left else nullcontext():
                 self.gradients.backward(self._next(means, keys)[1]())
-        if run.world_size == 1:
-            return means, keys  # still on the device, to be read together with the gradient's norm
-        ranks, losses = gather_object([(numbers_of(means), keys)]), Counter[str]()
-        ranks = ranks[:: run._layout.tensor][-run._layout.replicas :]  # each replica once, by its last stage
-        for means, _ in ranks:
-            losses.update(means)
-        return dict(losses), [key for _, keys in ranks for key in keys]
+        return means, keys  # still on the device, to be read together with the gradient's norm
 
     def _rates(self) -> Row:
         base, groups = self.state.schedule.apply(self.run.step), self.state.optimizer.param_groups
@@ -125,14 +122,18 @@ class _Engine:
         buffers = [
             (m, n, b.clone()) for m in self._holders for n, b in m.named_buffers(recurse=False) if b.numel() <= _SMALL
         ]
-        with memory_advice(run, lambda: self._in_hand):
-            losses, keys = self._backward()
+        with memory_advice(run, lambda: self._in_hand), checking_later(self._encoders):
+            terms, keys = self._backward()
             reseed(run.settings.seed, "update", run.step, device=self.device)
-            losses, notes = self.gradients.apply(losses, keys)
+            losses, notes = self.gradients.apply(terms, keys, self.ranks)
+            if "skipped" in notes:
+                check_finite(self._encoders)  # one of them may be the cause
         for module, name, before in buffers if "skipped" in notes else ():
             setattr(module, name, before)
-        run.step, run.samples = run.step + 1, run.samples + len(keys)
+        run.step, run.samples = run.step + 1, run.samples + self._samples
         run.seconds += time.perf_counter() - began
+        if run.settings.log["level"] == "debug":
+            keys = self.ranks.keys(keys)
         if run.is_main:
             log.debug("Step %d was on %s", run.step, keys)
         row = {"step": run.step, "loss": sum(losses.values()), **rates} | {f"loss/{n}": v for n, v in losses.items()}
@@ -140,7 +141,7 @@ class _Engine:
 
     def interrupted(self) -> bool:
         "Whether any rank has been told to stop. All ranks get the same answer."
-        number = max(gather_object([self.run.interrupted])) if self.run.world_size > 1 else self.run.interrupted
+        number = self.ranks.largest(self.run.interrupted)
         self.run.interrupted = self.run.interrupted or number
         return bool(number)
 
@@ -180,6 +181,7 @@ def engine_for(run: Run) -> Iterator[_Engine]:
         if shards and shards.pipeline:
             stack.enter_context(shards.pipeline.relaying())
         engine = _Engine(run, accelerator, feed, shards)
+        stack.callback(engine.ranks.close)
         stack.callback(engine.state.settle)
         stack.callback(engine.loaded.close)
         stack.callback(setattr, run, "_exits", None)

@@ -65,9 +65,9 @@ def fit(
     devices: PositiveInt = 1,  # processes to start
     parallel: Any = "ddp",  # how they share the work: ddp, fsdp, tensor, pipeline, or settings
     cpu: bool = False,  # stay on the CPU even if there is a GPU
-    workers: NonNegativeInt = 0,  # processes that read data ahead, for each that trains
+    workers: NonNegativeInt | None = None,  # processes that read ahead, per rank; by default up to 8 on a GPU, else 0
     prefetch: PositiveInt = 2,  # micro-batches that each of them keeps ready
-    pin_memory: bool = False,  # for quicker copies to a GPU
+    pin_memory: bool | None = None,  # pin batches in a background thread; by default on a GPU
     seed: int = 0,  # of the data order, the noise and all else that is random
     out: str | Path | None = None,  # the run folder; with none, nothing is written
     progress: bool = True,  # show a bar

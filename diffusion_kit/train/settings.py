@@ -59,9 +59,9 @@ class Settings:
     devices: int
     parallel: dict[str, Any]
     cpu: bool
-    workers: int
+    workers: int | None
     prefetch: int
-    pin_memory: bool
+    pin_memory: bool | None
     seed: int
     out: Path | None
     progress: bool

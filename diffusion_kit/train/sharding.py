@@ -26,6 +26,7 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.shards import local, mesh_of, whole
+from ..core.transfer import to_device
 from ..optim.ema import Ema
 from ..optim.groups import param_groups
 from .learner import Learner
@@ -118,9 +119,10 @@ class Shards:
         "Complete an update's gradients."
         if not (waiting := {p: sides for p in parameters if (sides := self._summed_over(p))}) and not self.pipeline:
             return
-        used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=self.device)
+        used_here = [p.grad is not None for p in parameters]
+        used = to_device(torch.tensor(used_here, dtype=torch.int32), self.device)
         dist.all_reduce(used)
-        for p in compress(parameters, used.tolist()):
+        for p in parameters if all(used_here) else compress(parameters, used.tolist()):  # reading it is a wait
             if p in waiting and p.numel():
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad
                 for side in waiting[p]:
@@ -137,6 +139,12 @@ class Shards:
             total += value * pieces / holders
         dist.all_reduce(total)
         return total
+
+    def largest(self, value: Tensor) -> Tensor:
+        "The largest `value` of any process."
+        value = to_device(value, self.device, torch.float32)
+        dist.all_reduce(value, dist.ReduceOp.MAX)
+        return value
 
     def weight_at(self, path: str) -> str | None:
         "The weight that the tensor at this path of a checkpoint belongs to, as its moment or its average does."

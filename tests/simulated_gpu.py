@@ -1,0 +1,156 @@
+"""A CUDA device that is only a label on CPU memory.
+
+It refuses what CUDA refuses, such as an operation on tensors of two devices, and notes each line at which the host
+would wait for the GPU. It sees torch's Python API, and so not the backward pass, kernels or other processes.
+"""
+
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+from weakref import WeakSet
+
+import accelerate
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+CUDA = torch.device("cuda", 0)
+MOVES = {"to", "cpu", "cuda", "type_as"}
+# These give the host a value, or a tensor whose shape depends on values.
+READS = {"item", "tolist", "equal", "allclose", "nonzero", "unique", "masked_select", "argwhere"}
+READS |= {"__bool__", "__float__", "__int__", "__index__", "__format__"}
+# These take tensors of any two devices, and their result lies where their first argument does.
+LENIENT = {"__set__", "_has_compatible_shallow_copy_type", "expand_as", "view_as", "reshape_as"}
+
+
+def tensors_in(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def storage_of(tensor):
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()
+
+
+class SimulatedGpu(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.pinned = WeakSet(), WeakSet()
+        self.waits = []  # "package/.../file.py:function" for each
+        self.sent = []  # the dtype and the number of values of each copy from the host
+
+    def holds(self, tensor):
+        return storage_of(tensor) in self.memory
+
+    def _place(self, result):
+        self.memory.update(map(storage_of, tensors_in(result)))
+        return result
+
+    def _wait(self):
+        frame = sys._getframe()
+        while frame.f_globals["__name__"].partition(".")[0] in ("torch", __name__):
+            frame = frame.f_back
+        package = frame.f_globals["__name__"].partition(".")[0]
+        self.waits.append(f"{package}/{Path(frame.f_code.co_filename).name}:{frame.f_code.co_name}")
+
+    def _note_copy(self, source, to_gpu, non_blocking):
+        if to_gpu:
+            self.sent.append((source.dtype, source.numel()))
+        if not (to_gpu and non_blocking and storage_of(source) in self.pinned):
+            self._wait()
+
+    def _move(self, name, tensor, args, kwargs):
+        if name == "type_as":
+            args = args[:1]
+        options = {key: value for key, value in kwargs.items() if key not in ("copy", "memory_format")}
+        if name in ("cpu", "cuda"):
+            device, dtype, non_blocking = torch.device(name), None, options.get("non_blocking")
+        elif args and isinstance(args[0], Tensor):
+            device = CUDA if self.holds(args[0]) else args[0].device
+            dtype, non_blocking = args[0].dtype, options.get("non_blocking")
+        else:
+            device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **options)
+        if device is not None and device.type == "meta":
+            return tensor.to(device, dtype)
+        to_gpu = self.holds(tensor) if device is None else device.type == "cuda"
+        crosses = to_gpu != self.holds(tensor)
+        if crosses:
+            self._note_copy(tensor, to_gpu, non_blocking)
+        result = tensor.to(dtype=dtype, copy=crosses or kwargs.get("copy", False))
+        return self._place(result) if to_gpu else result
+
+    def _check_index(self, tensor, index):
+        for part in tensors_in(index):
+            if not self.holds(tensor) and self.holds(part) and part.ndim:
+                raise RuntimeError("A tensor on the CPU is indexed by one on cuda:0.")
+            is_read = self.holds(part) and (part.dtype == torch.bool or part.ndim == 0)
+            is_sent = self.holds(tensor) and not self.holds(part) and part.ndim > 0
+            if is_read or is_sent:
+                self._wait()
+        parts = index if isinstance(index, tuple) else (index,)
+        if self.holds(tensor) and any(isinstance(part, list) for part in parts):  # torch makes a tensor of it
+            self._wait()
+
+    def _compute(self, function, args, kwargs):
+        name, given = function.__name__, tensors_in(args, kwargs)
+        on_gpu = any(map(self.holds, given))
+        asked = kwargs.get("device")
+        if on_gpu and any(tensor.ndim and tensor.numel() and not self.holds(tensor) for tensor in given):
+            raise RuntimeError(f"{name} got tensors on both cuda:0 and the CPU.")
+        if on_gpu and name in ("numpy", "__array__"):
+            raise TypeError("A tensor on cuda:0 cannot become a NumPy array.")
+        if on_gpu and name in READS:
+            self._wait()
+        if asked is not None and torch.device(asked).type != "meta":
+            was_there, on_gpu = on_gpu, torch.device(asked).type == "cuda"
+            kwargs = kwargs | {"device": "cpu"}
+            if name == "as_tensor" and was_there != on_gpu:
+                return self._move("to", function(*args, **kwargs), [asked], {})
+        if on_gpu and name in ("tensor", "new_tensor"):
+            self._wait()
+        if on_gpu and kwargs.get("generator") is not None:
+            raise RuntimeError(f"{name} got a generator of the CPU for a tensor on cuda:0.")
+        result = function(*args, **kwargs)
+        return self._place(result) if on_gpu else result
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = function.__name__, kwargs or {}
+        if name == "__get__" and self.holds(args[0]):
+            labels = {"device": CUDA, "is_cuda": True, "is_cpu": False}
+            attribute = getattr(function.__self__, "__name__", "")
+            return labels[attribute] if attribute in labels else self._place(function(*args))
+        if name in MOVES:
+            return self._move(name, args[0], args[1:], kwargs)
+        if name == "pin_memory":
+            result = args[0] if storage_of(args[0]) in self.pinned else args[0].clone()
+            self.pinned.add(storage_of(result))
+            return result
+        if name in ("__getitem__", "__setitem__"):
+            self._check_index(*args[:2])
+            result = function(*args)
+            return self._place(result) if self.holds(args[0]) else result
+        if name == "copy_" and self.holds(args[0]) != self.holds(args[1]):
+            self._note_copy(args[1], self.holds(args[0]), kwargs.get("non_blocking"))
+        if name in LENIENT or name in ("copy_", "_parse_to"):
+            return function(*args, **kwargs)
+        return self._compute(function, args, kwargs)
+
+
+@contextmanager
+def simulated_gpu():
+    """For the length of a block, `fit` trains on the simulated device."""
+    autocast, scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
+    with ExitStack() as stack:
+        for owner, name, value in [
+            (accelerate.Accelerator, "device", CUDA),
+            (torch.autocast, "__init__", lambda self, device_type, *args, **kw: autocast(self, "cpu", *args, **kw)),
+            (torch.amp.GradScaler, "__init__", lambda self, device, *args, **kw: scaler(self, "cpu", *args, **kw)),
+            (torch.cuda, "get_rng_state", lambda device: None),
+            (torch.cuda, "set_rng_state", lambda state, device: None),
+            (torch.accelerator, "reset_peak_memory_stats", lambda device: None),
+            (torch.accelerator, "max_memory_allocated", lambda device: 0),
+        ]:
+            stack.enter_context(patch.object(owner, name, value))
+        yield stack.enter_context(SimulatedGpu())
