@@ -30,7 +30,13 @@ def predicted(model):
 
 
 def test_every_family_has_a_recipe():
-    assert set(RECIPES) == {*PIPELINES, "ddpm", "nano", "speedrun", "controlnet", "decoder"}
+    assert set(RECIPES) == {*PIPELINES, "ddpm", "nano", "flowers", "speedrun", "controlnet", "decoder"}
+
+
+@pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"ddpm", "nano", "flowers"}))  # those are for a CPU
+def test_a_recipe_for_a_gpu_computes_in_bf16_and_tf32(name):
+    config = read_config(Path(name))
+    assert (config["precision"], config["tf32"]) == ("bf16", True)
 
 
 @pytest.mark.slow
@@ -69,6 +75,7 @@ def test_the_recipe_trains_on_stills_and_clips(name, tmp_path, monkeypatch):
     assert all(p.any() for key, p in run.model.denoiser.named_parameters() if "to_v.lora_B" in key)
     prompt = {"num_inference_steps": 2}
     assert dk.load("run").sample(prompt) == run.sample(prompt)
+    assert all(group["fused"] for group in run.optimizer.param_groups)
 
 
 @each(PIPELINES)

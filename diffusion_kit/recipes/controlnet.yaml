@@ -5,6 +5,8 @@ data:
   - {path: pictures, columns: {control: ../controls}, resolution: 512, caption_dropout: 0.5, holdout: 0.01}
 optimizer: {name: adamw, lr: 1e-5}
 clip_norm: 1.0
+precision: bf16
+tf32: true
 batch_size: 4
 steps: 10000
 gradient_checkpointing: true

@@ -5,6 +5,8 @@ data:
   - {path: pictures, resolution: 256, holdout: 0.01}
 objective: {name: decode, loss: mse}
 optimizer: {name: adamw, lr: 1e-5}
+precision: bf16
+tf32: true
 batch_size: 4
 steps: 5000
 ema: {decay: 0.995}

@@ -7,6 +7,8 @@ objective: {timesteps: logit_normal, shift: 3}
 optimizer: {name: adamw, lr: 1e-4}
 schedule: {warmup: 50}
 clip_norm: 1.0
+precision: bf16
+tf32: true
 batch_size: 1
 steps: 1500
 gradient_checkpointing: true

@@ -22,6 +22,7 @@ optimizer: {name: adamw, lr: 1e-4}
 clip_norm: 1.0
 ema: {decay: 0.9999, warmup: true}
 precision: bf16
+tf32: true
 batch_size: 256  # over all devices, so divide it by their number
 steps: 400000
 cache: {path: cache, dtype: fp16}  # 0.4 MB for each picture and flip: about 1 TB for ImageNet. cache=null for none
