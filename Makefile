@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Tiny models gain little from a second thread, so two test files run at once instead.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+# Tiny models gain little from a second thread, so two tests run at once instead.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 PAGES ?= $(basename $(notdir $(wildcard nbs/benchmarks/*.ipynb)))
 
 # Quarto's own copy, if it is on PATH; or else conda-forge's, through micromamba.
 QUARTO := $(if $(shell command -v quarto),,.venv/quarto)
 WITH_QUARTO := $(if $(QUARTO),micromamba run -p "$(CURDIR)/$(QUARTO)")
 
-.PHONY: demo test test-all bench export readme docs
+# gpu-check builds nothing: it takes .venv if that is there, and otherwise the machine's own Python.
+GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/ready)),$(BIN)/python,$(PYTHON))
+OUT ?= runs/gpu-check
+WHEELS ?= wheels
+
+.PHONY: demo test test-all sweep bench gpu-check gpu-wheels export readme docs
 
 demo: .venv/ready  ## Train a small model on the embedded data
 	$(BIN)/diffusion-kit demo
@@ -16,12 +21,23 @@ demo: .venv/ready  ## Train a small model on the embedded data
 test: .venv/ready  ## Lint, types, every API notebook and the quick tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy diffusion_kit
-	$(PYTEST) -m "not slow"
+	$(BIN)/mypy diffusion_kit gpu_check
+	$(PYTEST) -m "not slow and not sweep"
 
-test-all: test .venv/extras  ## The same, then the slow suites; these download four models
-	$(PYTEST) -m slow
-	PYTHONPATH="$(CURDIR)/.venv/torchao" $(BIN)/pytest -k quantize
+test-all: test .venv/extras  ## The same, then the slow suites; these download five models
+	$(PYTEST) -m "slow and not sweep"
+	PYTHONPATH="$(CURDIR)/.venv/torchao" $(BIN)/pytest tests/test_notebooks.py -k quantize
+
+sweep: .venv/ready  ## The exhaustive cases that CI leaves out, and each benchmark at reduced length
+	$(PYTEST) -m sweep
+
+gpu-check:  ## Prove the toolkit on a GPU, and write a report to OUT; nbs/gpu.qmd has the other settings
+	@$(GPU_PYTHON) -m gpu_check --out "$(OUT)" --wheels "$(WHEELS)" $(if $(STAGES),--stages $(STAGES)) \
+		$(if $(DATA),--data "$(DATA)") $(if $(ENCODER),--encoder "$(ENCODER)") \
+		$(if $(MINUTES),--minutes $(MINUTES)) $(if $(REHEARSE),--rehearse)
+
+gpu-wheels:  ## Download what gpu-check needs on a machine with no network
+	$(GPU_PYTHON) -m gpu_check.packages "$(WHEELS)" $(if $(FOR_PYTHON),--python $(FOR_PYTHON))
 
 bench: .venv/ready  ## Run the benchmarks, one at a time, and store their outputs; PAGES=loop runs one
 	for page in $(PAGES); do \

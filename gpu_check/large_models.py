@@ -1,0 +1,115 @@
+"""Stage c: Flux and HunyuanVideo at full size, with random weights, by their recipes and within 24 GB."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from torch import nn
+
+import diffusion_kit as dk
+from diffusion_kit.config import read_config
+from diffusion_kit.tiny_pipelines import tiny_clips, tiny_pipeline
+
+from .clock import Clock
+from .stage import Figures, Stage, require
+
+CAP = 24e9  # bytes
+ROUTE: dict[str, Any] = {"ratio": 0.5, "start": 2, "end": -3}
+
+
+@torch.no_grad()
+def random_denoiser(kind: Any, **config: Any) -> nn.Module:
+    """In bf16 on the host. One block of random values is repeated, since drawing 12 billion would take minutes."""
+    with torch.device("meta"):
+        denoiser = kind(**config)
+    denoiser = nn.Module.to(denoiser, torch.bfloat16).to_empty(device="cpu")
+    require(not list(denoiser.buffers()), f"{kind.__name__} has buffers, which would be left empty.")
+    block = torch.randn(2**22, dtype=torch.bfloat16)
+    for name, weight in denoiser.named_parameters():
+        if weight.ndim == 1:
+            weight.fill_(0 if name.endswith("bias") else 1)
+            continue
+        scaled = block * weight[0].numel() ** -0.5
+        for piece in weight.view(-1).split(len(block)):
+            piece.copy_(scaled[: len(piece)])
+    return denoiser
+
+
+def resized(module: Any, **changes: Any) -> Any:
+    """A new transformers model like `module`, with other sizes."""
+    return type(module)(type(module.config)(**module.config.to_dict() | changes)).eval()
+
+
+def thin_encoders(name: str) -> dict[str, Any]:
+    """Encoders whose results have the released shapes. The cache keeps them off the card, so they can be shallow."""
+    tiny, thin = tiny_pipeline(name), {"layers_per_block": 1, "norm_num_groups": 2, "latent_channels": 16}
+    if name == "flux":
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        return tiny.components | {
+            "vae": diffusers.AutoencoderKL(block_out_channels=[8] * 4, shift_factor=0.1, **blocks, **thin),
+            "text_encoder": resized(tiny.text_encoder, hidden_size=768),
+            "text_encoder_2": resized(tiny.text_encoder_2, d_model=4096),
+        }
+    return tiny.components | {
+        "vae": diffusers.AutoencoderKLHunyuanVideo(block_out_channels=(8,) * 4, **thin),
+        "text_encoder": resized(tiny.text_encoder, hidden_size=4096),
+        "text_encoder_2": resized(tiny.text_encoder_2, hidden_size=768),
+    }
+
+
+def pipeline_of(name: str, tiny: bool) -> Any:
+    """diffusers' defaults are the released sizes. A rehearsal keeps the encoders' shapes, and has six thin blocks."""
+    sizes = {"num_layers": 3, "num_single_layers": 3, "num_attention_heads": 1} if tiny else {}
+    if name == "flux":
+        denoiser = random_denoiser(diffusers.FluxTransformer2DModel, guidance_embeds=True, **sizes)
+        return diffusers.FluxPipeline(**thin_encoders(name) | {"transformer": denoiser})
+    denoiser = random_denoiser(diffusers.HunyuanVideoTransformer3DModel, **sizes)
+    return diffusers.HunyuanVideoPipeline(**thin_encoders(name) | {"transformer": denoiser})
+
+
+@cache  # three checks share Flux, which takes a while to build
+def model_of(name: str, tiny: bool) -> dk.Family:
+    return dk.load(**read_config(Path(name))["model"] | {"name": pipeline_of(name, tiny)})
+
+
+def train(stage: Stage, name: str, side: int | None = None, addons: Any = ()) -> Figures:
+    """A few updates by the recipe `name`, at its own resolution unless `side` is given."""
+    settings = read_config(Path(name))
+    (source,) = settings["data"]
+    side, frames = side or source["resolution"], source.get("frames")
+    if stage.tiny:
+        side, frames = side // 256 * 16, frames and 5
+    model, clock = model_of(name, stage.tiny), Clock(warmup=1 if stage.tiny else 2)
+    settings = {key: value for key, value in settings.items() if key not in ("model", "data", "checkpoint")}
+    settings["cache"]["path"] = stage.scratch / "cache"
+    settings |= {"steps": 2 if stage.tiny else 7, "addons": addons, "callbacks": [clock], "log": {"level": "error"}}
+    run = dk.fit(model, tiny_clips(2, side, frames), progress=False, **settings)
+    require(not run.skipped, f"{run.skipped} updates were not finite.")
+
+    figures = {
+        "size": [frames, side, side] if frames else [side, side],
+        "billions_of_weights": sum(weight.numel() for weight in model.denoiser.parameters()) / 1e9,
+        "step_seconds": clock.seconds,
+    }
+    if not stage.tiny:
+        figures["peak_allocated_gb"] = torch.cuda.max_memory_allocated() / 1e9
+        figures["peak_reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
+    return figures
+
+
+def run(stage: Stage) -> None:
+    transformers.logging.set_verbosity_error()
+    if not stage.tiny:  # beyond the cap, torch raises as a smaller card would
+        torch.cuda.set_per_process_memory_fraction(min(1.0, CAP / torch.cuda.get_device_properties().total_memory))
+    stage.check("flux", train, "flux")
+    plain = stage.check("flux at 1024 px", train, "flux", 1024)
+    routed = stage.check("flux at 1024 px with tread", train, "flux", 1024, [{"name": "tread"} | ROUTE])
+    if plain and routed:
+        gain = plain["step_seconds"] / routed["step_seconds"]
+        stage.target("at least 1.5x from TREAD on Flux at 1024 px", gain, gain >= 1.5)
+    if model_of.cache_info().currsize:
+        model_of("flux", stage.tiny).to("meta")  # which frees the card
+    stage.check("hunyuan_video", train, "hunyuan_video")
