@@ -19,5 +19,5 @@ def processes():
     if torch.cuda.is_available():  # those imports touch CUDA, which a fork then cannot use
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["diffusion_kit.config", "diffusion_kit.testing", "nbdev.test", "pytest"])
+    context.set_forkserver_preload(["tests.preloaded", "pytest"])
     return context

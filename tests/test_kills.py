@@ -11,8 +11,6 @@ from diffusion_kit.testing import assert_same, tiny_sit, tiny_table
 from diffusion_kit.train.checkpoints import checkpoints_in, step_of
 from diffusion_kit.train.storage import damage
 
-KILLS, WHILE_SAVING = 24, 8
-
 
 class Start(dk.Callback):
     def before_fit(self, run):
@@ -62,16 +60,17 @@ def saving(out):
 
 
 @pytest.mark.slow
-def test_killed_runs_end_as_an_unbroken_one(processes, tmp_path):
+@pytest.mark.parametrize(("count", "while_saving"), [(8, 3), pytest.param(24, 8, marks=pytest.mark.sweep)])
+def test_killed_runs_end_as_an_unbroken_one(count, while_saving, processes, tmp_path):
     process, began = started(processes, tmp_path / "timed"), time.monotonic()
     process.join()
     seconds, unbroken, rng = time.monotonic() - began, train(tmp_path / "unbroken"), random.Random(0)
 
     kills = []
-    for attempt in range(10 * KILLS):
+    for attempt in range(10 * count):
         process = started(processes, out := tmp_path / str(attempt))
         time.sleep(rng.uniform(0, seconds))
-        while sum(torn for _, torn in kills) < WHILE_SAVING and process.is_alive() and not saving(out):
+        while sum(torn for _, torn in kills) < while_saving and process.is_alive() and not saving(out):
             pass
         process.kill()
         process.join()
@@ -87,7 +86,7 @@ def test_killed_runs_end_as_an_unbroken_one(processes, tmp_path):
         assert_same(train(out, start := Start()), unbroken)
         assert start.step == last and results(out) == results(unbroken.out)
         assert list(map(step_of, checkpoints_in(out))) == [10] and not any(out.rglob("*.partial"))
-        if len(kills) == KILLS:
+        if len(kills) >= count and len(set(kills)) > 3:
             break
     print("Last checkpoint, and whether one was half written:", kills)
-    assert len(kills) == KILLS and sum(torn for _, torn in kills) >= WHILE_SAVING and len(set(kills)) > 3
+    assert len(kills) >= count and sum(torn for _, torn in kills) >= while_saving and len(set(kills)) > 3

@@ -1,4 +1,4 @@
-"""Every add-on on every transformer family. Run this file as a script to write the docs' table from the results."""
+"""Every add-on on every transformer family. Run this file as a script to write the docs' table."""
 
 import re
 from functools import cache
@@ -28,6 +28,7 @@ ADDONS = {
 }
 TITLES = ["SiT", "DiT", "SD3", "Flux", "Flux 2", "Qwen-Image", "Z-Image", "Wan", "HunyuanVideo", "LTX-Video"]
 ONLY = {"Sprint": ("sit", "dit", "wan", "ltx"), "Reg": ("sit", "dit", "sd3")}
+REFUSALS = {"Sprint": "Sprint cannot drop a path that also rewrites", "Reg": "has no place for an extra token"}
 QUICK = ("sit", "dit", "sd3", "flux", "wan")
 
 
@@ -57,14 +58,20 @@ def traces(module):
     return [(sorted(vars(part)), len(part._forward_hooks), len(part._forward_pre_hooks)) for part in module.modules()]
 
 
-@cache
 def works(name, family):
-    """False if it is refused. Otherwise it must pass every check."""
+    return family in ONLY.get(name, FAMILIES)
+
+
+@pytest.mark.parametrize("name", ADDONS)
+@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in QUICK)) for f in FAMILIES])
+def test_an_addon_works_on_a_family_or_is_refused(name, family):
     make, terms = ADDONS[name]
-    try:
-        run = train(family, addon := make())
-    except dk.UserError:
-        return False
+    if not works(name, family):
+        with pytest.raises(dk.UserError, match=REFUSALS[name]):
+            train(family, make())
+        return
+
+    run = train(family, addon := make())
     model = run.model
     assert [key[5:] for key in run.history[-1] if key.startswith("loss/")] == ["denoise", *terms] and not run.skipped
     assert (torch.nn.utils.parameters_to_vector(model.denoiser.parameters()) - baseline(family)).abs().max() > 1e-6
@@ -81,13 +88,6 @@ def works(name, family):
     untouched.denoiser.load_state_dict(model.denoiser.state_dict())
     assert traces(model.denoiser) == traces(untouched.denoiser)
     assert torch.equal(*(each.forward(tiny_step(each)) for each in (model, untouched)))
-    return True
-
-
-@pytest.mark.parametrize("name", ADDONS)
-@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in QUICK)) for f in FAMILIES])
-def test_an_addon_works_on_a_family_or_is_refused(name, family):
-    assert works(name, family) == (family in ONLY.get(name, FAMILIES))
 
 
 def table():
@@ -101,8 +101,7 @@ def page():
     return re.sub(r"(?<=## On which models\n\n)(\|.*\n)+", table(), PAGE.read_text("utf-8"))
 
 
-@pytest.mark.slow
-def test_the_docs_table_holds_these_results():
+def test_the_docs_table_says_what_is_tested():
     assert {name.lower() for name in ADDONS} >= set(SHORT_NAMES["addon"])
     assert table() in PAGE.read_text("utf-8"), "Run `python tests/test_matrix.py`."
 

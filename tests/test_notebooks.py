@@ -25,7 +25,8 @@ def _run(path, log):
 
 
 def _case(path):
-    marks = [] if "api" in path.relative_to(ROOT).parts else [pytest.mark.slow]
+    section = path.relative_to(ROOT / "nbs").parts[0]
+    marks = {"api": [], "benchmarks": [pytest.mark.sweep]}.get(section, [pytest.mark.slow])
     if path.stem == "quantize" and not find_spec("torchao"):
         marks.append(pytest.mark.skip("needs torchao; `make test-all` runs it"))
     return pytest.param(path, id=path.relative_to(ROOT / "nbs").as_posix(), marks=marks)

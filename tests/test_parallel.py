@@ -9,19 +9,30 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from parallel_cases import ALL, CASES, LOOSE, RESUMED, train
+from parallel_cases import ALL, CASES, LOOSE, RESUMED, SWEPT, build, train
 from PIL import Image
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from diffusion_kit.tiny_pipelines import FAMILIES
+
 pytestmark = pytest.mark.slow
+
+
+def each(names):
+    """Cases with as many ranks share one group of processes, and so one worker of pytest."""
+
+    def marks(name):
+        return [pytest.mark.xdist_group(f"{ALL[name]['devices']} ranks"), *[pytest.mark.sweep] * (name in SWEPT)]
+
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in names])
 
 
 @pytest.fixture(scope="module")
 def results(request, tmp_path_factory):
     """From a case's name to its folder, what each rank ended with, and what one process does."""
     folder = tmp_path_factory.mktemp("plans")
-    chosen = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+    chosen = [item.callspec.params["name"] for item in request.session.items if "results" in item.fixturenames]
 
     @cache
     def together(devices):
@@ -51,7 +62,15 @@ def assert_trained_alike(ours, alone):
     assert_close(ours["ema"], alone["ema"], atol=2e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", CASES)
+def test_every_family_that_offers_a_plan_has_a_case():
+    for family in ["plain", *FAMILIES[1:]]:
+        model = build(family, {})
+        offered = {"tensor": model.tensor_plan, "pipeline": model.can_pipeline}
+        tried = {spec["parallel"] for spec in CASES.values() if spec["family"] == family and spec["devices"] == 2}
+        assert {"fsdp", *(plan for plan, is_offered in offered.items() if is_offered)} <= tried, family
+
+
+@each(CASES)
 def test_a_plan_trains_as_one_process_does(name, results):
     folder, ranks, alone = results(name)
     whole = torch.cat([gradient.flatten() for gradient in alone["gradients"].values()]).norm()
@@ -76,14 +95,14 @@ def test_a_plan_trains_as_one_process_does(name, results):
             assert (ours / file).read_text() == (theirs / file).read_text()
 
 
-@pytest.mark.parametrize("name", LOOSE)
+@each(LOOSE)
 def test_a_plan_follows_one_process_where_rounding_differs(name, results):
     _, ranks, alone = results(name)
     assert ranks[0]["history"] == [pytest.approx(row, rel=0.02) for row in alone["history"]]
     assert {key: w.dtype for key, w in ranks[0]["weights"].items()} == {k: w.dtype for k, w in alone["weights"].items()}
 
 
-@pytest.mark.parametrize("name", RESUMED)
+@each(RESUMED)
 def test_checkpoints_pass_between_a_plan_and_one_process(name, results):
     folder, ranks, alone = results(name)
     assert_trained_alike(ranks[0], alone)
