@@ -34,7 +34,7 @@ sweep: .venv/ready  ## The exhaustive cases that CI leaves out, and each benchma
 gpu-check:  ## Prove the toolkit on a GPU, and write a report to OUT; nbs/gpu.qmd has the other settings
 	@$(GPU_PYTHON) -m gpu_check --out "$(OUT)" --wheels "$(WHEELS)" $(if $(STAGES),--stages $(STAGES)) \
 		$(if $(DATA),--data "$(DATA)") $(if $(ENCODER),--encoder "$(ENCODER)") \
-		$(if $(MINUTES),--minutes $(MINUTES)) $(if $(REHEARSE),--rehearse)
+		$(if $(MINUTES),--minutes $(MINUTES)) $(if $(filter-out 0,$(REHEARSE)),--rehearse)
 
 gpu-wheels:  ## Download what gpu-check needs on a machine with no network
 	$(GPU_PYTHON) -m gpu_check.packages "$(WHEELS)" $(if $(FOR_PYTHON),--python $(FOR_PYTHON))

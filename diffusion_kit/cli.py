@@ -18,6 +18,7 @@ import click
 
 from .core.errors import UserError, writing
 from .core.recipes import RECIPES
+from .core.startup import import_for_good
 
 # %% ../nbs/api/cli.ipynb #8b97112d
 _DEMO = [  # what it changes in the recipe `nano`
@@ -64,6 +65,7 @@ def _train(config: dict[str, Any], default_out: Path) -> None:
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def demo(overrides: tuple[str, ...]) -> None:
     "Train a small SiT on the embedded Fashion-MNIST."
+    import_for_good("diffusion_kit.config")
     from diffusion_kit.config import read_config
 
     folders = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
@@ -76,6 +78,7 @@ def _with_config(command: Callable[..., None]) -> click.Command:
 
 
 def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
+    import_for_good("diffusion_kit.config")
     from diffusion_kit.config import read_config
 
     sys.path.append(str(config.absolute().parent))
@@ -139,6 +142,7 @@ def cache(config: Path, overrides: tuple[str, ...], as_json: bool, size: bool, p
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="A folder for pictures.")
 def sample(run: str, prompts: Path, out: Path) -> None:
     "Draw one picture for each prompt, from a run folder or any model."
+    import_for_good("diffusion_kit.models.load")
     import torch
 
     from diffusion_kit.evaluate.prompts import read_prompts
@@ -166,6 +170,7 @@ def sample(run: str, prompts: Path, out: Path) -> None:
 @click.option("--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", help="Of a merged model.")
 def export(run: str, kind: str, out: Path, dtype: str) -> None:
     "Write a run's LoRA for another tool, or merged into its base."
+    import_for_good("diffusion_kit.models.load")
     from diffusion_kit.models.load import load
 
     model = load(run, dtype=dtype if kind == "merged" else None)  # type: ignore[arg-type]

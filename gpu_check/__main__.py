@@ -21,7 +21,7 @@ from .packages import ROOT, install_missing, missing
 # Each stage's module, and its share of the time.
 STAGES = {"a": ("soundness", 5), "b": ("throughput", 7), "c": ("large_models", 4), "d": ("quality", 4)}
 LONGEST_SHARE = 0.39  # of the whole time, for any one stage: under 8 of 20 minutes
-SET_UP_SHARE = 0.05  # for installing and for looking at the machine
+SPARE_SHARE = 0.01  # for stopping a stage and writing the report
 MARK = "diffusion_kit gpu-check"
 
 
@@ -37,11 +37,9 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def seconds_for(stages: list[str], minutes: float) -> dict[str, float]:
-    """The time limit of each stage. One that hangs cannot take another's."""
-    total = sum(STAGES[stage][1] for stage in stages)
-    shares = {stage: (1 - SET_UP_SHARE) * STAGES[stage][1] / total for stage in stages}
-    return {stage: 60 * minutes * min(share, LONGEST_SHARE) for stage, share in shares.items()}
+def seconds_for(shares: list[float], seconds_left: float, minutes: float) -> float:
+    """The time limit of the first of the stages that are left. It may use what others spared, and no later one's."""
+    return min(seconds_left * shares[0] / sum(shares), 60 * minutes * LONGEST_SHARE)
 
 
 def open_report(out: Path, rehearsal: bool) -> dict[str, Any]:
@@ -98,7 +96,7 @@ def summary(stage: str, result: dict[str, Any]) -> str:
         facts = [
             f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
             for key, value in check.items()
-            if key not in ("status", "seconds", "traceback")
+            if key not in ("status", "seconds")
         ]
         lines.append(f"   {name}: {check['status']}; {', '.join(facts)}")
     for name, target in result.get("targets", {}).items():
@@ -113,6 +111,8 @@ def has_gpu() -> bool:
 
 def main() -> None:
     arguments = parse_arguments()
+    deadline = time.monotonic() + 60 * arguments.minutes * (1 - SPARE_SHARE)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the stage in hand is ended too
     if not find_spec("torch"):
         sys.exit(f"Found no GPU, because {sys.executable} has no torch. Install it, or name another with PYTHON=.")
     if not (arguments.rehearse or has_gpu()):
@@ -151,8 +151,10 @@ def main() -> None:
             (out / "report.json").write_text(json.dumps(report, indent=1) + "\n", "utf-8")
 
         save()
-        limits = seconds_for(sorted(set(arguments.stages)), arguments.minutes)
-        for stage, seconds in limits.items():
+        chosen = sorted(set(arguments.stages))
+        shares = [0.5 if stage == "d" and not arguments.data else STAGES[stage][1] for stage in chosen]
+        for place, stage in enumerate(chosen):
+            seconds = seconds_for(shares[place:], max(0, deadline - time.monotonic()), arguments.minutes)
             report["stages"][stage] = run_stage(stage, options, seconds, scratch)
             save()
             print(summary(stage, report["stages"][stage]), flush=True)
@@ -160,7 +162,7 @@ def main() -> None:
     print(f"The report is {out / 'report.json'}")
     if arguments.rehearse:
         print("This was a rehearsal, whose figures say nothing about a GPU.")
-    sys.exit(any(report["stages"][stage]["status"] == "failed" for stage in limits))
+    sys.exit(any(report["stages"][stage]["status"] == "failed" for stage in chosen))
 
 
 if __name__ == "__main__":

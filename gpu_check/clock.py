@@ -15,18 +15,18 @@ def now() -> float:
 
 
 class Clock(dk.Callback):
-    """Times the updates that follow the first `warmup`, with everything that `fit` does between them."""
+    """Times `steps` updates after the first `warmup`, with everything that `fit` does between them."""
 
     seconds: float  # for one update
     waiting: float  # the share of that which went on getting batches
 
-    def __init__(self, warmup: int) -> None:
-        self.warmup = warmup
+    def __init__(self, warmup: int, steps: int) -> None:
+        self.warmup, self.steps = warmup, steps
 
     def after_step(self, run: dk.Run) -> None:
         if run.step == self.warmup:
             self._began, self._waited = now(), run.waited
-        if run.step == run.steps:
+        if run.step == self.warmup + self.steps:
             elapsed = now() - self._began
-            self.seconds = elapsed / (run.steps - self.warmup)
+            self.seconds = elapsed / self.steps
             self.waiting = (run.waited - self._waited) / elapsed

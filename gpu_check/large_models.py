@@ -14,7 +14,7 @@ from diffusion_kit.config import read_config
 from diffusion_kit.tiny_pipelines import tiny_clips, tiny_pipeline
 
 from .clock import Clock
-from .stage import Figures, Stage, require
+from .stage import Figures, Stage, free_the_card, require
 
 CAP = 24e9  # bytes
 ROUTE: dict[str, Any] = {"ratio": 0.5, "start": 2, "end": -3}
@@ -82,10 +82,10 @@ def train(stage: Stage, name: str, side: int | None = None, addons: Any = ()) ->
     side, frames = side or source["resolution"], source.get("frames")
     if stage.tiny:
         side, frames = side // 256 * 16, frames and 5
-    model, clock = model_of(name, stage.tiny), Clock(warmup=1 if stage.tiny else 2)
+    model, clock = model_of(name, stage.tiny), Clock(1, 1) if stage.tiny else Clock(2, 5)
     settings = {key: value for key, value in settings.items() if key not in ("model", "data", "checkpoint")}
     settings["cache"]["path"] = stage.scratch / "cache"
-    settings |= {"steps": 2 if stage.tiny else 7, "addons": addons, "callbacks": [clock], "log": {"level": "error"}}
+    settings |= {"steps": clock.warmup + clock.steps, "addons": addons, "callbacks": [clock], "log": {"level": "error"}}
     run = dk.fit(model, tiny_clips(2, side, frames), progress=False, **settings)
     require(not run.skipped, f"{run.skipped} updates were not finite.")
 
@@ -111,5 +111,6 @@ def run(stage: Stage) -> None:
         gain = plain["step_seconds"] / routed["step_seconds"]
         stage.target("at least 1.5x from TREAD on Flux at 1024 px", gain, gain >= 1.5)
     if model_of.cache_info().currsize:
-        model_of("flux", stage.tiny).to("meta")  # which frees the card
+        model_of("flux", stage.tiny).to("meta")
+        free_the_card()
     stage.check("hunyuan_video", train, "hunyuan_video")

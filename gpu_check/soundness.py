@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from statistics import mean
 from xml.etree import ElementTree
@@ -21,8 +22,8 @@ from .stage import Figures, Stage, require
 
 def cuda_tests(stage: Stage) -> Figures:
     path = stage.scratch / "tests.xml"
-    command = [sys.executable, "-m", "pytest", "tests/test_cuda.py", "-p", "no:cacheprovider", f"--junitxml={path}"]
-    code = subprocess.run([*command, "--durations=5"], cwd=ROOT).returncode
+    command = [sys.executable, "-um", "pytest", "tests/test_cuda.py", "-p", "no:cacheprovider", f"--junitxml={path}"]
+    code = subprocess.run([*command, "--verbose", "--durations=5"], cwd=ROOT).returncode
     cases = list(ElementTree.parse(path).iter("testcase"))
     failed = [case.attrib["name"] for case in cases if case.findall("failure") or case.findall("error")]
     skipped = [case for case in cases if case.findall("skipped")]
@@ -51,6 +52,16 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
+def exit_codes(processes: list[subprocess.Popen[bytes]], seconds: float) -> list[int | None]:
+    """Waits until all have ended, one has failed, or time is up."""
+    deadline = time.monotonic() + seconds
+    while True:
+        codes = [process.poll() for process in processes]
+        if None not in codes or any(codes) or time.monotonic() > deadline:
+            return codes
+        time.sleep(0.1)
+
+
 def parallel_plans(stage: Stage) -> Figures:
     """Every plan in one group of processes, against one process that accumulates."""
     cards = torch.cuda.device_count()
@@ -66,8 +77,8 @@ def parallel_plans(stage: Stage) -> Figures:
             ranks.append(subprocess.Popen([sys.executable, "-m", plans.__name__, stage.scratch], env=environment))
             stack.callback(ranks[-1].kill)
         start, alone = plans.weights_of(plans.fresh_model()), plans.trained(accumulate=count)
-        codes = [process.wait(600 if stage.tiny else 120) for process in ranks]
-    require(not any(codes), f"The ranks ended with the codes {codes}. See log.txt.")
+        codes = exit_codes(ranks, 600 if stage.tiny else 120)
+    require(codes == [0] * count, f"The ranks' exit codes are {codes}, where None is one that hung. See log.txt.")
 
     figures: Figures = {"ranks": count, "cards": cards}
     for plan in plans.PLANS:

@@ -30,6 +30,11 @@ def machine() -> dict[str, Any]:
     } | {name: version(name) for name in packages}
 
 
+def free_the_card() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 @dataclass
 class Stage:
     out: Path  # for pictures
@@ -60,8 +65,7 @@ class Stage:
             traceback.print_exc()
             entry = {"status": "failed", "error": f"{type(error).__name__}: {error}"[:2000]}
         self._record("checks", name, entry | {"seconds": round(time.monotonic() - began, 1)})
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_the_card()
         return figures
 
     def skip(self, name: str, reason: str) -> None:

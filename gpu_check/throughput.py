@@ -1,5 +1,6 @@
 """Stage b: SiT-B/2 at batch 256 on 32x32x4 latents, in bf16, from the cache."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -12,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import Dinov2Config, Dinov2Model
 
 import diffusion_kit as dk
-from diffusion_kit.testing import randomize, tiny_dino, tiny_table
+from diffusion_kit.testing import Interrupt, randomize, tiny_dino, tiny_table
+from diffusion_kit.train.supply import reading_of
 
 from .clock import Clock
 from .rivals import DECAY, RATE, accelerate_script, bare_loop, timed
@@ -52,20 +54,23 @@ class Bench:
     def __init__(self, stage: Stage, peak_tflops: float) -> None:
         self.stage, self.peak_tflops = stage, peak_tflops
         self.flops: dict[str | None, int] = {}  # of one update, by add-on
-        # The warm-up is longer than the workers' queues, so that batches that were read early flatter nothing.
+        self.reading: dict[tuple[str, ...], float] = {}  # seconds for one batch, by the encoders that it is from
+        self.worst_wait = 0.0
+        self.cache = {"path": stage.scratch / "cache", "dtype": "fp16"}
         self.warmup, self.steps = (2, 1) if stage.tiny else (20, 40)
         self.batch_size, self.side, self.count = (4, 32, 8) if stage.tiny else (256, 256, 1024)
         self.shape: dict[str, Any] = {"depth": 3, "width": 16, "heads": 2} if stage.tiny else {}
-        self.data = dk.source(tiny_table(self.count, list(map(str, range(1000))), "RGB", self.side))
+        pictures = tiny_table(self.count, list(map(str, range(1000))), "RGB", 16)
+        self.data = dk.source(pictures, resolution=(self.side, self.side))
         # The encoders only fill the cache, so just the shapes of their results matter.
         blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-        self.vae = AutoencoderKL(block_out_channels=[8] * 4, norm_num_groups=2, **blocks)
+        vae = AutoencoderKL(block_out_channels=[8] * 4, norm_num_groups=2, **blocks)
         self.dino = tiny_dino() if stage.tiny else Dinov2Model(Dinov2Config(num_hidden_layers=1))
+        self.fresh = dk.load("sit-nano" if self.shape else "sit-b", self.data, vae=vae, patch_size=2, **self.shape)
+        randomize(self.fresh.denoiser)  # a fresh SiT is mostly zeros, which a card multiplies faster
 
     def model(self) -> dk.Family:
-        model = dk.load("sit-nano" if self.shape else "sit-b", self.data, vae=self.vae, patch_size=2, **self.shape)
-        randomize(model.denoiser)  # a fresh SiT is mostly zeros, which a card multiplies faster
-        return model
+        return copy.deepcopy(self.fresh)
 
     def figures(self, seconds: float, addon: str | None = None) -> Figures:
         figures = {"step_ms": 1000 * seconds, "samples_per_second": self.batch_size / seconds}
@@ -78,21 +83,22 @@ class Bench:
         settings: dict[str, Any] = {"name": addon}
         if addon == "reg":
             settings |= {"encoder": self.dino, "head_width": 8 if stage.tiny else 2048}
-        clock, flops = Clock(self.warmup), Flops()
+        clock, flops = Clock(self.warmup, self.steps), Flops()
+        stop = Interrupt(self.warmup + self.steps)  # before the end, which would export a gigabyte
         run = dk.fit(
             self.model(),
             self.data,
-            steps=self.warmup + self.steps,
+            steps=stop.step + 1,
             batch_size=self.batch_size,
             optimizer={"name": "adamw", "lr": RATE},
             ema={"decay": DECAY, "warmup": True},
             clip_norm=1.0,
             addons=[settings] if addon else [],
-            callbacks=[clock] if compiled else [flops, clock],
+            callbacks=[clock, stop] if compiled else [flops, clock, stop],
             precision="bf16",
             tf32=True,
             compile=compiled,
-            cache={"path": stage.scratch / "cache", "dtype": "fp16"},
+            cache=self.cache,
             out=stage.scratch / f"{addon}-{compiled}",  # so that its logs count
             checkpoint=False,
             progress=False,
@@ -100,7 +106,21 @@ class Bench:
         require(not run.skipped, f"{run.skipped} updates were not finite.")
         if not compiled:
             self.flops[addon] = flops.total
-        return self.figures(clock.seconds, addon) | {"waiting_for_data": clock.waiting}
+        # Batches that were read during the warm-up would hide a reader that is a little too slow for a long run.
+        reading = self.seconds_to_read(run)
+        waiting = max(clock.waiting, 1 - clock.seconds / reading)
+        self.worst_wait = max(self.worst_wait, waiting)
+        stage.target("under 2% of the time waiting for data, at worst", self.worst_wait, self.worst_wait < 0.02)
+        return self.figures(clock.seconds, addon) | {"read_ms": 1000 * reading, "waiting_for_data": waiting}
+
+    def seconds_to_read(self, run: dk.Run) -> float:
+        """The time for one batch, from a reader that is set up as that of `run` was, with nothing else to do."""
+        encoders = tuple(run.encoded)
+        if encoders not in self.reading:
+            options = reading_of(run.settings, self.stage.device) | {"addons": run.settings.addons, "cache": self.cache}
+            batches = dk.batches(self.data, self.batch_size, model=run.model, **options)
+            self.reading[encoders] = timed(partial(next, batches), self.warmup, self.steps)
+        return self.reading[encoders]
 
     def rival(self, stage: Stage, loop: Callable[..., float], compiled: bool) -> Figures:
         moments = torch.randn(self.count, 8, self.side // 8, self.side // 8, dtype=torch.float16)
@@ -130,5 +150,3 @@ def run(stage: Stage) -> None:
         compare_loops(stage, bench, compiled)
         for addon in ADDONS:
             stage.check(f"fit with {addon}, {'compiled' if compiled else 'eager'}", bench.fit, addon, compiled)
-    if waits := [each["waiting_for_data"] for each in stage.results["checks"].values() if "waiting_for_data" in each]:
-        stage.target("under 2% of the time waiting for data, at worst", max(waits), max(waits) < 0.02)

@@ -1,7 +1,8 @@
 """A CUDA device that is only a label on CPU memory.
 
 It refuses what CUDA refuses, such as an operation on tensors of two devices, and notes each line at which the host
-would wait for the GPU. It sees torch's Python API, and so not the backward pass, kernels or other processes.
+would wait for the GPU. It sees torch's Python API, and so not the backward pass, kernels, other processes, or a
+tensor that is given where a number belongs. Autocast follows the CPU's rules.
 """
 
 import sys
@@ -19,8 +20,8 @@ from torch.utils._pytree import tree_leaves
 CUDA = torch.device("cuda", 0)
 MOVES = {"to", "cpu", "cuda", "type_as"}
 # These give the host a value, or a tensor whose shape depends on values.
-READS = {"item", "tolist", "equal", "allclose", "nonzero", "unique", "masked_select", "argwhere"}
-READS |= {"__bool__", "__float__", "__int__", "__index__", "__format__"}
+READS = {"item", "tolist", "equal", "allclose", "nonzero", "unique", "masked_select", "argwhere", "bincount"}
+READS |= {"__bool__", "__float__", "__int__", "__index__", "__format__", "__contains__"}
 # These take tensors of any two devices, and their result lies where their first argument does.
 LENIENT = {"__set__", "_has_compatible_shallow_copy_type", "expand_as", "view_as", "reshape_as"}
 
@@ -97,11 +98,14 @@ class SimulatedGpu(TorchFunctionMode):
         name, given = function.__name__, tensors_in(args, kwargs)
         on_gpu = any(map(self.holds, given))
         asked = kwargs.get("device")
-        if on_gpu and any(tensor.ndim and tensor.numel() and not self.holds(tensor) for tensor in given):
+        left_behind = [tensor for tensor in given if tensor.numel() and not self.holds(tensor)]
+        writes_to_cpu = name.endswith("_") and name[0] != "_" and given and not self.holds(given[0])
+        takes_scalars = name != "stack" and not writes_to_cpu
+        if on_gpu and any(tensor.ndim or not takes_scalars for tensor in left_behind):
             raise RuntimeError(f"{name} got tensors on both cuda:0 and the CPU.")
         if on_gpu and name in ("numpy", "__array__"):
             raise TypeError("A tensor on cuda:0 cannot become a NumPy array.")
-        if on_gpu and name in READS:
+        if on_gpu and (name in READS or (name == "where" and len(args) == 1)):
             self._wait()
         if asked is not None and torch.device(asked).type != "meta":
             was_there, on_gpu = on_gpu, torch.device(asked).type == "cuda"
@@ -124,11 +128,15 @@ class SimulatedGpu(TorchFunctionMode):
         if name in MOVES:
             return self._move(name, args[0], args[1:], kwargs)
         if name == "pin_memory":
+            if self.holds(args[0]):
+                raise RuntimeError("A tensor on cuda:0 cannot be pinned.")
             result = args[0] if storage_of(args[0]) in self.pinned else args[0].clone()
             self.pinned.add(storage_of(result))
             return result
         if name in ("__getitem__", "__setitem__"):
             self._check_index(*args[:2])
+            if self.holds(args[0]) and any(value.ndim and not self.holds(value) for value in tensors_in(args[2:])):
+                self._wait()
             result = function(*args)
             return self._place(result) if self.holds(args[0]) else result
         if name == "copy_" and self.holds(args[0]) != self.holds(args[1]):
@@ -144,7 +152,7 @@ def simulated_gpu():
     autocast, scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
     with ExitStack() as stack:
         for owner, name, value in [
-            (accelerate.Accelerator, "device", CUDA),
+            (accelerate.Accelerator, "device", torch.device("cuda")),  # with no index, as on one card
             (torch.autocast, "__init__", lambda self, device_type, *args, **kw: autocast(self, "cpu", *args, **kw)),
             (torch.amp.GradScaler, "__init__", lambda self, device, *args, **kw: scaler(self, "cpu", *args, **kw)),
             (torch.cuda, "get_rng_state", lambda device: None),

@@ -45,6 +45,7 @@ def latent_model():
     return model
 
 
+@pytest.mark.slow
 def test_ranks_share_the_encoding_and_train_as_one(tmp_path):
     project(tmp_path, 12)
     data = dk.source(tmp_path / "photos", flip=True)

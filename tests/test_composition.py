@@ -100,7 +100,8 @@ def test_compiled_blocks_have_no_graph_breaks_and_train_alike(family):
     assert_close(compiled, moved(family), atol=2e-6, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["sit", pytest.param("flux", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sit", pytest.param("flux", marks=pytest.mark.sweep)])
 def test_two_processes_train_the_heads_as_one_does(family):
     one, two = moved(family, accumulate=2), moved(family, devices=2, gradient_checkpointing=True)
     assert all(change.abs().max() > 1e-5 for name, change in one.items() if ".head." in name)

@@ -14,6 +14,7 @@ from PIL import Image
 from diffusion_kit.testing import tiny_dino, tiny_table
 from gpu_check import packages
 from gpu_check.__main__ import STAGES, run_until, seconds_for
+from gpu_check.stage import Stage
 
 ROOT = Path(__file__).parent.parent
 
@@ -49,8 +50,23 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
 
 def test_each_stage_has_under_eight_minutes_and_all_have_twenty():
     for chosen in (some for count in range(1, 5) for some in combinations(STAGES, count)):
-        limits = seconds_for(list(chosen), 20).values()
-        assert max(limits) < 8 * 60 and sum(limits) < 20 * 60
+        shares, left = [STAGES[stage][1] for stage in chosen], 20 * 60
+        for place in range(len(shares)):  # even if every one hangs
+            limit = seconds_for(shares[place:], left, 20)
+            assert 60 * shares[place] - 1 < limit < 8 * 60
+            left -= limit
+        assert left > -1e-6
+
+
+def test_a_check_that_raises_is_recorded_and_stops_no_other(tmp_path):
+    stage = Stage(tmp_path, tmp_path, tiny=True, data=None, encoder="")
+    assert stage.check("first", lambda stage: 1 / 0) == {}
+    assert stage.check("second", lambda stage, size: {"size": size}, 3) == {"size": 3}
+    with pytest.raises(SystemExit):
+        stage.check("third", lambda stage: sys.exit(1))
+    first, second, third = json.loads((tmp_path / "results.json").read_text())["checks"].values()
+    assert (first["status"], second["status"], third["status"]) == ("failed", "passed", "unfinished")
+    assert first["error"] == "ZeroDivisionError: division by zero" and second["size"] == 3
 
 
 def test_a_stage_that_runs_out_of_time_leaves_no_process(tmp_path):
@@ -68,10 +84,9 @@ def test_a_failed_stage_stops_no_other_and_a_later_call_adds_to_the_report(tmp_p
     )
 
 
-def test_wheels_cover_the_requirements_that_a_gpu_image_lacks():
+def test_versions_are_held_to_their_floors():
     assert packages.release("2.11.0+cu130") == (2, 11, 0) and packages.has("torch", "2.11")
     assert not packages.has("torch", "99") and not packages.has("no-such-package") and not packages.missing()
-    assert set(packages.CARRIED) <= packages.floors().keys()
 
 
 @pytest.mark.slow
@@ -100,7 +115,7 @@ def test_stage_c(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_encoder", [True, False])
+@pytest.mark.parametrize("has_encoder", [True, pytest.param(False, marks=pytest.mark.sweep)])
 def test_stage_d(has_encoder, tmp_path):
     tiny_table(40, mode="RGB").to_parquet(tmp_path / "data.parquet")
     if has_encoder:

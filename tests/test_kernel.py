@@ -1,6 +1,7 @@
 """`fit` in a real Jupyter kernel."""
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 SETUP = """
@@ -38,6 +39,7 @@ assert [dk.fit(model, clips, callbacks=[Button()], **options).step for _ in rang
 """
 
 
+@pytest.mark.slow
 def test_one_process_then_two_then_an_interrupt(tmp_path):
     sources = [
         SETUP,

@@ -88,7 +88,7 @@ def test_names_complete_in_editors():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
 def test_the_demo_runs_when_installed_elsewhere(origin, tmp_path):
     def shell(*command, cwd=tmp_path):
         return subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout

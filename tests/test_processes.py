@@ -115,7 +115,7 @@ def test_ranks_skip_together_and_one_process_goes_on_from_their_checkpoint(tmp_p
     ("fail", "kind", "message"),
     [
         (lambda: 1 / 0, RuntimeError, "(?s)Process 1 failed.*ZeroDivisionError"),
-        (lambda: dk.source("nowhere"), dk.UserError, "^There is no data at"),
+        pytest.param(lambda: dk.source("nowhere"), dk.UserError, "^There is no data at", marks=pytest.mark.slow),
         pytest.param(lambda: psutil.Process().kill(), RuntimeError, "Process 1 died", marks=pytest.mark.slow),
     ],
     ids=["bug", "mistake", "killed"],
@@ -252,6 +252,7 @@ def last_row(folder):
     return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_train_then_sample_from_the_shell(project):
     result = shell(COMMAND, "train", project / "run.yaml", "devices=2")
     assert result.stderr.count("ignores captions") == 1 and "3/3" in result.stderr

@@ -8,7 +8,10 @@ import torch
 from simulated_gpu import simulated_gpu
 
 import diffusion_kit as dk
+from diffusion_kit.core.parts import encoders_of
 from diffusion_kit.core.registry import SHORT_NAMES
+from diffusion_kit.data.cache import feed_of
+from diffusion_kit.data.meeting import for_model
 from diffusion_kit.testing import tiny_dino, tiny_sit, tiny_table, tiny_text_encoder, tiny_unet, tiny_vae
 from diffusion_kit.tiny_pipelines import PIPELINES, tiny_clips, tiny_model
 
@@ -44,8 +47,9 @@ def watched(model, data, **options):
 def test_the_simulation_notices_what_cuda_would():
     with simulated_gpu() as gpu:
         there = torch.ones(2, device="cuda")
-        with pytest.raises(RuntimeError, match="both cuda:0 and the CPU"):
-            there + torch.ones(2)
+        for mixed in [lambda: there + torch.ones(2), lambda: torch.stack([there.sum(), torch.tensor(1.0)])]:
+            with pytest.raises(RuntimeError, match="both cuda:0 and the CPU"):
+                mixed()
         assert (there * torch.tensor(2.0)).is_cuda and not gpu.waits
         torch.ones(2).pin_memory().to("cuda", non_blocking=True)
         assert not gpu.waits
@@ -66,8 +70,12 @@ def test_the_simulation_notices_what_cuda_would():
 def test_a_family_on_its_cache(family, tmp_path):
     model = dk.load(tiny_model(family, prediction=None), lora={"rank": 2}, dtype="bf16")
     options = dict(gradient_checkpointing=True, addons=["tread"] * model.has_tokens, objective={"min_snr": 5})
-    watch = watched(model, tiny_clips(4, 16, FRAMES.get(family)), cache=tmp_path, **options)
-    assert watch.waits == {THE_READ: 1}
+    data = tiny_clips(2, 16, FRAMES.get(family))  # one short caption and one long
+    waits = watched(model, data, cache=tmp_path, **options).waits
+    if family == "qwen_image":  # the stock model waits too, if it is given a mask for padding
+        assert waits == {THE_READ: 1, "diffusers/transformer_qwenimage.py:compute_text_seq_len_from_mask": 1}
+        waits = watched(model, data, cache=tmp_path, batch_size=1, seed=1, **options).waits
+    assert waits == {THE_READ: 1}
 
 
 @pytest.mark.parametrize("family", PIPELINES)
@@ -127,6 +135,18 @@ def test_by_default_workers_read_ahead_and_the_cache_travels_in_its_own_dtype(tm
     watch = watched(latent_sit(), tiny_table(4), workers=None, cache={"path": tmp_path, "dtype": "fp16"})
     assert watch.workers > before and watch.waits == {THE_READ: 1}
     assert max(watch.sent, key=lambda copy: copy[1]) == (torch.float16, 2 * 2 * 4 * 4 * 4)  # means and deviations
+
+
+def test_what_the_loader_pins_is_all_that_is_copied(tmp_path):
+    model, data, cache = latent_sit(text_encoder=tiny_text_encoder()), dk.source(tiny_clips(2)), dk.Cache(tmp_path)
+    cache.fill(model, data)
+    feed = feed_of(for_model(data, model), encoders_of(model), cache, needs_pixels=True)
+    with simulated_gpu() as gpu:
+        loaded = feed.read([(0, 0), (0, 1)], 0).pin_memory()
+        pinned = set(gpu.pinned)
+        batch = feed.complete(loaded, torch.device("cuda"))
+        assert batch.encoded["latents"]["mean"].is_cuda and batch.pixels.is_cuda
+    assert len(pinned) == len(gpu.sent) == 3 and not gpu.waits  # pixels, latents and captions
 
 
 def test_an_encoder_that_overflows_in_mid_run_is_named():

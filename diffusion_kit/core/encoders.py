@@ -81,7 +81,7 @@ class Encoder:
     @contextmanager
     def _running(self, device: torch.device) -> Iterator[None]:
         "On `device`, with no gradients, and in its own precision whatever the run's is."
-        if self.device != device:
+        if self.device != torch.empty(0, device=device).device:  # which gives a bare "cuda" its index
             self.module.to(device)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield

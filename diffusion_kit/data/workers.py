@@ -6,6 +6,7 @@
 __all__ = ['read_ahead', 'usual_workers']
 
 # %% ../../nbs/api/data/workers.ipynb #6d834eef
+import gc
 import multiprocessing
 import os
 import shutil
@@ -46,7 +47,8 @@ def _as_it_is(result: Any) -> Any:
     return result
 
 
-def _ignore(signals: Sequence[int], worker: int) -> None:
+def _start_worker(signals: Sequence[int], worker: int) -> None:
+    gc.freeze()  # a forked process must not collect its parent's garbage, since freeing a CUDA object would abort it
     for number in signals:
         signal.signal(number, signal.SIG_IGN)
 
@@ -64,7 +66,7 @@ def read_ahead(
         yield from starmap(function, jobs)
         return
     options: dict[str, Any] = {"num_workers": workers, "prefetch_factor": prefetch} if workers else {}
-    options["worker_init_fn"] = partial(_ignore, ignored)
+    options["worker_init_fn"] = partial(_start_worker, ignored)
     pinned = pin_memory and torch.accelerator.is_available()
     # With a generator of its own, starting a loader draws nothing from torch's global one.
     loader = DataLoader(

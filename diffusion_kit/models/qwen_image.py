@@ -49,6 +49,12 @@ class QwenImageFamily(PipelineFamily):
         texts = [pipeline.encode_prompt(caption, **options)[0][0] for caption in captions]
         return {"encoder_hidden_states": texts, "encoder_hidden_states_mask": [t.new_ones(len(t)) for t in texts]}
 
+    def _joined(self, rows: list[Fields]) -> dict[str, Tensor]:
+        condition = super()._joined(rows)
+        if len({len(row["encoder_hidden_states"]) for row in rows}) == 1:
+            del condition["encoder_hidden_states_mask"]  # with no padding it only costs a wait, and flash attention
+        return condition
+
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         grid, packed = self.token_grid(x.shape[1:]), F.pixel_unshuffle(x, 2).flatten(2).transpose(1, 2)
         packed = self.denoiser(packed, timestep=t, img_shapes=[[grid]] * len(x), **condition).sample

@@ -91,7 +91,8 @@ class Gradients:
         largest = nn.utils.get_total_norm(gradients, math.inf)
         row = {"grad_norm": norm, "grad_max": self.shards.largest(largest) if self.shards else largest}
         row |= {name: self._norm(members) for name, members in rules.items() if len(rules) > 1}
-        return row | {"grad_mean": total / max(1, self._total(self.parameters, Tensor.numel))}
+        count = torch.as_tensor(self._total(self.parameters, Tensor.numel))
+        return row | {"grad_mean": total / count.clamp(min=1)}
 
     def _clip(self, norm: float) -> None:
         value, most = self.run.settings.clip_value, self.run.settings.clip_norm

@@ -88,7 +88,7 @@ def _start(folder: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
     group = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_ADDR="127.0.0.1")
     python = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONIOENCODING": "utf-8"}
     environment = defaults | dict(os.environ) | python | {key: str(value) for key, value in group.items()}
-    program = "from diffusion_kit import fit; "  # by way of the package, which imports more quickly
+    program = "from diffusion_kit.core.startup import import_for_good; import_for_good('diffusion_kit.train.fit'); "
     program += "import sys; from diffusion_kit.train.launch import _main; _main(sys.argv[1])"
     with (folder / "stdout").open("ab") as out, (folder / "stderr").open("ab") as err:
         command = [sys.executable, "-u", "-c", program, str(folder)]

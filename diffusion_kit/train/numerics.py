@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import reset_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -69,6 +70,9 @@ def switches(tf32: bool | None, attention: str | list[str] | None, device: torch
             if device.type == "cpu" and not {"flash", "math"} & set(names):
                 raise UserError(f"attention is {attention!r}, which needs a GPU. Add math or flash, or leave it out.")
             stack.enter_context(sdpa_kernel([_KERNELS[name] for name in names]))
+            forget_graphs = partial(reset_code, _call.__code__)  # a compiled graph keeps the kernel that it began with
+            forget_graphs()
+            stack.callback(forget_graphs)
         yield
 
 # %% ../../nbs/api/train/numerics.ipynb #7367c8ae
