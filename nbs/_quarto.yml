@@ -22,6 +22,7 @@ website:
         contents:
           - tutorials/from_scratch.ipynb
           - tutorials/finetune_lora.ipynb
+          - tutorials/flowers.ipynb
           - tutorials/write_an_addon.ipynb
           - tutorials/own_loop.ipynb
           - tutorials/several_gpus.ipynb
@@ -33,6 +34,7 @@ website:
           - tutorials/add_a_family.ipynb
       - families.qmd
       - methods.qmd
+      - gpu.qmd
       - scaling.qmd
       - coming_from.qmd
       - reference.qmd

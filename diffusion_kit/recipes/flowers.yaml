@@ -1,5 +1,5 @@
-# A class-conditional SiT of 8M weights from scratch, on the latents of a few thousand photographs, with REG.
-# It trains in about an hour on two CPU cores, a third of which goes on filling the cache.
+# A class-conditional SiT of 7M weights from scratch, on the latents of a few thousand photographs, with REG.
+# On one CPU core, it fills the cache in about 35 minutes, and trains in about an hour.
 #
 #     diffusion-kit train flowers data.0.path=flower_photos
 #
