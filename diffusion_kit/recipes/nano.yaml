@@ -1,5 +1,6 @@
 # A SiT of 1.5M weights from scratch, for small pictures in classes: the quickest way that we have found to a
-# given quality on Fashion-MNIST. It is tuned for 28x28 pixels, and for sampling without guidance.
+# small classifier's score on Fashion-MNIST. Its pictures are speckled, and DINOv2 scores them far below a plain SiT's
+# that trains for longer. It is tuned for 28x28 pixels, and for sampling without guidance.
 #
 #     diffusion-kit train nano data.0.path=pictures data.0.resolution=[28,28]
 model:
