@@ -117,7 +117,8 @@ class Bench:
         """The time for one batch, from a reader that is set up as that of `run` was, with nothing else to do."""
         encoders = tuple(run.encoded)
         if encoders not in self.reading:
-            options = reading_of(run.settings, self.stage.device) | {"addons": run.settings.addons, "cache": self.cache}
+            options = reading_of(run.settings, self.stage.device)
+            options.update(addons=run.settings.addons, cache=self.cache)
             batches = dk.batches(self.data, self.batch_size, model=run.model, **options)
             self.reading[encoders] = timed(partial(next, batches), self.warmup, self.steps)
         return self.reading[encoders]
