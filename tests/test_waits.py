@@ -13,7 +13,7 @@ from diffusion_kit.core.registry import SHORT_NAMES
 from diffusion_kit.data.cache import feed_of
 from diffusion_kit.data.meeting import for_model
 from diffusion_kit.testing import tiny_dino, tiny_sit, tiny_table, tiny_text_encoder, tiny_unet, tiny_vae
-from diffusion_kit.tiny_pipelines import PIPELINES, tiny_clips, tiny_model
+from diffusion_kit.tiny_pipelines import PIPELINES, tiny_clips, tiny_model, tiny_pipeline
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the simulation needs a machine with no GPU")
 
@@ -70,12 +70,15 @@ def test_the_simulation_notices_what_cuda_would():
 def test_a_family_on_its_cache(family, tmp_path):
     model = dk.load(tiny_model(family, prediction=None), lora={"rank": 2}, dtype="bf16")
     options = dict(gradient_checkpointing=True, addons=["tread"] * model.has_tokens, objective={"min_snr": 5})
-    data = tiny_clips(2, 16, FRAMES.get(family))  # one short caption and one long
-    waits = watched(model, data, cache=tmp_path, **options).waits
-    if family == "qwen_image":  # the stock model waits too, if it is given a mask for padding
-        assert waits == {THE_READ: 1, "diffusers/transformer_qwenimage.py:compute_text_seq_len_from_mask": 1}
-        waits = watched(model, data, cache=tmp_path, batch_size=1, seed=1, **options).waits
-    assert waits == {THE_READ: 1}
+    assert watched(model, tiny_clips(2, 16, FRAMES.get(family)), cache=tmp_path, **options).waits == {THE_READ: 1}
+
+
+def test_the_stock_qwen_image_waits_too_if_a_caption_is_padded(tmp_path):
+    stock = "diffusers/transformer_qwenimage.py:compute_text_seq_len_from_mask"
+    assert watched(dk.load(tiny_pipeline("qwen_image")), tiny_clips(2, 16), cache=tmp_path).waits == {
+        THE_READ: 1,
+        stock: 1,
+    }
 
 
 @pytest.mark.parametrize("family", PIPELINES)
