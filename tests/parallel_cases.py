@@ -69,7 +69,7 @@ ALL = CASES | LOOSE | RESUMED
 # These repeat a plan on one more model. `make sweep` runs them, and CI the others.
 SWEPT = {f"fsdp-{name}" for name in ("sd3", "flux2", "qwen_image", "z_image", "hunyuan_video", "ltx", "latte")}
 SWEPT |= {f"{plan}-{name}" for plan in SPLIT for name in ("video", "wan-lora", "hunyuan_video-lora", "mixture")}
-SWEPT |= {"tensor-hunyuan_video", "ddp+pipeline"}
+SWEPT |= {"tensor-hunyuan_video", "ddp+pipeline", "fsdp+tensor"}  # the last two run in CI as resumed cases
 
 
 def build(family, options):

@@ -24,10 +24,8 @@ SPRINT, REG, VIDEO = ("sit", "dit", "wan", "ltx"), ("sit", "dit", "sd3"), ("wan"
 OPTIONS = dict(batch_size=2, optimizer={"name": "sgd", "lr": 0.02}, cpu=True, progress=False)
 
 
-def families(*quick):
-    return pytest.mark.parametrize(
-        "family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in quick)) for f in FAMILIES]
-    )
+def families(*quick, others=pytest.mark.slow):
+    return pytest.mark.parametrize("family", [pytest.param(f, marks=[others] * (f not in quick)) for f in FAMILIES])
 
 
 def everything(family):
@@ -93,15 +91,15 @@ def moved(family, **options):
     return {name: weight - start[name] for name, weight in weights(steps=3, **options).items()}
 
 
-@families("flux")
+@families("flux", others=pytest.mark.sweep)
 def test_compiled_blocks_have_no_graph_breaks_and_train_alike(family):
     torch.compiler.reset()
     compiled = moved(family, compile={"backend": "aot_eager", "fullgraph": True}, gradient_checkpointing=True)
     assert_close(compiled, moved(family), atol=2e-6, rtol=1e-3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["sit", pytest.param("flux", marks=pytest.mark.sweep)])
+@pytest.mark.sweep  # in CI, test_parallel.py trains heads under DDP
+@pytest.mark.parametrize("family", ["sit", "flux"])
 def test_two_processes_train_the_heads_as_one_does(family):
     one, two = moved(family, accumulate=2), moved(family, devices=2, gradient_checkpointing=True)
     assert all(change.abs().max() > 1e-5 for name, change in one.items() if ".head." in name)

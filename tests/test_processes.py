@@ -116,7 +116,7 @@ def test_ranks_skip_together_and_one_process_goes_on_from_their_checkpoint(tmp_p
     [
         (lambda: 1 / 0, RuntimeError, "(?s)Process 1 failed.*ZeroDivisionError"),
         pytest.param(lambda: dk.source("nowhere"), dk.UserError, "^There is no data at", marks=pytest.mark.slow),
-        pytest.param(lambda: psutil.Process().kill(), RuntimeError, "Process 1 died", marks=pytest.mark.slow),
+        pytest.param(lambda: psutil.Process().kill(), RuntimeError, "Process 1 died", marks=pytest.mark.sweep),
     ],
     ids=["bug", "mistake", "killed"],
 )
@@ -132,7 +132,9 @@ def test_one_failing_rank_stops_all_with_its_error(tmp_path, fail, kind, message
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("parallel", "accumulate"), [("fsdp", 2), ("pipeline", 1)])
+@pytest.mark.parametrize(
+    ("parallel", "accumulate"), [("fsdp", 2), pytest.param("pipeline", 1, marks=pytest.mark.sweep)]
+)
 def test_a_killed_shard_stops_all_and_leaves_a_checkpoint(tmp_path, parallel, accumulate):
     class Kill(dk.Callback):
         def after_step(self, run):
@@ -264,7 +266,7 @@ def test_train_then_sample_from_the_shell(project):
     assert "accumulate times devices was 2" in shell(COMMAND, "train", project / "run.yaml", code=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.sweep  # in CI, the next test and test_parallel.py use torchrun
 def test_ranks_under_torchrun_train_together(project):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     shell(COMMAND, "train", "run.yaml", "accumulate=2", "out=alone", "checkpoint.every=1", cwd=project)
