@@ -13,7 +13,7 @@ GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/ready)
 OUT ?= runs/gpu-check
 WHEELS ?= wheels
 
-.PHONY: demo test test-all sweep bench gpu-check gpu-wheels export readme docs
+.PHONY: demo test test-all sweep floors bench gpu-check gpu-wheels export readme docs
 
 demo: .venv/ready  ## Train a small model on the embedded data
 	$(BIN)/diffusion-kit demo
@@ -30,6 +30,14 @@ test-all: test .venv/extras  ## The same, then the slow suites; these download f
 
 sweep: .venv/ready  ## The exhaustive cases that CI leaves out, and each benchmark at reduced length
 	$(PYTEST) -m sweep
+
+floors:  ## The families, stored formats and readers, on the oldest release series that settings.ini allows
+	$(PYTHON) -m venv --clear .venv/floors
+	sed -nE '/^requirements/,/^jxl/s/ +(.*)>=([0-9]+(\.[0-9]+)?).*/\1==\2.*/p' settings.ini > .venv/floors/oldest.txt
+	.venv/floors/bin/pip install --quiet --only-binary :all: -c .venv/floors/oldest.txt torch
+	.venv/floors/bin/pip install --quiet --only-binary :all: -c .venv/floors/oldest.txt -e ".[jxl]" nbdev pytest
+	OMP_NUM_THREADS=1 .venv/floors/bin/pytest -m "not slow and not sweep" \
+		$(patsubst %,tests/test_%.py,released families formats notebooks) -k "not ipynb or api/core or api/data or lora or stock"
 
 gpu-check:  ## Prove the toolkit on a GPU, and write a report to OUT; nbs/gpu.qmd has the other settings
 	@$(GPU_PYTHON) -m gpu_check --out "$(OUT)" --wheels "$(WHEELS)" $(if $(STAGES),--stages $(STAGES)) \

@@ -29,6 +29,9 @@ _DEMO = [  # what it changes in the recipe `nano`
 ]
 
 
+_TRUST = click.option("--trust-code", is_flag=True, help="Import an add-on that lies in the run's own folder.")
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -140,7 +143,8 @@ def cache(config: Path, overrides: tuple[str, ...], as_json: bool, size: bool, p
 @click.argument("run")
 @click.option("--prompts", required=True, type=click.Path(path_type=Path), help="A CSV, JSON, JSONL or text file.")
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="A folder for pictures.")
-def sample(run: str, prompts: Path, out: Path) -> None:
+@_TRUST
+def sample(run: str, prompts: Path, out: Path, trust_code: bool) -> None:
     "Draw one picture for each prompt, from a run folder or any model."
     import_for_good("diffusion_kit.models.load")
     import torch
@@ -152,7 +156,7 @@ def sample(run: str, prompts: Path, out: Path) -> None:
     files = [out / f"{number:05}.png" for number in range(len(wanted))]
     if taken := [path for file in files for path in (file, file.with_suffix(".mp4")) if path.exists()]:
         raise UserError(f"{taken[0]} exists already. Choose another --out, or empty that folder.")
-    model = load(Path(run).absolute() if Path(run).exists() else run)
+    model = load(Path(run).absolute() if Path(run).exists() else run, trust_code=trust_code)
     pictures = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").sample(wanted)
     with writing(out, "Choose another --out."):
         out.mkdir(parents=True, exist_ok=True)
@@ -168,19 +172,20 @@ def sample(run: str, prompts: Path, out: Path) -> None:
     "--out", required=True, type=click.Path(path_type=Path), help="A .safetensors file; for merged, a folder."
 )
 @click.option("--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", help="Of a merged model.")
-def export(run: str, kind: str, out: Path, dtype: str) -> None:
+@_TRUST
+def export(run: str, kind: str, out: Path, dtype: str, trust_code: bool) -> None:
     "Write a run's LoRA for another tool, or merged into its base."
     import_for_good("diffusion_kit.models.load")
     from diffusion_kit.models.load import load
 
-    model = load(run, dtype=dtype if kind == "merged" else None)  # type: ignore[arg-type]
+    model = load(run, dtype=dtype if kind == "merged" else None, trust_code=trust_code)  # type: ignore[arg-type]
     click.echo(f"Wrote {model.save(out, kind)}")
 
 
 @main.command()
 @click.argument("file", type=click.Path(path_type=Path))
 def convert(file: Path) -> None:
-    "Print a diffusion-trainer, finetrainers or kohya config as ours."
+    "Print another trainer's config or data set file as ours."
     from diffusion_kit.convert import converted
 
     click.echo(converted(file), nl=False)

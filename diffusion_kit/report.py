@@ -34,6 +34,8 @@ from .train.state import State
 def _skipped(part: Source) -> Iterator[str]:
     index, settings = part.index, part.settings
     for row, key in enumerate(index.keys):
+        if row in index.left_out:
+            continue
         if row in index.faults:
             yield from [f"  skipped {key}: {index.faults[row]}"] * settings["skip_broken"]
         elif settings["skip_uncaptioned"] and settings["default_caption"] is None and not index.captions[row]:
@@ -73,7 +75,7 @@ def check_config(config: dict[str, Any]) -> Iterator[str]:
     parts = gather(*(partial(open_source, with_defaults(source, item)) for item in data))
     faults = [part.faults(any(part.index.captions)) if part.broken else "" for part in parts]
     try:
-        if usable := [_excused(part) for part in parts if part]:
+        if usable := [_excused(part) for part in parts if part or len(part.held_rows)]:
             model = load(**loading, data=chain(usable))
             faults = [part.faults(model.reads_text) for part in parts]
             if "devices" not in arguments and (least := devices_for(arguments)) > 1:
@@ -82,7 +84,7 @@ def check_config(config: dict[str, Any]) -> Iterator[str]:
             run = plan_run(model, usable, settings_of(with_defaults(fit, arguments)))
             yield from _about(run)
             gather(
-                *(partial(_try, part) for part in run.data.sources),
+                *(partial(_try, part) for part in run.data.sources if part),
                 *(partial(c.before_fit, run) for c in run.settings.callbacks if type(c) is Validate),
             )
     except UserError as error:

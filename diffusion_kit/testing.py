@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['randomize', 'tiny_table', 'tiny_sit', 'tiny_unet', 'tiny_vae', 'tiny_text_encoder', 'tiny_dino', 'tiny_step',
-           'tiny_video', 'Interrupt', 'assert_same', 'write_shard']
+           'tiny_video', 'wide_profile', 'Interrupt', 'assert_same', 'write_shard']
 
 # %% ../nbs/api/testing.ipynb #a06c79a1
+import struct
 import tarfile
 from collections.abc import Mapping, Sequence
 from io import BytesIO
@@ -121,6 +122,23 @@ def tiny_video(
             output.mux(stream.encode(av.VideoFrame.from_ndarray(levels, format="rgb24")))
         output.mux(stream.encode())
     return file
+
+
+def wide_profile() -> bytes:
+    "An ICC profile with the primaries and the gamma of ProPhoto RGB."
+
+    def xyz(*values: float) -> bytes:
+        return struct.pack(">4s4x3i", b"XYZ ", *(round(65536 * value) for value in values))
+
+    white, gamma = xyz(0.9642, 1, 0.8249), struct.pack(">4s4xIH2x", b"curv", 1, round(256 * 1.8))
+    tags = {b"rXYZ": xyz(0.7977, 0.288, 0), b"gXYZ": xyz(0.1352, 0.7119, 0), b"bXYZ": xyz(0.0313, 0, 0.8249)}
+    tags |= {b"wtpt": white, b"rTRC": gamma, b"gTRC": gamma, b"bTRC": gamma}
+    table, end = struct.pack(">I", len(tags)), 132 + 12 * len(tags)
+    for name, value in tags.items():
+        table += struct.pack(">4sII", name, end, len(value))
+        end += len(value)
+    header = struct.pack(">I4xB3x12s12x4s28x12s48x", end, 2, b"mntrRGB XYZ ", b"acsp", white[8:])
+    return header + table + b"".join(tags.values())
 
 
 class Interrupt(Callback):

@@ -9,9 +9,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-UNUSED = {"av", "ipywidgets"}  # requirements that no stage imports
+UNUSED = {"av", "clevercsv", "ipywidgets", "protobuf", "sentencepiece"}  # requirements that no stage imports
 # What a usual GPU image lacks: one with torch, transformers, accelerate, peft, pandas, pyarrow, matplotlib and pytest.
-CARRIED = ["diffusers", "datasets", "pydantic", "bracex", "brotli", "platformdirs"]
+CARRIED = ["diffusers", "datasets", "pydantic", "bracex", "brotli", "platformdirs", "beautifulsoup4", "ruamel-yaml"]
 THEIR_NEEDS = {
     "annotated-types",
     "dill",
@@ -19,6 +19,7 @@ THEIR_NEEDS = {
     "lazy-importer",
     "multiprocess",
     "pydantic-core",
+    "soupsieve",
     "typing-extensions",
     "typing-inspection",
 }
@@ -64,7 +65,7 @@ def download(folder: Path, python: str) -> None:
     pinned = ["--constraint", str(ROOT / "constraints.txt")]
     subprocess.run([sys.executable, "-m", "pip", "download", *options, *pinned, "--dest", folder, *CARRIED], check=True)
     for wheel in folder.glob("*.whl"):
-        if wheel.name.partition("-")[0].replace("_", "-").lower() not in {*CARRIED, *THEIR_NEEDS}:
+        if wheel.name.partition("-")[0].replace("_", "-").replace(".", "-").lower() not in {*CARRIED, *THEIR_NEEDS}:
             wheel.unlink()
     print(f"{folder} has {sum(wheel.stat().st_size for wheel in folder.glob('*.whl')) / 1e6:.1f} MB of wheels.")
 

@@ -22,6 +22,7 @@ FORMATS = Path(__file__).parent / "formats"
         ("lora-1", {}),
         ("latent-1", {"prompt": "a fox"}),
         ("addons-1", {"label": "dark", "sampler": "sde"}),
+        ("run-2", {}),
     ],
 )
 def test_a_stored_export_draws_the_picture_that_it_drew(name, prompt):
@@ -54,14 +55,15 @@ def train_on(**options):
 
 
 def train_sharded(**options):
-    """The run that is stored in shards-1, which two processes began under FSDP."""
+    """The run that is stored in shards-1 and shards-2, which two processes began under FSDP."""
     model, data = dk.load(FORMATS / "shards-1-model"), dk.source(FORMATS / "cache-1-pictures", resolution=8)
     return dk.fit(model, data, steps=3, optimizer={"lr": 0.01}, ema=0.3, cpu=True, progress=False, **options)
 
 
-def test_a_stored_sharded_checkpoint_still_resumes(tmp_path):
-    resumed = train_sharded(out=shutil.copytree(FORMATS / "shards-1", tmp_path / "run"), resume=True, accumulate=2)
-    assert resumed.timing[0] == json.loads((FORMATS / "shards-1/timing.jsonl").read_text())
+@pytest.mark.parametrize("name", ["shards-1", "shards-2"])
+def test_a_stored_sharded_checkpoint_still_resumes(name, tmp_path):
+    resumed = train_sharded(out=shutil.copytree(FORMATS / name, tmp_path / "run"), resume=True, accumulate=2)
+    assert resumed.timing[0] == json.loads((FORMATS / name / "timing.jsonl").read_text())
     assert resumed.history == [pytest.approx(row, rel=1e-3) for row in train_sharded(accumulate=2).history]
 
 
@@ -72,3 +74,22 @@ def test_a_stored_checkpoint_still_resumes(tmp_path):
     assert resumed.timing[0] == json.loads((FORMATS / "checkpoint-1/checkpoints/step-000001/timing.jsonl").read_text())
     assert resumed.history == [pytest.approx(row, rel=1e-3) for row in unbroken.history]
     assert_close(resumed.ema.weights, unbroken.ema.weights, atol=1e-3, rtol=0)
+
+
+def train_methods(*addons, **options):
+    model, data = dk.load(FORMATS / "methods-1-model"), dk.source(FORMATS / "cache-1-pictures", resolution=8)
+    addons = [dk.Sprint(start=1, end=1), *addons]
+    return dk.fit(model, data, addons=addons, optimizer={"lr": 0.01}, cpu=True, progress=False, **options)
+
+
+def test_a_run_of_format_1_keeps_its_methods_defaults(tmp_path):
+    out = shutil.copytree(FORMATS / "methods-1", tmp_path / "run")
+    for steps in (2, 3):  # twice, since going on rewrites run.json
+        run = train_methods(dk.Sra(block=0, target=1), steps=steps, out=out, resume=True)
+    released = {"loss/denoise": 2.1919599, "loss/sra": 0.2210704}  # its second update, by the release that stored it
+    assert {key: run.history[1][key] for key in released} == pytest.approx(released, rel=1e-4)
+
+
+def test_a_checkpoint_of_format_2_takes_its_log_from_its_run(tmp_path):
+    resumed = train_methods(steps=3, out=shutil.copytree(FORMATS / "run-2", tmp_path / "run"), resume=True)
+    assert resumed.history == [pytest.approx(row, rel=1e-3) for row in train_methods(steps=3).history]

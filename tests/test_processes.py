@@ -154,6 +154,31 @@ def test_a_killed_shard_stops_all_and_leaves_a_checkpoint(tmp_path, parallel, ac
 
 
 @pytest.mark.slow
+def test_a_picture_that_one_rank_cannot_read_leaves_a_checkpoint(tmp_path):
+    """Under FSDP, where saving needs every rank."""
+    (photos := tmp_path / "photos").mkdir()
+    for number in range(4):
+        Image.effect_noise((8, 8), 50).save(photos / f"{number}.png")
+
+    class Vanish(dk.Callback):
+        def after_step(self, run):
+            if run.step == 2 and run.is_main:
+                (photos / "3.png").rename(tmp_path / "3.png")
+
+    data = dk.source(photos, flip=True)
+    options = dict(steps=8, batch_size=1, optimizer=SGD, cpu=True, progress=False)
+    kept = dict(out=tmp_path / "run", resume=True)
+    with pytest.raises(dk.UserError, match=r"Cannot read .*3\.png"):
+        dk.fit(tiny_sit(classes=0), data, devices=2, parallel="fsdp", callbacks=[Vanish()], **kept, **options)
+    (checkpoint,) = tmp_path.glob("run/checkpoints/*")
+    assert checkpoint.name >= "step-000002"
+
+    (tmp_path / "3.png").rename(photos / "3.png")
+    resumed, unbroken = (dk.fit(tiny_sit(classes=0), data, accumulate=2, **more, **options) for more in (kept, {}))
+    assert resumed.history == [pytest.approx(row, rel=1e-5) for row in unbroken.history]
+
+
+@pytest.mark.slow
 def test_ddp_synchronises_once_for_each_update_and_allows_unused_weights():
     class Sometimes(dk.Addon):
         def setup(self, model):

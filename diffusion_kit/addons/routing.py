@@ -25,6 +25,9 @@ from ..core.weights import scheduled
 _routed: OrderedDict[int, nn.Module] = OrderedDict()  # the blocks that are inside a route now, by handle
 
 
+_Rank = Callable[[Tensor], Tensor]  # from a random score for each token to the order in which they are kept
+
+
 def route_between(model: Family, start: int, end: int) -> range:
     "The blocks from `start` to `end`, both included, checked against `model`."
     start, end = block_index(model, start), block_index(model, end)
@@ -45,13 +48,15 @@ def put_back(everyone: Tensor, few: Tensor, kept: Tensor | None) -> Tensor:
     return few if kept is None else everyone.scatter(1, kept[..., None].expand_as(few), few.to(everyone.dtype))
 
 
-def _choose(model: Family, tokens: Tensor, keep: Callable[[int], int]) -> Tensor | None:
+def _choose(model: Family, tokens: Tensor, keep: Callable[[int], int], rank: _Rank | None) -> Tensor | None:
     step, (batch, count, _) = model.step, tokens.shape
     extra = step.extra_tokens if step else 0
     if (staying := extra + keep(count - extra)) == count:
         return None
     generator = (step.generator if step else None) if model.denoiser.training else torch.Generator()
     scores = torch.rand(batch, count, generator=generator)
+    if rank:
+        scores[:, extra:] = rank(scores[:, extra:])
     scores[:, :extra] = -1
     order = to_device(scores, tokens.device).argsort()  # sorted there, so that the host does not hold up the pass
     return order[:, :staying].sort().values
@@ -62,12 +67,13 @@ def routing(
     route: range,
     keep: Callable[[int], int],  # how many of the picture's tokens take the route in this pass
     rejoin: Callable[[Tensor, Tensor, Tensor | None], Tensor] = put_back,
+    rank: _Rank | None = None,
 ) -> Iterator[RemovableHandle]:
     "The hooks of one route."
     depth, waiting = len(model.blocks), list[Any]()  # all tokens, and the places of those that went on
 
     def enter(tokens: Tensor) -> Tensor:
-        waiting[:] = tokens, (kept := _choose(model, tokens, keep))
+        waiting[:] = tokens, (kept := _choose(model, tokens, keep, rank))
         return tokens if kept is None else take(tokens, kept)
 
     def follow(number: int, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ __all__ = ['Sra']
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -60,15 +60,18 @@ class Sra(Addon):
     @checked
     def __init__(
         self,
-        weight: Weight = 0.2,  # a number, or (progress, weight) points
+        weight: Weight | None = None,  # a number, or (progress, weight) points; 0.5, or 0.2 for smooth_l1
         block: int | None = None,  # by default 28% of the way in: block 7 of 28
         target: int | None = None,  # by default 70%: block 19 of 28
         gap: Share = 0.2,  # the most by which the teacher's t is lower
         decay: Annotated[float, Field(ge=0, lt=1)] = 0.9999,  # of the teacher
         warmup: bool = True,  # let that decay grow from 0
+        loss: Literal["cosine", "smooth_l1"] = "cosine",  # the paper has the second
     ) -> None:
         super().__init__()
-        self.weight, self.block, self.target = weight, block, target
+        usual = 0.5 if loss == "cosine" else 0.2
+        self.weight, self.loss = usual if weight is None else weight, loss
+        self.block, self.target = block, target
         self.gap, self.decay, self.warmup = gap, decay, warmup
         self._ema: Ema | None = None
         self._saved: dict[str, Any] = {}
@@ -111,5 +114,8 @@ class Sra(Addon):
         must_finish = isinstance(model.denoiser, FSDPModule)  # FSDP tidies up at the end of a pass
         with tap(model, late), nullcontext() if must_finish else after_block(model, late, _stop), suppress(_FarEnough):
             as_teacher(model, average.weights, cleaner)
-        errors = F.smooth_l1_loss(ours, cleaner.taps[late].float(), reduction="none", beta=0.05)
-        return {"sra": weight * mean_seen(errors.mean(-1), seen)}
+        if self.loss == "cosine":
+            errors = 1 - F.cosine_similarity(ours, cleaner.taps[late].float(), dim=-1)
+        else:
+            errors = F.smooth_l1_loss(ours, cleaner.taps[late].float(), reduction="none", beta=0.05).mean(-1)
+        return {"sra": weight * mean_seen(errors, seen)}

@@ -7,11 +7,15 @@ __all__ = ['owned', 'Family']
 
 # %% ../../nbs/api/core/family.ipynb #068ec82a
 import inspect
+import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import torch
@@ -33,6 +37,32 @@ _steps: WeakKeyDictionary[nn.Module, Step | None] = WeakKeyDictionary()  # by de
 owned: WeakKeyDictionary[nn.Module, list["Addon"]] = WeakKeyDictionary()  # so that a new adapter finds them too
 
 
+class _Loaded(NamedTuple):
+    "The arguments of `load`, and what they gave."
+
+    arguments: dict[str, Any]
+    state: str
+    scheduler: dict[str, Any]
+    trainable: set[str]
+
+
+def _scheduler_settings(scheduler: Any) -> dict[str, Any]:
+    config = json.loads(scheduler.to_json_string())
+    own = inspect.signature(type(scheduler)).parameters
+    return {"name": type(scheduler).__name__} | {key: value for key, value in config.items() if key in own}
+
+
+def _patterns(chosen: set[str], names: list[str]) -> list[str]:
+    "Patterns for just the `chosen` of `names`, each for as large a module as can be."
+
+    def starts(name: str) -> Iterator[str]:
+        return accumulate(name.split("."), "{}.{}".format)
+
+    mixed = {start for name in names if name not in chosen for start in starts(name)}
+    widest = (next(start for start in starts(name) if start not in mixed) for name in names if name in chosen)
+    return [f"^{re.escape(start)}" for start in dict.fromkeys(widest)]
+
+
 class Family:
     "A denoiser, and how to train and sample it."
 
@@ -47,10 +77,11 @@ class Family:
     part = "unet"  # what diffusers calls the denoiser, in a pipeline and in a LoRA's file
     lora_targets: Sequence[str] = ()  # patterns; none means every linear and convolution layer
     usual_guidance, usual_steps, usual_frame_rate = 2.0, 50, 8.0  # where a prompt gives none
-    reads_frame_rate = False  # if so, training tells it the usual one
+    reads_frame_rate = False  # whether it takes each clip's rate as an input
     embeds_guidance = False  # whether it takes the scale as an input, and so samples in one pass
     even_times = True  # whether flow sampling spaces its times evenly before shifting, or leaves that to the scheduler
 
+    stale_keys: Sequence[str] = ()  # weights in released files that today's class has no use for
     has_tokens = False  # whether each block takes the picture as its first argument, of (batch, tokens, width)
     tokens_out = 0  # the place of those tokens, where a block returns a tuple
     token_width = 0
@@ -78,7 +109,8 @@ class Family:
         self.text_encoder: Encoder | None = None
         self.addons: list[Addon] = list(owned.get(denoiser, ()))  # those that it cannot be sampled without
         self.pipeline: Any = None  # the stock pipeline that its encoders belong to
-        self._origin: tuple[dict[str, Any], str] | None = None  # `_recipe`, and the state that it gave
+        self._origin: _Loaded | None = None  # how `load` made it
+        self._average: tuple[Any, str] | None = None  # the EMA of its latest run, and the weights that run left
         self._base: dict[str, Any] | None = None  # where a frozen base is stored, and its digest
         self._seeds: frozenset[int] = frozenset()  # those that it has been trained with
         self._is_shard = False  # whether it is the copy that a sharded run trains
@@ -86,16 +118,36 @@ class Family:
 
     def _state(self) -> str:
         weights = list(self.denoiser.parameters())
-        return f"{weights_id(weights)} {[p.requires_grad for p in weights]} {self.denoiser} {self.scheduler}"
+        return f"{weights_id(weights)} {self.denoiser} {self._custom}"
+
+    @property
+    def _custom(self) -> str | None:
+        "What the user has written of this family: its class, and methods that were set on this one object."
+        patched = sorted(name for name in vars(self) if callable(getattr(type(self), name, None)))
+        if type(self).__module__.startswith("diffusion_kit.") and not patched:
+            return None
+        return type(self).__name__ + "".join(f" with its own {name}" for name in patched)
+
+    @property
+    def _trainable(self) -> set[str]:
+        return {name for name, p in self.denoiser.named_parameters() if p.requires_grad}
 
     @property
     def _recipe(self) -> dict[str, Any] | None:
-        "The arguments of `load` that give this model, unless it has changed since."
-        return self._origin[0] if self._origin and self._origin[1] == self._state() else None
+        "The arguments of `load` that give this model, unless its weights, layers or code have changed since."
+        if not (loaded := self._origin) or loaded.state != self._state():
+            return None
+        arguments = dict(loaded.arguments)
+        if (scheduler := _scheduler_settings(self.scheduler)) != loaded.scheduler:
+            arguments |= {"scheduler": scheduler, "prediction": prediction_of(self.scheduler)}
+        if (trainable := self._trainable) != loaded.trainable:
+            names = [name for name, _ in self.denoiser.named_parameters()]
+            arguments["train_only"] = _patterns(trainable, names)
+        return arguments
 
     @_recipe.setter
-    def _recipe(self, arguments: dict[str, Any] | None) -> None:
-        self._origin = None if arguments is None else (arguments, self._state())
+    def _recipe(self, arguments: dict[str, Any]) -> None:
+        self._origin = _Loaded(arguments, self._state(), _scheduler_settings(self.scheduler), self._trainable)
 
     @property
     def step(self) -> Step | None:
@@ -234,9 +286,19 @@ class Family:
         "Write the weights in the layout that `built_as` loads. Users call `save`, which adds the rest."
         raise NotImplementedError
 
-    def save(self, path: str | Path, format: str | None = None) -> Path:
-        "Export to a new folder. A LoRA may be `merged` into its base, or be one file for `kohya` or `comfyui`."
-        return resolve("function", "save")(self, Path(path).expanduser(), format)
+    def save(self, path: str | Path, format: str | None = None, ema: bool = True) -> Path:
+        """Export to a new folder. A LoRA may be `merged` into its base, or be one file for `kohya` or `comfyui`.
+
+        After a run with an EMA this writes the average, as that run's `final/` has it, unless `ema` is false or the
+        weights have changed since.
+        """
+        with ExitStack() as stack:
+            if ema and self._average and self._average[1] == self._trained_id():
+                stack.enter_context(self._average[0].applied())
+            return resolve("function", "save")(self, Path(path).expanduser(), format)
+
+    def _trained_id(self) -> str:
+        return weights_id(p for p in self.denoiser.parameters() if p.requires_grad)
 
     def say_once(self, message: str) -> None:
         if message not in self._said:

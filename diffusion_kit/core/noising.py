@@ -64,10 +64,11 @@ def add_noise(scheduler: Any, clean: Tensor, noise: Tensor, t: Tensor) -> tuple[
 Shift = Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["resolution", "flux"]
 
 
-def shifted(t: Any, shift: Shift, shape: Sequence[int]) -> Any:
-    "The times `t`, shifted for one input of `shape`."
+def shifted(t: Any, shift: Shift, shape: Sequence[int], tokens: int | None = None) -> Any:
+    "The times `t`, shifted for one input of `shape`. By default, that makes a token of every 2x2 latents."
     if shift == "resolution":
         shift = math.sqrt(math.prod(shape) / 4096)
     elif shift == "flux":
-        shift = math.exp(0.5 + 0.65 * (math.prod(shape[1:]) / 4 - 256) / (4096 - 256))
+        count = tokens or math.prod(shape[1:]) / 4
+        shift = math.exp(0.5 + 0.65 * (count - 256) / (4096 - 256))
     return shift * t / (1 + (shift - 1) * t)

@@ -22,7 +22,7 @@ from .types import Step
 
 # %% ../../nbs/api/core/passes.ipynb #3424c796
 @contextmanager
-def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+def replaced(module: object, name: str, value: Any) -> Iterator[None]:
     "Set a plain attribute, or hide a method, for the length of a block."
     own = vars(module)
     before, own[name] = {name: own[name]} if name in own else {}, value

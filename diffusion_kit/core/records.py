@@ -18,6 +18,9 @@ from .errors import UserError, listing
 from .text import read_text
 
 # %% ../../nbs/api/core/records.ipynb #ba6e49d9
+_SEPARATORS = ",;\t|"
+
+
 def column_name(name: object) -> str:
     "The form in which names are compared: `File Name` is `file_name`."
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
@@ -28,22 +31,22 @@ def read_lines(path: Path) -> list[str]:
     return ["\n" if line.startswith("```") else line for line in io.StringIO(read_text(path))]
 
 
+def _header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
+    "The place of the header among `lines`, and its separator."
+    import clevercsv
+
+    for number, line in enumerate(lines[:20]):
+        if any(column_name(word) in known for word in re.split(f'[{_SEPARATORS}"]', line[:10_000])):
+            dialect = clevercsv.Detector().detect(line[:10_000], delimiters=list(_SEPARATORS))
+            usual = "\t" if path.suffix.lower() == ".tsv" else ","  # one column shows none
+            return number, (dialect and dialect.delimiter) or usual
+    raise UserError(f"{path} has no header row. Start it with some of: {listing(known)}.")
+
+
 def read_csv(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     "Each row's line number and cells. The header must have one of the `known` names."
     lines = read_lines(path)
-    candidates = []
-    for number, line in enumerate(lines[:20]):
-        for rank, separator in enumerate("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"):
-            names = [
-                column_name(c)
-                for c in next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
-                if c.strip()
-            ]
-            if found := sum(name in known for name in names):
-                candidates.append((len(names) == 1, number, -found, rank, separator))
-    if not candidates:
-        raise UserError(f"{path} has no header row. Start it with some of: {listing(known)}.")
-    _, start, *_, separator = min(candidates)
+    start, separator = _header(path, lines, known)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     try:
         header = [name.strip() for name in next(reader)]
@@ -69,3 +72,5 @@ def read_jsonl(path: Path) -> Iterator[tuple[int, Any]]:
                 yield number, json.loads(line)
             except json.JSONDecodeError as error:
                 raise UserError(f"{path}, line {number}: {error.msg}. Put one JSON object on each line.") from None
+            except RecursionError:
+                raise UserError(f"{path}, line {number} is nested too deeply to read. Flatten it.") from None

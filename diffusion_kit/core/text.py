@@ -6,36 +6,30 @@
 __all__ = ['decode_text', 'read_text', 'read_json']
 
 # %% ../../nbs/api/core/text.ipynb #756fb972
-import codecs
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+from bs4.dammit import UnicodeDammit
+
 from .errors import UserError
 
 # %% ../../nbs/api/core/text.ipynb #ec12aebb
-def _encodings(raw: bytes) -> list[str]:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return ["utf-32"]
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ["utf-16"]
-    if 4 * raw.count(0) > len(raw):  # UTF-16 with no mark: the zero is the high byte of a Latin letter
-        return ["utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"]
-    return ["utf-8-sig", "cp1252"]
+_ENCODINGS = ["utf-8", "windows-1252", "utf-16le", "utf-16be", "utf-32le", "utf-32be"]
+# Western text has neither a character of UTF-8 in it, nor a whole word from the upper half of the code page.
+_NOT_WESTERN = re.compile(rb"[\xc2-\xde][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}|[\x80-\x9f\xa1-\xff]{4}")
 
 
 def decode_text(raw: bytes, name: object) -> str:
     "The text in `raw`, with `\\n` line ends."
-    for encoding in _encodings(raw):
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        text = re.sub(r"\0+$", "", text.replace("\r\n", "\n").replace("\r", "\n"), flags=re.MULTILINE)  # padding
-        if "\0" not in text:
-            return text
-    raise UserError(f"{name} is not text in an encoding that we know. Save it as UTF-8.")
+    read = UnicodeDammit(raw, user_encodings=_ENCODINGS[:2])
+    text = (read.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub(r"\0+$", "", text, flags=re.MULTILINE)  # padding
+    garbled = read.original_encoding == "windows-1252" and _NOT_WESTERN.search(raw)
+    if garbled or "\0" in text or (text and read.original_encoding not in _ENCODINGS):
+        raise UserError(f"{name} is not text in one encoding that we know. Save it as UTF-8.")
+    return text
 
 
 def read_text(path: Path) -> str:
@@ -51,3 +45,5 @@ def read_json(path: Path, **options: Any) -> Any:
         return json.loads(read_text(path), **options)
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}. Mend the JSON there.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to read. Flatten it.") from None

@@ -33,14 +33,14 @@ _LEAST_ROUND = 4096  # samples that are planned at a time where there are no epo
 def _shares(sources: Sequence[Source]) -> list[float | None]:
     "Each source's share, or `None` for those whose pass is the epoch."
     shares: list[float | None] = [s.settings["share"] for s in sources]
-    total, free = sum(filter(None, shares)), [s for s in sources if not s.settings["share"]]
+    total, free = sum(filter(None, shares)), [s for s in sources if s and not s.settings["share"]]
     if total > 1 - 1e-9 if free else abs(total - 1) > 0.011:
         cure = "Leave room for the sources that have none" if free else "Make them add up to 1, or leave one out"
         raise UserError(f"The shares add up to {total:g}. {cure}.")
     if any(s.flow for s in free):
         if not all(s.flow for s in free):
             raise UserError("A stream has no length to weigh against other data. Give it a `share`.")
-        return [share or (1 - total) / len(free) for share in shares]
+        return [share or bool(s) * (1 - total) / len(free) for s, share in zip(sources, shares, strict=True)]
     return shares if free else [(share or 0) / total for share in shares]
 
 
@@ -66,12 +66,19 @@ def _without_held(sources: Sequence[Source]) -> list[Source]:
             )
             continue
         leaks = np.isin(own[part.rows], np.concatenate([theirs[s.held_rows] for s, theirs in others] or [own[:0]]))
-        if leaks.all():
+        if leaks.size and leaks.all():
             raise UserError("One source holds out all the pictures of another. Give both the same `holdout`.")
         if leaks.any():
             log.warning(f"Leaving out {leaks.sum()} sample(s) that another source holds out.")
         kept.append(replace(part, rows=part.rows[~leaks]) if leaks.any() else part)
     return kept
+
+
+def _check_length(samples: float) -> None:
+    if samples > 10**9:
+        raise UserError(
+            f"An epoch would have {samples:,.0f} samples, which is over a billion. Lower `repeats` or `share`."
+        )
 
 
 def _commonest(counted: Iterable[tuple[Any, int]]) -> Any:
@@ -101,6 +108,13 @@ class Chain:
         self._numbers = {str(n): n for n, _ in places} | {name: n for n, name in places}  # unnamed ones go by number
         self.starts = np.cumsum([0, *(len(s.rows) for s in sources)])  # samples are numbered across the sources
 
+    @property
+    def all_classes(self) -> list[str]:
+        "`classes`, with those that come only later in a stream."
+        if not any(s.flow for s in self.sources):
+            return self.classes
+        return list(dict.fromkeys(name for s in self.sources for name in s.all_classes))
+
     @cached_property
     def shares(self) -> list[float | None]:
         return _shares(self.sources)
@@ -113,6 +127,7 @@ class Chain:
         "One pass over a source, repeats included."
         part = self.sources[which]
         numbers = np.arange(self.starts[which], self.starts[which + 1], dtype=np.int32)
+        _check_length((sum(part.index.repeats) or len(numbers)) * part.settings["repeats"])
         if part.index.repeats and part.repeated:
             numbers = np.repeat(numbers, np.array(part.index.repeats)[part.rows])
         return np.tile(numbers, part.settings["repeats"])
@@ -137,6 +152,7 @@ class Chain:
             if passed
             else max(_LEAST_ROUND, sum(map(len, pools.values())))
         )
+        _check_length(whole)
         for which, share in shares.items():
             start, stop = (math.floor(whole * share * n + 0.5) for n in (number, number + 1))
             pools[which] = self._stretch(which, pools[which], start, stop, seed)
@@ -148,7 +164,7 @@ class Chain:
         return list(zip(which.tolist(), (numbers - self.starts[which]).tolist(), strict=True))
 
     def label(self, item: Item) -> int | None:
-        if item.label is not None and self.classes and item.label not in self._numbers:
+        if item.label not in (None, "-1") and self.classes and item.label not in self._numbers:
             raise UserError(
                 f"{item.key} has the label {item.label!r}, which the model lacks. {suggest(item.label, self.classes)} "
                 "Or build the model with load(name, classes=...)."
@@ -233,6 +249,6 @@ def _sources(item: Any) -> list[Source]:
 def chain(*sources: Any) -> Chain:
     "Join sources, chains, and anything that `source` takes."
     parts = [part for item in sources for part in _sources(item)]
-    if not parts or not all(parts):
-        raise UserError("There is no data. Give at least one source, and none that is empty.")
+    if not any(parts) or not all(part or len(part.held_rows) for part in parts):
+        raise UserError("There is no data. Give at least one source to train on, and none that is empty.")
     return Chain(_without_held(parts))

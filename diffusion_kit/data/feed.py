@@ -109,7 +109,8 @@ class Reader:
             sample = part.preparation.sample(item, view, self.data.label(item))
             return digest(sample.pixels) if self.pictures else None, sample
         salt = part.preparation.salt(item.shape, view.flipped) if self.pictures else None
-        return salt and (item.main.high ^ salt[0], item.main.low ^ salt[1]), None
+        # `toned` keeps a picture from finding latents that were made without its colour profile.
+        return salt and (item.main.high ^ item.main.toned ^ salt[0], item.main.low ^ salt[1]), None
 
     def __call__(self, draws: Sequence[Draw], *seed: int | str) -> _Loaded:
         if get_worker_info() or not all(which in self._small for which, _ in draws):  # workers would each keep a copy

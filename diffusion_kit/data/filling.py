@@ -63,7 +63,7 @@ def _views(data: Chain, which: int) -> NDArray[np.uint64]:
             keys = np.array([digest(_made(data, which, p, flipped).pixels) for p in positions.tolist()], np.uint64)
         else:
             salts = np.array([part.preparation.salt(shape, flipped) for shape in shapes], np.uint64)
-            keys = np.column_stack([main["high"], main["low"]]) ^ salts[numbers]
+            keys = np.column_stack([main["high"] ^ main["toned"], main["low"]]) ^ salts[numbers]
         about = np.column_stack([np.full_like(numbers, which), numbers, positions, np.full_like(numbers, flipped)])
         views.append(np.column_stack([keys, about.astype(np.uint64)]))
     return np.concatenate(views)
@@ -93,7 +93,7 @@ def _wanted(feed: Feed, say: Callable[[str], None]) -> tuple[NDArray[np.uint64],
         if part.flow:
             say(f"data.{which} is a stream, so it is cached as it is trained on, and not ahead of time.")
             continue
-        views += [_views(feed.data, which)] if pictures and steady_pixels else []
+        views += [_views(feed.data, which)] if pictures and steady_pixels and part else []
         captions += _captions(feed.data, which) if text and steady_captions else []
     every = np.concatenate(views)
     return every[np.sort(np.unique(every[:, 0], return_index=True)[1])], list(dict.fromkeys(captions))

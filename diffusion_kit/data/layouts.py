@@ -10,6 +10,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib.resources import as_file, files
 from pathlib import Path
@@ -18,13 +19,24 @@ from typing import Any, Literal
 import bracex
 from torch.utils.data import IterableDataset
 
-from ..core.errors import UserError, listing, log
-from .folders import LITTER, MEDIA, read_folder, refuse_splits, stem, walk, with_suffix
-from .index import Columns, Index
+from ..core.errors import UserError, listing
+from ..core.privacy import public_address
+from ..core.text import read_json
+from .folders import LITTER, MEDIA, read_folder, walk, with_suffix
+from .index import PAIRED, Columns, Index
 from .latents import LATENTS
-from .manifests import MANIFESTS, list_files, read_bucket_list, read_lists, read_manifests
+from diffusion_kit.data.manifests import (
+    MANIFESTS,
+    is_label_list,
+    list_files,
+    read_bucket_list,
+    read_lists,
+    read_manifests,
+)
 from .objects import read_objects
+from .partners import stem
 from .shards import SHARDS, is_remote, read_shards, stream_shards
+from .splits import in_split, refuse_splits, split_name, splits_in, take_split
 from .streams import Flow, flow_of
 
 # %% ../../nbs/api/data/layouts.ipynb #fbf53624
@@ -32,7 +44,7 @@ Layout = Literal[
     "sidecars", "classes", "kohya", "metadata", "lists", "bucket_list", "shards", "parquet", "arrow", "hub"
 ]
 _DEMO_DATA = "demo:fashion-mnist"
-_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
 
 
 def _tables() -> Any:
@@ -63,7 +75,7 @@ def _expand(pattern: str) -> list[str]:
     try:  # the folders that exist are taken as they are, brackets and all
         parts = bracex.expand(pattern[len(fixed) :], limit=1_000_000)
     except bracex.ExpansionLimitException:
-        raise UserError(f"{pattern} names over a million files. Shorten its range.") from None
+        raise UserError(f"{public_address(pattern)} names over a million files. Shorten its range.") from None
     if is_remote(pattern):
         return parts
     found = {fixed + part: sorted(glob.glob(glob.escape(fixed) + part, recursive=True)) for part in parts}
@@ -76,8 +88,10 @@ def _detect(path: Path, names: list[str]) -> str | None:
     rest = [name for name in names if not name.endswith((".txt", ".png", ".jpg", ".webp"))]  # one pass, for speed
     if "bucket_list.json" in rest:
         return "bucket_list"
-    if _metadata(rest):
+    if _metadata(path, rest):
         return "metadata"
+    if "dataset.json" in rest and is_label_list(read_json(path / "dataset.json")):  # with no labels
+        return "sidecars"
     if any(not {stem(name) + suffix for suffix in MEDIA} & set(names) for name in list_files(names)[0]):  # or a caption
         return "lists"
     if "dataset_dict.json" in rest or {"state.json", "dataset_info.json"} <= set(rest):
@@ -90,17 +104,17 @@ def _detect(path: Path, names: list[str]) -> str | None:
         sum(os.path.getsize(path / name) for name in some if (path / name).exists()) for some in (packed, loose[:50])
     ]
     is_packed = not loose or (len(loose) <= 50 and sizes[0] > max(2**16, 4 * sizes[1]))  # the rest are previews
-    if left := loose if is_packed else packed:
-        log.warning(f"{path} has both loose and packed data. Leaving out {listing(left, 3)}; `layout` overrides that.")
     return ("shards" if shards else "parquet") if is_packed else None
 
 
-def _metadata(names: list[str]) -> list[str]:
-    return [name for name in with_suffix(names, _METADATA) if os.path.basename(name).lower() in _METADATA]
+def _metadata(path: Path, names: list[str]) -> list[str]:
+    found = [name for name in with_suffix(names, _METADATA) if os.path.basename(name).lower() in _METADATA]
+    if not found and "dataset.json" in names and is_label_list(stated := read_json(path / "dataset.json")):
+        return ["dataset.json"] if stated["labels"] else []
+    return found
 
 
-def _read_folder(path: Path, layout: str | None, columns: Columns, stream: bool, split: str | None) -> Any:
-    names = walk(path)
+def _read_folder(path: Path, names: list[str], layout: str | None, columns: Columns, stream: bool, split: Any) -> Any:
     layout = layout or _detect(path, names)
     if layout == "bucket_list":
         return read_bucket_list(path / "bucket_list.json", names, columns)
@@ -110,19 +124,21 @@ def _read_folder(path: Path, layout: str | None, columns: Columns, stream: bool,
         return _read_object(_tables().load_saved(path, split), str(path), columns, stream)
     if layout not in ("metadata", "shards", "parquet", "arrow"):
         return read_folder(path, names, columns, layout)
-    chosen = (
-        _metadata(names)
-        if layout == "metadata"
-        else with_suffix(names, SHARDS if layout == "shards" else (".parquet",))
-    )
+
+    endings = SHARDS if layout == "shards" else (".parquet",)
+    chosen = _metadata(path, names) if layout == "metadata" else with_suffix(names, endings)
     if not chosen or layout == "arrow":
         raise UserError(f"{path} has no files of the layout {layout!r}. Leave `layout` out.")
-    refuse_splits(path, (word for name in chosen for word in re.split(r"[-_./]", name)))
-    if layout != "metadata":
-        return _read_files(path, [str(path / name) for name in chosen], str(path), columns, stream)
-    if len({os.path.dirname(name) for name in chosen}) < len(chosen):
-        raise UserError(f"{path} has {listing(chosen)}. Give the path of the one to use.")
-    return read_manifests(path, [path / name for name in chosen], columns, names)
+    if layout == "metadata":
+        if len({os.path.dirname(name) for name in chosen}) < len(chosen):
+            raise UserError(f"{path} has {listing(chosen)}. Give the path of the one to use.")
+        return read_manifests(path, [path / name for name in chosen], columns, names)
+    if split != "all":
+        refuse_splits(path, splits_in(chosen))
+    found = _read_files(path, [str(path / name) for name in chosen], str(path), columns, stream)
+    if isinstance(found, Index):
+        found.unused += [str(path / name) for name in sorted(set(names) - set(chosen))]
+    return found
 
 
 def _read_files(folder: Path, paths: list[str], name: str, columns: Columns, stream: bool) -> Any:
@@ -136,7 +152,8 @@ def _read_files(folder: Path, paths: list[str], name: str, columns: Columns, str
             )
         return read_shards(paths, name, columns)
     if is_remote(paths[0]):
-        raise UserError(f"Only tar shards are read from an address, and {paths[0]} is none. Download it first.")
+        address = public_address(paths[0])
+        raise UserError(f"Only tar shards are read from an address, and {address} is none. Download it first.")
     if len(paths) == 1 and Path(paths[0]).name == "bucket_list.json":
         return read_bucket_list(Path(paths[0]), walk(folder), columns)
     if all_are(*MANIFESTS, "metadata.parquet"):
@@ -152,12 +169,20 @@ def _read_files(folder: Path, paths: list[str], name: str, columns: Columns, str
     return read_folder(folder, walk(folder), columns, None, [os.path.relpath(path, folder) for path in paths])
 
 
-def _read_patterns(given: Iterable[str | Path], name: str, columns: Columns, stream: bool) -> Any:
+def _read_patterns(given: Iterable[str | Path], name: str, columns: Columns, stream: bool, split: Any) -> Any:
     "Rows are named from the folder that the patterns start with, so that new matches leave the holdout alone."
     patterns = [str(item if is_remote(item) else Path(item).expanduser()) for item in given]
     starts = {_fixed(pattern) for pattern in patterns}
     root = starts.pop() if len(starts) == 1 else os.path.commonpath([os.path.abspath(start) for start in starts])
-    return _read_files(Path(root), [file for pattern in patterns for file in _expand(pattern)], name, columns, stream)
+    paths, typed = [file for pattern in patterns for file in _expand(pattern)], set(patterns)
+    matched = [public_address(path) for path in paths if path not in typed]
+    if split != "all":
+        packed = [path.removeprefix(root) for path in with_suffix(matched, (*SHARDS, *MANIFESTS, ".parquet"))]
+        refuse_splits(public_address(name), splits_in(packed), "Match the files of one, or set split='all'")
+    if with_suffix(matched, MEDIA + LATENTS):  # a pattern must not match what we wrote ourselves
+        files = {os.path.abspath(os.path.join(root, each)) for each in walk(Path(root))}
+        paths = [path for path in paths if path in typed or os.path.abspath(path) in files] or paths
+    return _read_files(Path(root), paths, name, columns, stream)
 
 
 def _read_object(data: Any, name: str, columns: Columns, stream: bool) -> Any:
@@ -183,6 +208,24 @@ def _read_object(data: Any, name: str, columns: Columns, stream: bool) -> Any:
     return flow_of(data, name, columns)
 
 
+def _is_repository(folder: Path, split: str | None) -> bool:
+    "Whether `split` is one for `datasets` to find: a slice, or one in the names of packed files."
+    if split in (None, "all"):
+        return False
+    packed = with_suffix(walk(folder), (*SHARDS, ".parquet"))
+    return not re.fullmatch(r"[\w-]+", split or "") or bool(splits_in(packed))
+
+
+def _read_local(path: Path, layout: Any, columns: Columns, stream: bool, split: str | None, subfolders: bool) -> Any:
+    names = walk(path)
+    top = names if subfolders else [name for name in names if "/" not in name]
+    found = _read_folder(path, top, layout, columns, stream, split)
+    if isinstance(found, Index) and not subfolders:
+        pairs = tuple(f"{os.path.normpath(columns[role] or '')}/" for role in PAIRED if role in columns)
+        found.unused += [str(path / name) for name in names if "/" in name and not name.startswith(pairs)]
+    return found
+
+
 def read(
     path: Any,
     layout: Layout | None = None,
@@ -191,33 +234,43 @@ def read(
     split: str | None = None,
     revision: str | None = None,
     stream: bool = False,
+    subfolders: bool = True,
 ) -> Index | Flow:
     "The index or the stream of what `path` names."
-    columns, of_hub = columns or {}, config or split or revision or layout == "hub"
-    if isinstance(path, Mapping):
-        return _read_object(_tables().one_split(path, split), "dataset", columns, stream)
-    named = isinstance(path, str | Path)
+    columns, of_hub, named = columns or {}, config or revision or layout == "hub", isinstance(path, str | Path)
     if named and path == "":
         raise UserError("The data's path is empty. Give a folder, or '.' for the working folder.")
     local = Path(path).expanduser() if named and is_local(path) else None
-    if named and not (local or is_remote(path) or path == _DEMO_DATA):
-        return _read_object(_tables().load_hub(path, config, split, revision, stream), path, columns, stream)
-    if local and local.is_dir():
+    name, split_found = public_address(str(path)) if named else "dataset", True
+    if isinstance(path, Mapping):
+        found = _read_object(_tables().one_split(path, split), name, columns, stream)
+    elif named and not (local or is_remote(path) or path == _DEMO_DATA):
+        found = _read_object(_tables().load_hub(path, config, split, revision, stream), name, columns, stream)
+    elif local and local.is_dir():
+        is_saved = (local / "dataset_dict.json").exists()
         if split and (local / split).is_dir() and not (config or layout == "hub"):
-            local = local / split
-        elif of_hub and not (local / "dataset_dict.json").exists():
+            found = _read_local(local / split, layout, columns, stream, split, subfolders)
+        elif not is_saved and (of_hub or _is_repository(local, split)):
             table = _tables().load_hub(str(local), config, split, revision, stream)
-            return _read_object(table, str(local), columns, stream)
-        found = _read_folder(local, layout, columns, stream, split)
+            found = _read_object(table, str(local), columns, stream)
+        else:
+            found, split_found = _read_local(local, layout, columns, stream, split, subfolders), is_saved
     elif of_hub or layout:
-        raise UserError("`layout`, `config`, `split` and `revision` are for a folder or a Hub id. Check the path.")
+        raise UserError("`layout`, `config` and `revision` are for a folder or a Hub id. Check the path.")
     elif named and path == _DEMO_DATA:
         with as_file(files("diffusion_kit.data") / "fashion-mnist.parquet") as file:
-            found = _read_files(file.parent, [str(file)], "fashion-mnist", columns, stream)
+            found, split_found = _read_files(file.parent, [str(file)], "fashion-mnist", columns, stream), False
     elif named or (isinstance(path, list | tuple) and path and all(isinstance(item, str | Path) for item in path)):
-        found = _read_patterns([path] if named else path, str(path) if named else "files", columns, stream)
+        found = _read_patterns([path] if named else path, name if named else "files", columns, stream, split)
+        split_found = False
     else:
-        found = _read_object(path, "dataset", columns, stream)
-    if stream and isinstance(found, Index):
+        found, split_found = _read_object(path, name, columns, stream), False
+
+    if isinstance(found, Flow):
+        return replace(found, rows=partial(in_split, found.rows, split))
+    if stream:
         raise UserError(f"Data in the layout {found.layout!r} is always read by index. Leave `stream` out.")
+    splits = take_split(found, split, name, by_folders=layout != "classes")
+    if not split_found and split_name(split) not in (None, "all", *splits):
+        raise UserError(f"{name} has no split {split!r}. Leave `split` out.")
     return found

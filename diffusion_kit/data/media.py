@@ -19,7 +19,15 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from .latents import read_latent
-from .pictures import flatten, is_grey, open_picture, upright_size
+from diffusion_kit.data.pictures import (
+    animation_times,
+    check_range,
+    is_animated,
+    is_grey,
+    open_picture,
+    to_srgb,
+    upright_size,
+)
 from .videos import scan_video
 
 # %% ../../nbs/api/data/media.ipynb #90cf76eb
@@ -42,9 +50,11 @@ class Facts(NamedTuple):
     low: int = 0
     times: bytes = b""  # of a video's frames, as float64
     fault: str = ""
+    animated: bool = False  # whether a clip is in a picture's format, such as GIF
+    toned: bool = False  # whether a colour profile changes it
 
 
-FACTS = np.dtype(list(zip(Facts._fields, ["i4", "i4", "i4", "i4", "u8", "u8", "O", "O"], strict=True)))
+FACTS = np.dtype(list(zip(Facts._fields, ["i4", "i4", "i4", "i4", "u8", "u8", "O", "O", "?", "?"], strict=True)))
 UNREADABLE = (OSError, SyntaxError, ValueError, RuntimeError, EOFError)  # what the decoders raise for a bad file
 
 
@@ -116,7 +126,11 @@ def _of_tensor(tensor: Tensor) -> Facts:
 
 
 def _of_picture(image: Image.Image, header_only: bool = False) -> Facts:
-    return Facts(1 if is_grey(image) else 3, 0, *upright_size(image, header_only))
+    facts = Facts(1 if is_grey(image) else 3, 0, *upright_size(image, header_only), toned=bool(to_srgb(image)))
+    if not is_animated(image):
+        return facts
+    times = np.array(animation_times(image))
+    return facts._replace(frames=len(times), times=times.tobytes(), animated=True)
 
 
 def _of_file(file: IO[bytes], thorough: bool) -> Facts:
@@ -128,10 +142,12 @@ def _of_file(file: IO[bytes], thorough: bool) -> Facts:
     except UnidentifiedImageError:
         size, times = scan_video(file)
         return Facts(3, len(times), *size, times=times.tobytes())
+    if image.mode == "F" or (image.mode == "I" and np.asarray(image).max() > 1):  # a mask of 0 and 1 is clear
+        check_range(image)
     facts = _of_picture(image, header_only=not thorough)
     if thorough:  # only decoding finds a file that is cut short
         image.draft(None, (1, 1))
-        flatten(image, 1) if image.mode == "F" else image.load()
+        image.load()
     return facts
 
 

@@ -37,24 +37,35 @@ def _classes(of_data: list[str], of_model: list[str] | None) -> list[str]:
     "The model's classes. If it has only numbers for them, they take the data's names."
     if of_model is None:
         return of_data
-    if not of_model or set(of_data) <= set(of_model):
+    numbers = {str(number) for number in range(len(of_model))}
+    if not of_model or set(of_data) <= set(of_model) or set(of_data) <= numbers:
         return of_model
-    unnamed = [[str(number) for number in range(len(names))] == names for names in (of_data, of_model)]
-    if any(unnamed) and len(of_data) <= len(of_model):  # one side has only numbers, so go by number
-        return of_model if unnamed[0] else of_data + of_model[len(of_data) :]
+    if set(of_model) == numbers and len(of_data) <= len(of_model):
+        return of_data + of_model[len(of_data) :]
     raise UserError(
         f"The data has classes that the model lacks: {listing(name for name in of_data if name not in of_model)}. "
         "Build the model with load(name, data=data), or rename the labels."
     )
 
 
+def _data_classes(data: Chain, model: Family) -> list[str]:
+    "The data's classes. A stream is read for them only if the model's own leave doubt."
+    if not any(s.flow for s in data.sources) or model.classes == []:
+        return data.classes
+    seen = [s.classes[n] for s in data.sources for n in sorted({n for n in s.index.labels if n is not None})]
+    known = model.classes or []
+    return seen if known and set(seen) <= {*known, *map(str, range(len(known)))} else data.all_classes
+
+
 def _met(part: Source, model: Family, channels: int) -> Source:
     has_clips, was = part.index.main["frames"][part.rows].any(), part.preparation
     if has_clips and model.frame_multiple is None:
-        clip = part.index.keys[part.rows[part.index.main["frames"][part.rows].argmax()]]
-        raise UserError(
-            f"This model takes only stills, and {clip} is a video. Leave videos out, with a glob such as photos/*.jpg."
-        )
+        for row in (row for row, shape in zip(part.rows, part.shapes, strict=True) if len(shape) == 3):
+            what = "moves" if part.index.main["animated"][row] else "is a video"
+            raise UserError(
+                f"This model takes only stills, and {part.index.keys[row]} {what}. Leave such files out, with a glob "
+                "such as photos/*.jpg. For the first frame of each GIF, WebP or PNG, set frames=1."
+            )
     for role, needed in [("control", model.needs_control), ("target", model.is_decoder and part.precomputed)]:
         if needed and role not in part.index.facts:
             raise UserError(
@@ -74,7 +85,10 @@ def _met(part: Source, model: Family, channels: int) -> Source:
     if odd := [count for count in (was.frames if isinstance(was.frames, list) else []) if (count - 1) % multiple]:
         raise UserError(f"This model takes {multiple}k+1 frames, which {listing(odd)} is not. Change `frames`.")
     sizes = replace(was.sizes, multiple=model.size_multiple, any_size=model.any_size)
-    return with_preparation(part, channels=channels, sizes=sizes, frame_multiple=multiple)
+    part = with_preparation(part, channels=channels, sizes=sizes, frame_multiple=multiple)
+    if has_clips:
+        part.check_clips()
+    return part
 
 
 def for_model(data: Any, model: Family) -> Chain:
@@ -88,6 +102,8 @@ def for_model(data: Any, model: Family) -> Chain:
         )
     if faults := "\n".join(dict.fromkeys(filter(None, (s.faults(captions=model.reads_text) for s in joined.sources)))):
         raise UserError(faults)
-    ready = Chain([_met(s, model, channels) for s in joined.sources], _classes(joined.classes, model.classes))
+    ready = Chain(
+        [_met(s, model, channels) for s in joined.sources], _classes(_data_classes(joined, model), model.classes)
+    )
     ready.channels, ready.needs_captions = channels, model.reads_text
     return ready

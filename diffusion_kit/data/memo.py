@@ -28,7 +28,7 @@ from tqdm import tqdm  # as text, since most surveys end before a widget would b
 
 # %% ../../nbs/api/data/memo.ipynb #9d20eb6a
 _Stamps = NDArray[np.uint64]
-_VERSION = 1  # raise it when a reader would now find something else in the same file
+_VERSION = 2  # raise it when a reader would now find something else in the same file
 _KEPT_SECONDS = 60 * 86400
 _state = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 

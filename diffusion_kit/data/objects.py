@@ -16,7 +16,8 @@ from torch import Tensor
 from ..core.errors import UserError, log
 from ..core.seeds import seeded
 from ..core.types import Sample
-from .index import Columns, Index, caption_of, find_columns, media_roles, number_labels
+from .index import Columns, Index, caption_of, find_columns, media_roles, unused_columns
+from .labels import number_labels
 from .media import FACTS, Facts, look, reason
 
 # %% ../../nbs/api/data/objects.ipynb #cf788f59
@@ -34,11 +35,20 @@ def as_row(item: Any, columns: Columns) -> dict[str, Any]:
         item = {"image": item[0]} | rest
     elif not isinstance(item, Mapping):
         item = {"image": item}
-    return {role: item[column] for role, column in find_columns(list(item), columns, "An item").items()}
+    roles = find_columns(list(item), columns, "An item")
+    return {role: item[column] for role, column in roles.items()} | {"unused": unused_columns(item, roles.values())}
 
 
 def _read(dataset: Any, columns: Columns, row: int) -> dict[str, Any]:
     return as_row(dataset[row], columns)
+
+
+def _runs_to_one(image: Any) -> bool:
+    "Whether these are 8-bit levels over 255, as torchvision's ToTensor gives. From -1 to 1, they would all be odd."
+    if not (isinstance(image, Tensor) and image.is_floating_point()):
+        return False
+    levels = 255 * image.unique().float()
+    return len(levels) >= 16 and bool((levels - levels.round()).abs().max() < 0.01 and (levels.round() % 2 == 0).any())
 
 
 def read_objects(dataset: Any, name: str, columns: Columns) -> Index:
@@ -46,7 +56,7 @@ def read_objects(dataset: Any, name: str, columns: Columns) -> Index:
     if not len(dataset):
         raise UserError(f"{name} has 0 rows. Give a data set with pictures.")
     read, found, captions, labels = partial(_read, dataset, columns), [], [], []
-    darkest = []
+    darkest, splits, unused = [], [], dict[str, None]()
     with seeded("index"):
         for row in range(len(dataset)):
             try:
@@ -59,15 +69,20 @@ def read_objects(dataset: Any, name: str, columns: Columns) -> Index:
                 found.append({"": Facts(fault=reason(error))})
             captions.append(caption_of(values.get("caption"), name))
             labels.append(values.get("label"))
+            splits.append(values.get("split"))
+            unused |= dict.fromkeys(values.get("unused", ()))
             if isinstance(image := values.get("image"), Tensor) and image.is_floating_point() and image.numel():
                 darkest.append(float(image.min()))
     if darkest and min(darkest) >= 0:
+        if any(_runs_to_one(read(row).get("image")) for row in range(min(8, len(dataset))) if "" not in found[row]):
+            raise UserError(f"The pixels of {name} run from 0 to 1. Make them run from -1 to 1, as 2 * x - 1 does.")
         log.warning(f"No pixel in {name} is below 0. If they run from 0 to 1, scale them to run from -1 to 1.")
     missing, roles = Facts(fault="it is missing"), media_roles({role for row in found for role in row}) or ["image"]
     facts = {role: np.array([tuple(row.get(role, row.get("", missing))) for row in found], FACTS) for role in roles}
     names = getattr(dataset, "classes", None)
     rows = [str(row) for row in range(len(found))]
     numbers, classes = number_labels(labels, names and [str(each) for each in names])
+    keys = [f"{name}[{row}]" for row in rows]
     return Index(
-        "objects", read, facts, [f"{name}[{row}]" for row in rows], rows, captions, numbers, classes, live=True
+        "objects", read, facts, keys, rows, captions, numbers, classes, live=True, splits=splits, unused=[*unused]
     )

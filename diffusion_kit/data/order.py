@@ -87,7 +87,7 @@ class Order:
     def __iter__(self) -> Iterator[list[Draw]]:
         streams = [which for which, s in enumerate(self.data.sources) if s.flow]
         lanes = [(self._streamed(which), self.shares[which] or 0.0) for which in streams]
-        if len(streams) < len(self.shares):
+        if any(s and not s.flow for s in self.data.sources):
             lanes.append((self._indexed(), 1 - sum(share for _, share in lanes)))
         behind = [(0.0, lane) for lane in range(len(lanes))]
         while True:

@@ -8,6 +8,7 @@ __all__ = ['Crop', 'UNREAD', 'View', 'Preparation']
 # %% ../../nbs/api/data/preparation.ipynb #96e7225b
 import random
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
@@ -21,7 +22,7 @@ from torch.nn import functional as F
 
 from ..core.errors import UserError
 from ..core.pixels import to_tensor
-from ..core.types import Sample
+from ..core.types import Framing, Sample
 from .buckets import BucketRule
 from .captions import CaptionRule
 from .index import PAIRED, Item
@@ -29,6 +30,7 @@ from .media import UNREADABLE, Facts, as_media, latent_of, opened, reason
 from diffusion_kit.data.pictures import (
     Size,
     Window,
+    animation_frames,
     as_mask,
     cut,
     fitted,
@@ -96,12 +98,17 @@ class Preparation:
         native = facts.height, facts.width
         if latent:
             return (facts.frames, *native) if facts.frames else native
-        if not facts.frames:
+        if not facts.frames or (facts.animated and self.frames == 1):
             return self.sizes.size(native)
         count = frame_count(len(self._shown(facts)), self.frames, self.frame_multiple)
         if count > MOST_CLIP_FRAMES:
             raise UserError(f"A clip would have {count:,} frames. Set `frames` to at most {MOST_CLIP_FRAMES:,}.")
         return count, *self.sizes.size(native)
+
+    def freezes(self, facts: Facts, shape: tuple[int, ...]) -> bool:
+        "Whether a clip would train as a still, though nobody asked for that."
+        asked = self.frames in (1, [1])
+        return facts.frames > 1 and shape[:-2] == (1,) and not asked
 
     def view(self, item: Item) -> View:
         "A view of `item`, by Python's global generator. Draws nothing for what is switched off."
@@ -117,9 +124,8 @@ class Preparation:
     def random(self) -> bool:
         "Whether `view` draws anything."
         captions = self.captions
-        return bool(
-            self.flip or "random" in (self.crop, self.clip) or captions.caption_dropout or captions.shuffle_tags
-        )
+        chosen = "random" in (self.crop, self.clip, captions.caption_lines)
+        return bool(chosen or self.flip or captions.caption_dropout or captions.shuffle_tags)
 
     def salt(self, shape: tuple[int, ...], flipped: bool) -> tuple[int, int] | None:
         "A digest of all that decides the pixels, besides the content; `None` if that is a matter of chance."
@@ -134,6 +140,11 @@ class Preparation:
         if isinstance(media, Tensor):
             media = media * 2 - 1 if role == "mask" else media
             return _cut_tensor(media[:, picks] if facts.frames else media, window, size, channels)
+        if facts.animated:
+            with nullcontext() if isinstance(media, Image.Image) else opened(media) as file:
+                frames = animation_frames(open_picture(file) if file else media, picks or [0])
+                each = [self._pixels(role, frame, Facts(), window, size, []) for frame in frames]
+            return torch.stack(each, 1) if picks else each[0]
         if isinstance(media, Image.Image):
             return to_tensor(
                 cut(as_mask(media) if role == "mask" else flatten(media, channels, self.background), window, size)
@@ -149,14 +160,32 @@ class Preparation:
                 fitted(as_mask(image) if role == "mask" else image, window, size, channels, self.background)
             )
 
-    def _read(self, item: Item, view: View, roles: list[str]) -> dict[str, Tensor]:
-        main, latent, media, tensors = item.main, "latents" in item.facts, item.read(), {}
+    def _window(self, item: Item, view: View) -> tuple[Window, Size]:
+        latent = "latents" in item.facts
         height, width = (side * (self.scale if latent else 1) for side in item.shape[-2:])
-        native, size = (main.height, main.width), (height, width)
-        window = window_for(native, size, view.place, latent or self.sizes.scales(native, size))
-        picks = (
-            pick_frames(self._shown(main), item.shape[0], self.clip, view.start) if main.frames and not latent else []
-        )
+        native, size = (item.main.height, item.main.width), (height, width)
+        return window_for(native, size, view.place, latent or self.sizes.scales(native, size)), size
+
+    def _frame_rate(self, item: Item) -> float | None:
+        if len(item.shape) == 2 or item.shape[0] == 1:
+            return None
+        times = np.frombuffer(item.main.times)
+        rate = self.fps or (float((len(times) - 1) / (times[-1] - times[0])) if len(times) > 1 else None)
+        if rate and self.clip == "spread":
+            rate *= (item.shape[0] - 1) / (len(self._shown(item.main)) - 1)
+        return rate
+
+    def _framing(self, item: Item, view: View) -> Framing:
+        (left, top, right, bottom), (height, width) = self._window(item, view)
+        before = 1 - right if view.flipped else left
+        offsets = round(height * top / (bottom - top)), round(width * before / (right - left))
+        return Framing(item.main.height, item.main.width, *offsets, self._frame_rate(item))
+
+    def _read(self, item: Item, view: View, roles: list[str]) -> dict[str, Tensor]:
+        media, tensors = item.read(), {}
+        window, size = self._window(item, view)
+        is_clip = len(item.shape) == 3 and "latents" not in item.facts
+        picks = pick_frames(self._shown(item.main), item.shape[0], self.clip, view.start) if is_clip else []
         for role in roles:
             if role == "latents":
                 tensors[role] = latent_of(as_media(media[role]))
@@ -176,7 +205,9 @@ class Preparation:
         except UNREADABLE as error:
             raise UserError(f"Cannot read {item.key}: {reason(error)}. Mend it, and make the source again.") from error
         main = tensors.pop(next(iter(item.facts)), UNREAD)
-        sample = Sample(main, view.caption, label, item.key, tensors, "latents" in item.facts)
+        latent = "latents" in item.facts
+        framing = None if latent else self._framing(item, view)
+        sample = Sample(main, view.caption, label, item.key, tensors, latent, framing)
         if self.transform is None:
             return sample
         changed = self.transform(sample)

@@ -20,6 +20,7 @@ from PIL import Image
 from ..core.errors import UserError, listing, log
 from ..core.registry import resolve
 from ..core.types import Sample
+from .captions import TRIGGER
 from .index import PAIRED, Index, Item
 from .media import Facts
 from .memo import hashed
@@ -59,6 +60,11 @@ class Source:
     @property
     def classes(self) -> list[str]:
         return self.index.classes
+
+    @property
+    def all_classes(self) -> list[str]:
+        "`classes`, which for a stream are those of its start only. Learning the rest reads it to its end."
+        return self.flow.all_classes if self.flow and self.index.labelled else self.classes
 
     @property
     def precomputed(self) -> bool:
@@ -117,7 +123,16 @@ class Source:
         index, lines = self.index, []
         wanted = captions and self.preparation.captions.default_caption is None and not all(index.captions)
         rows = np.sort(np.concatenate([self.rows, self.held_rows])).tolist() if wanted else []
+        rule = self.preparation.captions
+        unfilled = (
+            captions and not rule.caption_prefix and TRIGGER in "".join([*index.captions, rule.default_caption or ""])
+        )
+        texts = {row: index.captions[row] or rule.default_caption or "" for row in self.rows.tolist() if unfilled}
         for items, title in [
+            (
+                [index.keys[row] for row, text in texts.items() if TRIGGER in text],
+                f"have {TRIGGER} in their caption. Give the word that it stands for as caption_prefix",
+            ),
             (
                 [f"{key}: {fault}" for key, fault in self.broken.items()],
                 "cannot be read. Mend or remove them, or set skip_broken=True",
@@ -149,7 +164,27 @@ class Source:
             elif bare and needs_captions:
                 raise UserError(f"{item.key} has no caption, as may others. {_CAPTION_CURE}.")
             elif item.main.high not in self.barred:
-                yield replace(item, shape=self.preparation.shape(item.main, self.precomputed))
+                shape = self.preparation.shape(item.main, self.precomputed)
+                if not self.precomputed:
+                    self._refuse_frozen([item.key] * self.preparation.freezes(item.main, shape))
+                yield replace(item, shape=shape)
+
+    def _refuse_frozen(self, keys: list[str]) -> None:
+        if keys:
+            raise UserError(
+                f"These clips are too short, and would train as stills: {listing(keys)}. This model's shortest clip "
+                f"has {self.preparation.frame_multiple + 1} frames. Raise `fps` or `frames`, or remove them."
+            )
+
+    def check_clips(self) -> None:
+        "Refuse clips that would shrink to one frame."
+        rows, main = self.rows.tolist(), self.index.main
+        frozen = [
+            self.index.keys[row]
+            for row, shape in zip(rows, self.shapes, strict=True)
+            if self.preparation.freezes(Facts(*main[row].item()), shape)
+        ]
+        self._refuse_frozen(frozen)
 
     def _sample(self, item: Item) -> Sample:
         label = self._numbers.get(item.label or "", int(item.label) if item.label and item.label.isdecimal() else None)
@@ -186,6 +221,8 @@ class Source:
         return resolve("function", "show")(self, count, seed)
 
     def __repr__(self) -> str:
+        if not self and len(self.held_rows):
+            return f"Held out: {self.held_out!r}"
         sizes = listing((shape_name(shape) for shape, _ in Counter(self.shapes).most_common()), 4)
         colour = "grey" if self.channels == 1 else "colour"
         kinds = " and ".join(

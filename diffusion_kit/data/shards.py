@@ -13,7 +13,7 @@ import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
-from http.client import HTTPException
+from http.client import HTTPException, InvalidURL
 from itertools import groupby
 from typing import Any
 from urllib.request import urlopen
@@ -22,6 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import UserError, listing
+from ..core.privacy import public_address
 from ..core.text import decode_text
 from .folders import LITTER
 from diffusion_kit.data.index import (
@@ -31,9 +32,10 @@ from diffusion_kit.data.index import (
     caption_of,
     find_columns,
     media_roles,
-    number_labels,
     row_of,
+    unused_columns,
 )
+from .labels import number_labels
 from .media import FACTS, Member, look
 from .memo import Watch, hashed, recall
 
@@ -55,7 +57,7 @@ def _texts(column: str, member: tarfile.TarInfo, archive: Any) -> dict[str, Any]
             raise ValueError(f"it has over {MOST_CHARACTERS:,} characters")
         text = decode_text(archive.extractfile(member).read(), "it")
         value = json.loads(text) if column.endswith("json") else text
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         return {"__fault__": f"its {column}: {str(error).removesuffix('.')}"}
     return {f"{column}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {column: value}
 
@@ -132,10 +134,12 @@ def read_shards(files: Sequence[str], name: str, columns: Columns) -> Index:
         np.dtype([("json", "O"), ("fault", "O")]),
     )
     rows, keys, names, shards, present = [], [], [], [], dict[str, None]()
+    used = set[str]()
     for shard, (text, fault) in enumerate(lists.tolist()):
         for sample in json.loads(text) or [{"__key__": "", "__fault__": fault or "the shard is empty"}]:
             present |= dict.fromkeys(sample)
             rows.append(_by_role(sample, columns))
+            used.update(_roles(tuple(sample), tuple(columns.items())).values())
             keys.append(f"{files[shard]}/{sample['__key__']}".removesuffix("/"))
             names.append(sample["__key__"])
             shards.append(shard)
@@ -167,6 +171,8 @@ def read_shards(files: Sequence[str], name: str, columns: Columns) -> Index:
         labels,
         classes,
         watch=watch,
+        splits=[row.get("split") for row in rows],
+        unused=unused_columns(present, used),
     )
     index.faults |= faults
     return index
@@ -175,16 +181,20 @@ def read_shards(files: Sequence[str], name: str, columns: Columns) -> Index:
 def stream_shards(files: Sequence[str], columns: Columns, seed: int | None) -> Iterator[tuple[str, dict[str, Any]]]:
     "The key and roles of each sample, shard by shard. With a `seed`, the shards are shuffled."
     for file in files if seed is None else random.Random(seed).sample(files, len(files)):
+        name = public_address(file)  # keys reach logs and messages
         try:
             with ExitStack() as stack:
                 raw = stack.enter_context(urlopen(file, timeout=60) if is_remote(file) else open(file, "rb"))
                 archive: Any = stack.enter_context(tarfile.open(fileobj=raw, mode="r|*"))
                 for sample in _samples(archive, in_place=False):
-                    yield f"{file}/{sample['__key__']}", _by_role(sample, columns)
+                    idle = unused_columns(sample, _roles(tuple(sample), tuple(columns.items())).values())
+                    yield f"{name}/{sample['__key__']}", _by_role(sample, columns) | {"unused": idle}
                 if archive.fileobj.tell() < archive.offset + 512:
                     raise EOFError("it is cut short")
+        except InvalidURL:  # whose message would repeat the address
+            yield name, {"fault": "its address has a space or a password in it"}
         except (tarfile.TarError, OSError, EOFError, HTTPException) as error:
-            yield file, {"fault": f"the shard cannot be read: {error}"}
+            yield name, {"fault": f"the shard cannot be read: {error}"}
 
 
 def is_remote(path: object) -> bool:

@@ -6,8 +6,10 @@
 __all__ = ['open_source', 'source']
 
 # %% ../../nbs/api/data/source.ipynb #99ef6a6e
+import inspect
 import os
 import pkgutil
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -19,7 +21,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ..core.errors import UserError, listing, log
 from ..core.settings import checked
-from ..core.types import Sample
+from ..core.types import Sample, Side
 from .buckets import BucketRule
 from .captions import CaptionRule
 from .index import Index, Role
@@ -31,8 +33,8 @@ from .videos import Clip
 
 # %% ../../nbs/api/data/source.ipynb #813965e5
 _T = TypeVar("_T")
-_Size = tuple[PositiveInt, PositiveInt]
-_Share = Annotated[float, Field(ge=0, lt=1)]
+_Size = tuple[Side, Side]
+_Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def _part(kind: Callable[..., _T], settings: Mapping[str, Any], **more: Any) -> _T:
@@ -71,14 +73,28 @@ def _held(index: Index, holdout: float) -> Any:
     return Source.identities(index) / 2**64 < holdout if holdout else np.zeros(len(index.keys), bool)
 
 
+def _list_unused(index: Index, settings: dict[str, Any]) -> None:
+    "Name all that was found and plays no part, with a few of each kind."
+    kinds = defaultdict[str, list[str]](list)
+    for name in index.unused:
+        kinds["" if name.startswith("the column ") else os.path.splitext(name)[1].lower() or "."].append(name)
+    lines = [listing(names, 3 if kind else 30) for kind, names in kinds.items()]
+    if index.layout == "kohya" and not settings["caption_lines"] and "\n" in "".join(index.captions):
+        lines.append("the later lines of captions, as in kohya; `caption_lines` can change that")
+    if lines:
+        log.warning("\n  ".join(["Not used:", *lines]))
+
+
 def open_source(settings: dict[str, Any]) -> Source:
     "The source for all the arguments of `source`. Its faults are left for the caller to report."
     _preparation(settings)  # a bad setting is refused before the data is read
-    found = read(*(settings[name] for name in ("path", "layout", "columns", "config", "split", "revision", "stream")))
+    found = read(**{name: settings[name] for name in inspect.signature(read).parameters})
     index, flow = (found.head(), found) if isinstance(found, Flow) else (found, None)
-    preparation = _preparation(settings | {"channels": _channels(index, settings)})
-    usable = np.array(index.repeats) > 0 if index.repeats else np.ones(len(index.keys), bool)
-    usable[list(index.faults)] = False
+    lines = settings["caption_lines"] or ("first" if index.layout == "kohya" else "all")
+    preparation = _preparation(settings | {"channels": _channels(index, settings), "caption_lines": lines})
+    _list_unused(index, settings)
+    usable = np.ones(len(index.keys), bool)
+    usable[[*index.faults, *index.left_out]] = False
     skipped = len(index.faults) if settings["skip_broken"] else 0
     if settings["skip_uncaptioned"] and settings["default_caption"] is None:
         bare = usable & np.array([not caption for caption in index.captions])
@@ -89,7 +105,7 @@ def open_source(settings: dict[str, Any]) -> Source:
     if not usable.any() and (settings["skip_broken"] or not index.faults):
         raise UserError(f"Every sample was skipped, starting with {index.keys[0]}. Mend the data, or skip less.")
     held = _held(index, holdout)[usable]
-    if holdout and usable.any() and held.sum() in (0, len(held)):
+    if 0 < holdout < 1 and usable.any() and held.sum() in (0, len(held)):
         raise UserError(
             f"holdout={holdout} holds out {held.sum()} of {len(held)} pictures. Change it, or add more pictures."
         )
@@ -97,18 +113,21 @@ def open_source(settings: dict[str, Any]) -> Source:
         path = [os.path.abspath(os.path.expanduser(item)) for item in path]
     path = Path(path).expanduser().absolute() if is_local(path) else path
     rows, contents = np.flatnonzero(usable), index.main["high"][usable]
-    if holdout and (copies := np.isin(contents[held], contents[~held]).sum()):
-        log.warning(f"{copies} held-out picture(s) have an exact copy that is trained on. Remove the duplicates.")
-    return Source(index, preparation, settings | {"path": path}, rows[~held], rows[held], flow)
+    unseen = rows[held][~np.isin(contents[held], contents[~held])]  # a copy of a training picture would flatter
+    if copies := held.sum() - len(unseen):
+        outcome = "so they are not used" if len(unseen) else "so validation will tell nothing"
+        log.warning(f"{copies} held-out picture(s) have an exact copy that is trained on, {outcome}.")
+    held_rows = unseen if len(unseen) else rows[held]
+    return Source(index, preparation, settings | {"path": path}, rows[~held], held_rows, flow)
 
 
 @checked
 def source(
     path: Any,  # a folder, file, glob, brace range or Hub id, or a data set
     *,
-    resolution: PositiveInt | _Size | None = None,  # an area, a fixed size, or as they are
+    resolution: Side | _Size | None = None,  # an area, a fixed size, or as they are
     buckets: Literal["kohya"] | list[_Size] | None = None,
-    bucket_step: PositiveInt | None = None,
+    bucket_step: Side | None = None,
     bucket_range: _Size = (256, 1024),  # the shortest and longest side, for kohya's rule
     upscale: bool = True,
     crop: Crop = "center",
@@ -119,21 +138,24 @@ def source(
     fps: Annotated[PositiveFloat, Field(le=1000)] | None = None,  # by default each video's own
     clip: Clip = "start",
     default_caption: str | None = None,  # for a sample that has none; "" allows those
-    caption_prefix: str = "",
+    caption_prefix: str = "",  # in front, or in place of [trigger]
+    caption_suffix: str = "",
+    caption_lines: Literal["all", "first", "random"] | None = None,  # by default all; in kohya's folders, the first
     caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0,
     shuffle_tags: bool | Annotated[int, Field(ge=0, le=1000)] = False,
     keep_tags: NonNegativeInt = 0,
     transform: Callable[[Sample], Sample] | str | None = None,  # or its dotted path; runs last
-    repeats: PositiveInt = 1,  # uses of each picture per epoch
+    repeats: Annotated[int, Field(gt=0, le=10**6)] = 1,  # uses of each picture per epoch
     share: Annotated[float, Field(gt=0, le=1)] | None = None,  # or this share of all samples drawn
     batch_size: PositiveInt | None = None,  # by default the run's
-    holdout: _Share = 0.0,  # the share of pictures to keep from training
+    holdout: _Share = 0.0,  # the share of pictures to keep from training; 1 makes a validation set
     skip_broken: bool = False,
     skip_uncaptioned: bool = False,
     layout: Layout | None = None,  # by default, told from what is there
+    subfolders: bool = True,  # whether those of a folder are read
     columns: dict[Role, str | None] | None = None,
-    config: str | None = None,  # of a Hub data set, as are `split` and `revision`
-    split: str | None = None,
+    config: str | None = None,  # of a Hub data set, as is `revision`
+    split: str | None = None,  # of data that has several; "all" takes them together
     revision: str | None = None,
     stream: bool = False,  # read in order, without listing it first
     buffer: PositiveInt = 1000,  # how many samples a stream holds back

@@ -31,6 +31,7 @@ from .memo import Watch, recall
 # %% ../../nbs/api/data/store.ipynb #13ba3170
 Key = tuple[int, int]
 _SECONDS = 60
+_SHARDS = "[0-9]" * 20 + "-*.safetensors"  # only our own, since a damaged one is deleted
 _DAMAGED = (safetensors.SafetensorError, ValueError, KeyError, IndexError, TypeError)
 
 
@@ -132,7 +133,7 @@ class Store:
 
     def refresh(self) -> None:
         "Take in the shards that are there now."
-        paths = sorted(map(str, self.folder.glob("*.safetensors")), reverse=True)  # of two entries, the newer wins
+        paths = sorted(map(str, self.folder.glob(_SHARDS)), reverse=True)  # of two entries, the newer wins
         checked = recall(
             f"shards {self.folder}",
             Watch().add(paths),

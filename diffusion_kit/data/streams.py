@@ -10,7 +10,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import Any
 
@@ -18,7 +18,8 @@ import numpy as np
 
 from ..core.errors import UserError
 from ..core.seeds import seeded
-from .index import Columns, Index, Item, caption_of, fault_of, label_of, media_roles, number_labels
+from .index import Columns, Index, Item, caption_of, fault_of, media_roles
+from .labels import label_of, number_labels
 from .media import FACTS, look
 from .objects import as_row
 
@@ -41,6 +42,9 @@ def _rows(data: Any, name: str, columns: Columns, seed: int | None) -> Iterator[
         yield f"{name}[{number}]", as_row(item, columns)
 
 
+_MOST_READ = 10_000  # samples, to learn the classes
+
+
 @dataclass(frozen=True)
 class Flow:
     "A stream that can be read again and again."
@@ -53,9 +57,22 @@ class Flow:
         for key, row in self.rows(seed):
             facts = {role: look(row.get(role), role == "latents", thorough) for role in roles}
             caption, label = caption_of(row.get("caption"), key), label_of(row.get("label"))
-            name = self.classes[label] if isinstance(label, int) and label < len(self.classes) else label
+            name = self.classes[label] if isinstance(label, int) and 0 <= label < len(self.classes) else label
             item = Item(partial(dict, row), facts, key, caption, None if name is None else str(name))
             yield item, row.get("fault") or fault_of(facts, caption)
+
+    @cached_property
+    def all_classes(self) -> list[str]:
+        "The classes that the stream states, or else those of all its labels."
+        if self.classes:
+            return list(self.classes)
+        labels = [row.get("label") for _, row in islice(self.rows(None), _MOST_READ + 1)]
+        if len(labels) > _MOST_READ:
+            raise UserError(
+                f"This stream has labels, and over {_MOST_READ:,} samples, so its classes are not known. Give them "
+                "to the model, as in load(name, classes=1000), or leave them out with columns={'label': None}."
+            )
+        return number_labels(labels)[1]
 
     def head(self) -> Index:
         "An index of the first samples, which tell what the stream holds."
@@ -75,7 +92,9 @@ class Flow:
             keys,
             keys,
             captions,
-            *number_labels([row.get("label") for row in rows], self.classes),
+            *number_labels([row.get("label") for row in rows], self.classes, partial=True),
+            labelled=any(label_of(row.get("label")) is not None for row in rows),
+            unused=list(dict.fromkeys(column for row in rows for column in row.get("unused", ()))),
         )
         index.faults |= {number: row["fault"] for number, row in enumerate(rows) if row.get("fault")}
         return index

@@ -18,9 +18,10 @@ import pyarrow
 import pyarrow.compute
 from numpy.typing import NDArray
 
-from ..core.errors import UserError, listing
+from ..core.errors import UserError, listing, writing
 from ..core.records import column_name
-from .index import NAMES, Columns, Index, caption_of, find_columns, media_roles, number_labels
+from .index import NAMES, Columns, Index, caption_of, find_columns, media_roles, unused_columns
+from .labels import number_labels
 from .manifests import read_parquet
 from .media import FACTS, look
 from .memo import Watch, hashed, note_path, recall, survey
@@ -84,9 +85,13 @@ def read_table(table: Any, name: str, columns: Columns, files: Sequence[str] = (
     captions = [caption_of(text, f"The column {roles.get('caption')!r}") for text in values("caption")]
     labels, classes = number_labels(values("label"), getattr(table.features.get(roles.get("label")), "names", None))
     keys = [path or f"{name}[{row}]" for row, path in enumerate(next(iter(paths.values())))]
-    return Index(
+    index = Index(
         "table", read, {role: facts(role) for role in media}, keys, None, captions, labels, classes, watch=watch
     )
+    names = getattr(table.features.get(roles.get("split")), "names", None)
+    index.splits = [names[number] for number in values("split")] if names else values("split")
+    index.unused = unused_columns(table.features, roles.values())
+    return index
 
 
 def read_parquets(files: Sequence[str], name: str, columns: Columns, in_memory: int = _IN_MEMORY) -> Index:
@@ -97,9 +102,15 @@ def read_parquets(files: Sequence[str], name: str, columns: Columns, in_memory: 
             whole = pyarrow.concat_tables(map(read_parquet, files), promote_options="default")
             table = datasets.Dataset(whole, fingerprint="parquet")  # or it would hash the whole table
         else:  # by stamp, since `datasets` would go by the modification time alone
-            table = datasets.Dataset.from_parquet(files, cache_dir=str(note_path(f"arrow {stamps.tolist()}")))
+            copy = note_path(f"arrow {stamps.tolist()}")
+            with writing(
+                copy, "Large parquet files are read through a copy. Set DIFFUSION_KIT_HOME to a folder with room."
+            ):
+                copy.mkdir(parents=True, exist_ok=True)
+            table = datasets.Dataset.from_parquet(files, cache_dir=str(copy))
     except (pyarrow.ArrowException, datasets.exceptions.DatasetsError, OSError) as error:
-        raise UserError(f"Cannot read {name} as one table: {error.__cause__ or error} Check its files.") from None
+        cure = "Check its files, and that DIFFUSION_KIT_HOME has room for a copy of them."
+        raise UserError(f"Cannot read {name} as one table: {error.__cause__ or error} {cure}") from None
     return read_table(table, name, columns, files, watch)
 
 
@@ -108,7 +119,7 @@ class Transformed:
 
     def __init__(self, table: Any, columns: Columns) -> None:
         names = {*NAMES["caption"], *NAMES["label"], *(column_name(columns.get(role)) for role in ("caption", "label"))}
-        kept = [column for column in table.features if column_name(column) in names]
+        kept = [column for column in table.features if column_name(column) in {*names, *NAMES["split"]}]
         self.table, self.plain = table, table.with_format(None).select_columns(kept) if kept else None
         self.classes = next((table.features[c].names for c in kept if hasattr(table.features[c], "names")), None)
 

@@ -38,6 +38,7 @@ VIDEOS = (
 )
 MOST_CLIP_FRAMES = 2048
 _MOST_FRAMES = 500_000
+_HDR = (16, 18)  # the transfer curves PQ and HLG
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,asf,flv"  # no playlists, which would open other files and addresses
 
 
@@ -76,6 +77,8 @@ def scan_video(file: IO[bytes]) -> tuple[Size, _Times]:
     with _opened(file) as (container, stream):
         if stream.frames > _MOST_FRAMES or stream.width * stream.height > MOST_PIXELS:
             raise too_long
+        if stream.codec_context.color_trc in _HDR:
+            raise ValueError("it is HDR, and would train washed out; tone-map it to SDR, as ffmpeg's `tonemap` does")
         if _cut_short(container, stream):
             raise ValueError("the video is cut short")
     with _opened(file) as (container, stream):
@@ -123,13 +126,15 @@ def ticks(times: _Times, fps: float | None) -> NDArray[np.int64]:
     if fps is None or len(times) == 1:
         return np.arange(len(times))
     length = (times[-1] - times[0]) * len(times) / (len(times) - 1)
-    wanted = times[0] + np.arange(min(max(1, int(length * fps + 1e-3)), 10 * _MOST_FRAMES)) / fps
+    length += min(0.002, 0.5 / fps)  # WebM and Matroska round times to milliseconds
+    wanted = times[0] + np.arange(min(max(1, int(length * fps)), 10 * _MOST_FRAMES)) / fps
     return np.searchsorted((times[1:] + times[:-1]) / 2, wanted - 1e-6)
 
 
 def frame_count(available: int, frames: int | Sequence[int] | None, multiple: int) -> int:
     "How many of the `available` frames a clip takes."
     choices = [frames] if isinstance(frames, int) else frames or []
+    choices = [choice for choice in choices if choice > 1] or choices  # beside other lengths, 1 is for stills
     count = max((choice for choice in choices if choice <= available), default=available)
     return (count - 1) // multiple * multiple + 1
 

@@ -11,7 +11,9 @@ import multiprocessing
 import os
 import shutil
 import signal
-from collections.abc import Callable, Generator, Iterable, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -53,6 +55,19 @@ def _start_worker(signals: Sequence[int], worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
+@contextmanager
+def _deaths_unannounced() -> Iterator[None]:
+    "torch raises the moment that a worker dies, perhaps inside the optimizer's step. This leaves it to the next read."
+    if not hasattr(signal, "SIGCHLD") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)
+
+
 def read_ahead(
     function: Callable[..., Any],
     jobs: Iterable[tuple[Any, ...]],
@@ -79,10 +94,19 @@ def read_ahead(
         **options,
     )
     try:
-        for result in loader:
-            if isinstance(result, UserError):
-                raise result
-            yield result
+        results = iter(loader)
+        with _deaths_unannounced() if ignored and workers else nullcontext():
+            try:
+                for result in results:
+                    if isinstance(result, UserError):
+                        raise result
+                    yield result
+            finally:
+                del results  # which stops the workers
+    except (ConnectionError, EOFError, FileNotFoundError) as error:  # a batch cannot be fetched from a dead worker
+        if workers:
+            error.add_note("A data worker may have died, as when memory runs out. Lower `workers` or `prefetch`.")
+        raise
     except RuntimeError as error:
         if workers:
             error.add_note("This came from a data worker, which cannot use CUDA. To read with none, set workers=0.")

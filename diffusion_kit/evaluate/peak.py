@@ -54,7 +54,7 @@ class PeakMemory(Callback):
             with _hushed():
                 self._trace.start()
             run.on_exit(self._stop)
-        elif run.step == 2 and run.model.device.type != "cpu":
+        elif run.step == 2 and run.model.device.type not in ("cpu", "mps"):
             run.log(peak_mb=torch.accelerator.max_memory_allocated(run.model.device) / 1e6)
         elif run.step == 2 and (changes := self._stop()):
             run.log(peak_mb=(self._held + max(accumulate(changes))) / 1e6)

@@ -9,6 +9,7 @@ __all__ = ['is_prompt_file', 'field_of', 'read_prompts']
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,17 @@ _ALIASES = {
     **dict.fromkeys(["caption", "text"], "prompt"),
     **dict.fromkeys(["control_image_path", "controlnet_image", "control"], "control_image"),
     **dict.fromkeys(["sample_steps", "steps"], "num_inference_steps"),
+    **dict.fromkeys(["negative", "neg"], "negative_prompt"),
+    **dict.fromkeys(["cfg", "cfg_scale", "guidance"], "guidance_scale"),
     **{"scale": "guidance_scale", "frames": "num_frames", "fps": "frame_rate"},
 }
 _OPTIONS = {
     **{"w": "width", "h": "height", "f": "num_frames", "d": "seed", "s": "num_inference_steps"},
     **{"g": "guidance_scale", "l": "guidance_scale", "n": "negative_prompt", "cn": "control_image"},
+    **{"width": "width", "height": "height", "seed": "seed", "steps": "num_inference_steps", "cfg": "guidance_scale"},
+    **{"frames": "num_frames", "fps": "frame_rate", "ctrl_img": "control_image"},
 }
+_FROM_PICTURES = ("i", "ci", "ei", "v")  # options that start from a picture or a video
 
 
 def is_prompt_file(item: Any) -> bool:
@@ -43,8 +49,16 @@ def field_of(name: Any) -> str:
 
 def _line(text: str, where: str) -> dict[str, str]:
     "A text, and the options at its end."
-    prompt, *rest = re.split(r"(?:^|\s)--([A-Za-z]{1,2})(?=\s|$)", text)
+    prompt, *rest = re.split(rf"(?:^|\s)--([A-Za-z]{{1,2}}|{'|'.join(_OPTIONS)})(?=\s|$)", text)
     options = dict(zip(map(str.lower, rest[::2]), rest[1::2], strict=True))
+    if starts := [f"--{name}" for name in options if name in _FROM_PICTURES]:
+        raise UserError(f"{where}: {listing(starts)} starts from a picture, which no model here does. Leave it out.")
+    if {"g", "l"} <= options.keys():  # kohya's embedded guidance and its second pass; 1 switches either off
+        scales = {options.pop(name).strip() for name in "gl"}
+        scales = {scale for scale in scales if not re.fullmatch(r"1(\.0*)?", scale)} or {"1"}
+        if len(scales) > 1:
+            raise UserError(f"{where}: --g and --l ask for two kinds of guidance, and a model has one. Keep one.")
+        options["g"] = scales.pop()
     if unknown := [f"--{name}" for name in options if name not in _OPTIONS]:
         log.warning(f"{where}: leaving out {listing(unknown)}. We read {listing(f'--{name}' for name in _OPTIONS)}.")
     if odd := re.findall(r"(?:^|\s)(--[A-Za-z]\S*)", prompt):
@@ -79,6 +93,12 @@ def _prompt(item: Any, where: str, folder: Path = Path()) -> Prompt:
         raise UserError(f"{where}: {error}") from None
 
 
+def _is_remark(column: str) -> bool:
+    "Whether a file's column is neither a field, nor a slip of the pen for one, nor a picture to start from."
+    is_near = get_close_matches(column_name(column), [*_FIELDS, *_ALIASES], cutoff=0.8)
+    return not (is_near or column_name(column).endswith("_path"))
+
+
 def _file(path: Path) -> Iterator[Prompt]:
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
@@ -96,8 +116,15 @@ def _file(path: Path) -> Iterator[Prompt]:
         numbered = (
             (n, line) for n, line in enumerate(map(str.strip, read_lines(path)), 1) if line[:1] not in ("", "#")
         )
+    remarks = set[str]()
     for number, item in numbered:
+        if isinstance(item, Mapping):
+            remarks.update(filter(_is_remark, item))
+            if not (item := {key: value for key, value in item.items() if key not in remarks}) and remarks:
+                continue
         yield _prompt(item, f"{path}, {'item' if suffix == '.json' else 'line'} {number}", path.parent)
+    if remarks:
+        log.warning(f"Not used in {path}: {listing(map(repr, sorted(remarks)))}.")
 
 
 def read_prompts(*files_or_dicts: Any) -> list[Prompt]:

@@ -11,10 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
 from matplotlib.figure import Figure
 from PIL import Image
 
+from ..core.config_files import parse_file
 from ..core.display import html_image, html_text
 from ..core.errors import UserError, listing
 from ..core.family import Family
@@ -27,13 +27,13 @@ from ..train.run import LOGS
 class SavedRun:
     "What a run folder holds."
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, trust_code: bool = False) -> None:
         if not ((out := Path(path).expanduser().absolute()) / "config.yaml").is_file():
             inner = [str(file.parent) for file in out.glob("*/config.yaml")]
             cure = f"Give one of {listing(inner)}" if inner else "Give a run's `out`. For pictures, use source(folder)"
             raise UserError(f"{out} holds no run. {cure}.")
-        self.out, self.config = out, yaml.safe_load((out / "config.yaml").read_text("utf-8"))
-        self.history, self.timing = (read_log(out / name) if (out / name).exists() else [] for name in LOGS)
+        self.out, self.config, self._trust_code = out, parse_file(out / "config.yaml"), trust_code
+        self.history, self.timing = (read_log(out / name) for name in LOGS)
         self.step = self.history[-1]["step"] if self.history else 0
         found = ((re.fullmatch(r"step-(\d+)", path.stem), path) for path in out.glob("samples/*.png"))
         self.grids = dict(sorted((int(match[1]), path) for match, path in found if match))  # files, by step
@@ -47,7 +47,7 @@ class SavedRun:
         "The export, which has the averaged weights."
         if not self.finished:
             raise UserError(f"The run in {self.out} has not finished, so it has no export. Resume it.")
-        return load(self.out)
+        return load(self.out, trust_code=self._trust_code)
 
     def sample(self, *prompts: Any) -> list[Any]:
         return self.model.sample(*prompts)
@@ -69,6 +69,6 @@ class SavedRun:
         return html_text(repr(self)) + "".join(map(html_image, pictures, ["The losses", "The latest samples"]))
 
 
-def open_run(path: str | Path) -> SavedRun:
-    "Read a run folder."
-    return SavedRun(path)
+def open_run(path: str | Path, trust_code: bool = False) -> SavedRun:
+    "Read a run folder. `trust_code` goes to `load`, for its model."
+    return SavedRun(path, trust_code)

@@ -18,6 +18,7 @@ from ..core.errors import UserError, writing
 from ..core.parts import Callback
 from ..core.settings import checked
 from ..core.types import Prompt
+from ..data.captions import TRIGGER
 from ..data.order import Order
 from .drawing import drawn_together, of_replicas, prompts_like
 from .grid import grid
@@ -75,9 +76,13 @@ class Validate(Callback):
         spread = [(s, [s.index.captions[row] for row in s.rows[:: max(1, len(s.rows) // 8)]]) for s in parts]
         rules = [(replace(s.preparation.captions, shuffle_tags=False), texts) for s, texts in spread]
         captions = dict.fromkeys(caption for rule, texts in rules for caption in rule.versions(texts))
-        by_class = [Prompt(label=name) for name in (model.classes or [])[:_COLUMNS]]
+        taught = {s.classes[label] for s in parts for label in set(s.index.labels) if label is not None}
+        classes = [name for name in model.classes or [] if name in taught or any(s.flow for s in parts)]
+        by_class = [Prompt(label=name) for name in (classes or model.classes or [])[:_COLUMNS]]
         by_text = [Prompt(text) for text in islice(captions, 8)] if model.reads_text else []
-        return complete(model, self.prompts or by_class or by_text or [Prompt()] * 8)
+        trigger = next(filter(None, (s.settings["caption_prefix"].strip() for s in parts)), TRIGGER)
+        given = [replace(p, prompt=p.prompt.replace(TRIGGER, trigger)) for p in self.prompts]
+        return complete(model, given or by_class or by_text or [Prompt()] * 8)
 
     def before_fit(self, run: Run) -> None:
         if run.model.vae is None and all(source.precomputed for source in run.data.sources):

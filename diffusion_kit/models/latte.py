@@ -22,6 +22,7 @@ class LatteFamily(PipelineFamily):
     built_as, pipeline_name, vae_class = LatteTransformer3DModel, "LattePipeline", FrameVae
     max_length, usual_guidance, has_tokens, frame_multiple = 120, 7.5, False, 1
     fixed_length = True
+    stale_keys = ("caption_projection.y_embedding",)  # saved by diffusers 0.24
     lora_targets, ragged_text = ("attn[12]",), True
 
     def __init__(self, denoiser: Any, scheduler: Any = None) -> None:

@@ -7,6 +7,7 @@ __all__ = ['adapt', 'skeleton', 'pretrained', 'load', 'check_load']
 
 # %% ../../nbs/api/models/load.ipynb #6bfaadac
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline, ModelMixin
 from pydantic import PositiveInt
+from safetensors import SafetensorError
 from safetensors.torch import load_model
 from torch import nn
 
@@ -23,7 +25,7 @@ from ..core.errors import UserError, listing, log, suggest
 from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.noising import Prediction, make_scheduler, prediction_of
-from ..core.patterns import unwrap
+from ..core.patterns import select, unwrap
 from ..core.registry import resolve
 from ..core.seeds import seeded
 from ..core.settings import check, checked
@@ -32,12 +34,20 @@ from .controlnet import add_controlnet
 from .ddpm import DDPMFamily
 from .decoder import DecoderFamily
 from .dit import DiTFamily
-from .export import OWN_WEIGHTS, apply_card, read_card, recall_length, scheduler_from
+from diffusion_kit.models.export import (
+    OWN_WEIGHTS,
+    apply_card,
+    read_card,
+    recall_length,
+    scheduler_from,
+    weights_folder,
+)
 from .flux import FluxFamily
 from .flux2 import Flux2Family
 from .hunyuan_video import HunyuanVideoFamily
 from .latte import LatteFamily
-from .lora import LORA_FILE, add_lora, load_lora
+from .lora import add_lora
+from .lora_files import LORA_FILE, load_lora
 from .ltx import LTXFamily
 from .pipelines import PipelineFamily
 from .precision import Storage, dtypes_for, rounded, store_as, widened
@@ -48,6 +58,7 @@ from .sd import SDFamily, SDXLFamily
 from .sd3 import SD3Family
 from .sit import PRESETS
 from .sit_family import SiTFamily, add_time
+from .stock import read_model, read_pipeline
 from .stored import commit_of, files_id, is_stored, loading, located, read_config
 from .wan import WanFamily
 from .z_image import ZImageFamily
@@ -111,7 +122,7 @@ def _stock(
 ) -> Family:
     "Read part by part, since early DDPM repositories keep every file at the top and newer ones use subfolders."
     index = {} if subfolder else read_config(name, "model_index.json", revision) or {}
-    whole = _PIPELINES.get(index.get("_class_name", ""))
+    whole = _PIPELINES.get(str(index.get("_class_name")))
     if not whole and {key for key, value in index.items() if isinstance(value, list)} - {"unet", "scheduler"}:
         raise _unknown(f"{name}, a {index.get('_class_name')}")
     part = subfolder or (whole.part if whole else "unet")
@@ -120,16 +131,16 @@ def _stock(
         raise UserError(f"Found no {subfolder}/config.json in {name}. Check the name, or leave `subfolder` out.")
     config = nested or read_config(name, "config.json", revision)
     kind = _class_of(name, config)
-    options: dict[str, Any] = {"revision": revision, "variant": variant}
     half = DTYPES[widened(dtype) if dtype and (whole or quantize) else "fp32"]  # as it is read, or it might not fit
-    reading = {"subfolder": part if nested else None, "quantization_config": quantize and quantization(quantize, half)}
-    with quantizing() if quantize else nullcontext():
-        denoiser, report = kind.from_pretrained(name, dtype=half, output_loading_info=True, **reading, **options)
-    if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
-        raise UserError(f"The weights in {name} do not match its config, at {listing(odd, 3)}. Replace its files.")
+    options = {"dtype": half, "revision": revision, "quantization_config": quantize and quantization(quantize, half)}
+
+    def read(place: str) -> Any:
+        with quantizing() if quantize else nullcontext():
+            return read_model(kind, place, part if nested else "", variant, _FAMILIES[kind].stale_keys, **options)
+
     if whole:
-        dtypes = {"default": half, "vae": DTYPES["fp32"]}  # VAEs are small, and some overflow in fp16
-        return adapt(DiffusionPipeline.from_pretrained(name, dtype=dtypes, **options | {part: denoiser}))
+        return adapt(read_pipeline(name, index, (part, read), half, revision, variant))
+    denoiser = read(name)
     noise = read_config(name, "scheduler/scheduler_config.json", revision)
     noise = noise or read_config(name, "scheduler_config.json", revision)
     if "scheduler" in index and noise is None:  # guessing could train for the wrong target
@@ -140,10 +151,12 @@ def _stock(
 def skeleton(name: str, revision: str | None = None, subfolder: str | None = None) -> Family:
     "The denoiser of a stored model with no weights, from its config alone."
     with loading(located(name), "a model") as name:
+        card = read_card(Path(name))
+        place = str(weights_folder(Path(name), card)) if card else name
         parts = [f"{subfolder}/"] if subfolder else ["transformer/", "unet/", ""]
-        found = (read_config(name, f"{part}config.json", revision) for part in parts)
+        found = (read_config(place, f"{part}config.json", revision) for part in parts)
         config = next(filter(None, found), None)
-    if "base" in (read_card(Path(name)) or {}) or (Path(name) / LORA_FILE).exists():
+    if "base" in (card or {}) or (Path(name) / LORA_FILE).exists():
         raise UserError(f"{name} holds a LoRA or a ControlNet. For an estimate, name its base, with a `lora`.")
     kind = _class_of(name, config)
     with torch.device("meta"):
@@ -156,26 +169,44 @@ def _own(folder: Path, into: Any) -> Family:
     model = adapt(into)
     try:
         load_model(model.denoiser, folder / OWN_WEIGHTS)
-    except (RuntimeError, OSError) as error:
+    except (RuntimeError, OSError, SafetensorError) as error:
         raise UserError(f"The weights in {folder} do not fit `into`. Build it as it was trained. {error}") from None
     return model
 
 
-def _adapted(folder: Path, card: dict[str, Any], into: Any, dtype: str | None) -> Family:
+def _into_family(name: str, into: Family, revision: str | None, variant: str | None) -> Family:
+    "The user's own family, with the weights of a stock denoiser."
+    if not isinstance(into.denoiser, ModelMixin):
+        raise UserError(f"{name} builds its own network. Leave `into` out.")
+    with loading(name, "a model"):
+        part = into.part if read_config(name, f"{into.part}/config.json", revision) else ""
+        stored = read_model(type(into.denoiser), name, part, variant, into.stale_keys, revision=revision)
+    try:
+        into.denoiser.load_state_dict(stored.state_dict())
+    except RuntimeError as error:
+        raise UserError(f"The weights in {name} do not fit `into`. Build it as it was trained. {error}") from None
+    return into
+
+
+def _adapted(folder: Path, card: dict[str, Any], into: Any, dtype: str | None, trust_code: bool) -> Family:
     "A LoRA or ControlNet on its base, which is read in a dtype that holds both `dtype` and the one it was trained on."
     base, what = card["base"], "LoRA" if card["layout"] == "lora" else "ControlNet"
-    name, trained = str(folder / "base") if base["name"] == "base" else base["name"], base.get("dtype", "fp32")
+    name = str(folder / "base") if base["name"] == "base" else os.path.expanduser(base["name"])
+    trained, place = base.get("dtype", "fp32"), weights_folder(folder, card)
+    if Path(name).resolve() == folder.resolve():
+        raise UserError(f"{folder} names itself as its base. Point `base` in its diffusion_kit.json to the original.")
     wanted = {widened(trained), widened(dtype or trained)}
     try:
         read = wanted.pop() if len(wanted) == 1 else "fp32"
         stored = {key: base.get(key) for key in ("revision", "variant", "subfolder", "quantize")}
-        model = pretrained(name, into=into, dtype=read, **stored)
+        model = pretrained(name, into=into, dtype=read, trust_code=trust_code, **stored)
     except UserError as error:
         raise UserError(f"{folder} is a {what}, whose base is named in its diffusion_kit.json. {error}") from error
     if what == "LoRA":
-        load_lora(model, folder)
+        with loading(place, "a LoRA"):
+            load_lora(model, place)
     else:
-        add_controlnet(model, init=folder)
+        add_controlnet(model, init=place)
     dtypes = dtypes_for(model, trained) if "dtype" in base else {}
     weights = weights_id(rounded(p, dtypes.get(p, p.dtype)).float() for p in base_weights(model.denoiser))
     if weights != base["weights"] or ("files" in base and files_id(name) != base["files"]):
@@ -200,6 +231,7 @@ def pretrained(
     max_length: PositiveInt | None = None,  # of a pipeline's captions, in tokens; by default the pipeline's own
     into: Any = None,
     dtype: str | None = None,
+    trust_code: bool = False,
 ) -> Family:
     path = Path(name)
     if not is_stored(name):
@@ -207,17 +239,25 @@ def pretrained(
     card = None if subfolder else read_card(path)
     if quantize and card and card["layout"] != "family":
         raise UserError(f"{name} holds no stock model to quantise. Name the base, and give a LoRA as lora.init.")
+    if card and "family" in card and getattr(into, "_custom", None) != card["family"]:
+        raise UserError(
+            f"{name} was trained as a {card['family']}, which only your code has. Build that as before, and call "
+            "load(folder, into=model)."
+        )
+    place = str(weights_folder(path, card)) if card else name
     if card and "base" in card:
-        model = _adapted(path, card, into, dtype)
+        model = _adapted(path, card, into, dtype, trust_code)
     elif card and card["layout"] == "own":
-        model = _own(path, into)
+        model = _own(Path(place), into)
+    elif isinstance(into, Family):
+        model = _into_family(place, into, revision, variant)
     elif into is not None:
         raise UserError(f"{name} builds its own network. Leave `into` out.")
     else:
-        with loading(name, "a model"):
-            model = _stock(name, revision, variant, dtype, subfolder, quantize)
+        with loading(place, "a model"):
+            model = _stock(place, revision, variant, dtype, subfolder, quantize)
     if card:
-        apply_card(model, card, path)
+        apply_card(model, card, path, trust_code)
     if max_length:
         if not (isinstance(model, PipelineFamily) and model.text_encoder) or model.fixed_length:
             raise UserError(f"{name} has no pipeline that takes a length for captions. Leave `max_length` out.")
@@ -251,6 +291,15 @@ def _additions(given: dict[str, Any]) -> dict[str, Any]:
     return {key: check(_ADDERS[key], spec, f"model.{key}", supplied=["model"]) for key, spec in asked.items()}
 
 
+def _scheduler(spec: str | dict[str, Any], like: Any) -> Any:
+    if isinstance(spec, str):
+        settings = {key: value for key, value in like.config.items() if key[0] != "_"}
+        return scheduler_from(settings | {"_class_name": spec})
+    settings = dict(spec)
+    kind = type(scheduler_from({"_class_name": str(settings.pop("name", type(like).__name__))}))
+    return kind(**check(kind, settings, "model.scheduler", typed=False))
+
+
 @checked
 def load(
     name: Any,  # a preset, Hub id, folder, pipeline or module
@@ -262,6 +311,9 @@ def load(
     temporal: bool | None = None,  # give a SiT blocks across frames; by default if a preset's data has clips
     prediction: Prediction | None = None,  # by default what it was trained for; flow, if it is new
     dtype: Storage | None = None,  # of the weights, but for a LoRA's and a VAE's; those that train get trainable_dtype
+    scheduler: str | dict[str, Any] | None = None,  # a diffusers class with the model's settings, or `name` and its own
+    train_only: list[str] | None = None,  # patterns; all other weights are frozen
+    trust_code: bool = False,  # import an add-on that lies in the export's own folder
     **options: Any,  # a preset's overrides, or how to read a stored model
 ) -> Family:
     "Build or load a model."
@@ -275,9 +327,11 @@ def load(
             temporal = bool(data and data.usual_frames) if temporal is None else temporal
         elif isinstance(name, str | Path):
             recipe = stored = {"name": located(name), **options}
-            model = pretrained(**stored, dtype=dtype)
+            model = pretrained(**stored, dtype=dtype, trust_code=trust_code)
         else:
             model = adapt(name)
+        if scheduler:
+            model.scheduler = _scheduler(scheduler, model.scheduler)
         if prediction and prediction != prediction_of(model.scheduler):
             model.scheduler = make_scheduler(prediction, like=model.scheduler)
             if model.vae and prediction != "flow":
@@ -292,6 +346,11 @@ def load(
                 model.distilled = card.get("distilled")
                 if not options.get("max_length"):
                     recall_length(model, card)
+    if train_only is not None:
+        weights = dict(model.denoiser.named_parameters())
+        chosen = {name for pattern in train_only for name in select(pattern, weights)}
+        for key, p in weights.items():
+            p.requires_grad_(key in chosen)
     if model.is_decoder and dtype not in (None, "fp32"):
         raise UserError("A VAE stays in fp32, so that its encoder is unchanged. Give `fit` a precision instead.")
     if dtype:
@@ -303,7 +362,8 @@ def load(
             model._base["files"] = files_id(stored["name"])
     if recipe:
         recipe |= {"seed": seed, "prediction": prediction_of(model.scheduler), "lora": None, "dtype": dtype}
-        model._recipe = recipe | added | ({"temporal": True} if temporal else {})
+        extras = {"temporal": temporal, "scheduler": scheduler, "train_only": train_only, "trust_code": trust_code}
+        model._recipe = recipe | added | {key: value for key, value in extras.items() if value}
     return model
 
 

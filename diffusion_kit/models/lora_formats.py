@@ -19,7 +19,7 @@ from torch import Tensor
 from ..core.errors import UserError, listing, writing
 from ..core.family import Family
 from ..core.files import whole_file
-from .lora import lora_settings
+from .lora_files import lora_settings
 
 # %% ../../nbs/api/models/lora_formats.ipynb #7e8d8e52
 _Names = Iterator[tuple[str, list[str]]]  # each of the original's layers, and diffusers' layers that make it up
@@ -66,6 +66,16 @@ def _wan(transformer: Any) -> _Names:
     return _in_blocks(transformer, "blocks", "blocks", layers)
 
 
+def _as_they_are(transformer: Any) -> _Names:
+    return ((name, [name]) for name, layer in transformer.named_modules() if isinstance(layer, LoraLayer))
+
+
+def _ltx(transformer: Any) -> _Names:
+    return (pair for pair in _as_they_are(transformer) if pair[0].startswith("transformer_blocks."))
+
+
+_DIFFUSERS_NAMES = ("StableDiffusion3Pipeline", "Flux2Pipeline", "QwenImagePipeline", "ZImagePipeline")
+_ONLY_COMFYUI = dict.fromkeys(_DIFFUSERS_NAMES, _as_they_are) | {"LTXPipeline": _ltx}
 _NAMES = {
     "StableDiffusionPipeline": _sd,
     "StableDiffusionXLPipeline": _sdxl,
@@ -93,11 +103,12 @@ def _joined(layers: list[Any], adapter: str, rank: int) -> tuple[Tensor, Tensor]
 @torch.no_grad()
 def save_lora_as(model: Family, file: Path, format: str) -> None:
     "Write the model's LoRA in the format kohya or comfyui."
-    (adapter, settings), names = lora_settings(model.denoiser), _NAMES.get(getattr(model, "pipeline_name", ""))
+    (adapter, settings), pipeline = lora_settings(model.denoiser), getattr(model, "pipeline_name", "")
+    names = _NAMES.get(pipeline) or (_ONLY_COMFYUI.get(pipeline) if format == "comfyui" else None)
     if names is None or settings["use_dora"]:
         raise UserError(
-            f"We write the {format} format for SD 1.5, SDXL, Flux and Wan, with no DoRA. Use format merged, or the "
-            "run's own pytorch_lora_weights.safetensors."
+            "We write the kohya format for SD 1.5, SDXL, Flux and Wan, and comfyui for SD3, Flux 2, Qwen-Image, "
+            "Z-Image and LTX-Video too, with no DoRA. Use format merged."
         )
     left, tensors = set(settings["target_modules"]), dict[str, Tensor]()
     # diffusers misreads a UNet's file whose ranks differ, and cannot read a kohya file for Wan that lacks a layer.
@@ -105,6 +116,11 @@ def save_lora_as(model: Family, file: Path, format: str) -> None:
     for name, parts in names(model.denoiser):
         if whole or left & set(parts):
             down, up = _joined(list(map(model.denoiser.get_submodule, parts)), adapter, rank)
+            if pipeline in _ONLY_COMFYUI:
+                key = f"{'transformer' if pipeline in _DIFFUSERS_NAMES else 'diffusion_model'}.{name}"
+                tensors |= {f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up}
+                left.remove(name)
+                continue
             dotted = format == "comfyui" and model.part == "transformer"
             key = f"diffusion_model.{name}" if dotted else f"lora_unet_{name.replace('.', '_')}"
             tensors |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up}
@@ -112,7 +128,5 @@ def save_lora_as(model: Family, file: Path, format: str) -> None:
             left -= set(parts)
     if left:
         raise UserError(f"We have no {format} name for {listing(sorted(left), 3)}. Use format merged.")
-    with writing(file):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with whole_file(file) as partial:
-            save_file(tensors, partial)
+    with writing(file), whole_file(file) as partial:
+        save_file(tensors, partial)

@@ -8,6 +8,7 @@ __all__ = ['LTXFamily']
 # %% ../../nbs/api/models/ltx.ipynb #c5aa4453
 from typing import Any
 
+import torch
 from diffusers import LTXVideoTransformer3DModel
 from einops import rearrange
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from ..core.encoders import Fields
 from ..core.hooks import take
 from ..core.noising import timestep
+from ..core.transfer import to_device
 from .pipelines import PipelineFamily
 from .video_vae import ClipVae
 
@@ -40,7 +42,9 @@ class LTXFamily(PipelineFamily):
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         (f, h, w), rate = x.shape[2:], (self.step.frame_rate if self.step else None) or self.usual_frame_rate
-        scale = (self.frame_multiple or 1) / rate, self.vae.scale, self.vae.scale
+        rates = [(framing and framing.frame_rate) or rate for framing in self._framings(len(x))]
+        seconds = to_device(torch.tensor([(self.frame_multiple or 1) / each for each in rates]), x.device)
+        scale = seconds.view(-1, 1, 1, 1, 1), self.vae.scale, self.vae.scale
         sizes = {"num_frames": f, "height": h, "width": w, "rope_interpolation_scale": scale}
         tokens = rearrange(x, "b c f h w -> b (f h w) c")
         tokens = self.denoiser(tokens, timestep=timestep(self.scheduler, t), **sizes, **condition).sample

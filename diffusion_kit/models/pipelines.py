@@ -19,9 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 from ..core.encoders import Encoder, Fields
 from ..core.errors import UserError, log
 from ..core.family import Family
+from ..core.types import Framing
 from .base import controlnet_of
 from .text import tokenizer_facts, whole_characters
 from .vae import Vae
+from .vocabulary import check_tokenizer
 
 # %% ../../nbs/api/models/pipelines.ipynb #f7461bfa
 class _PipelineText(Encoder):
@@ -31,6 +33,8 @@ class _PipelineText(Encoder):
         parts = {name: part for name, part in sorted(pipeline.components.items()) if part is not None}
         super().__init__(nn.ModuleDict({name: part for name, part in parts.items() if name.startswith("text_encoder")}))
         self.tokenizers = [part for name, part in parts.items() if name.startswith("tokenizer")]
+        for each in self.tokenizers:
+            check_tokenizer(getattr(each, "tokenizer", each), type(pipeline).__name__)
         self.pipeline, self.read, self.max_length = pipeline, read, max_length
         self._fits = math.inf  # characters in the longest caption that needs no check for being cut
 
@@ -115,6 +119,11 @@ class PipelineFamily(Family):
 
     def guidance_weight(self, scale: float) -> float:
         return super().guidance_weight(max(1.0, scale))  # as in diffusers, where turbo models are given 0
+
+    def _framings(self, count: int) -> Sequence[Framing | None]:
+        "How each sample in hand was cut from its file. In sampling, there is no file."
+        framings = self.step.batch.framings if self.step and self.step.batch else []
+        return framings if len(framings) == count else [None] * count
 
     def scales(self, t: Tensor) -> Tensor:
         "The guidance scale for each sample, for a model that takes it. In training it is 1."

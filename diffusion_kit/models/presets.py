@@ -7,9 +7,9 @@ __all__ = ['LOADERS', 'encoder_settings', 'preset']
 
 # %% ../../nbs/api/models/presets.ipynb #fcf2b769
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.errors import UserError, gather, log
 from ..core.family import Family
@@ -39,9 +39,11 @@ def preset(
     name: str,
     data: Any,
     channels: PositiveInt | None = None,  # a preset's, as are the keys down to text_encoder; by default the data's
-    classes: NonNegativeInt | list[str] | None = None,  # their number or their names; by default the data's
-    depth: PositiveInt | None = None,  # blocks
-    width: PositiveInt | None = None,  # of a token
+    classes: Annotated[int, Field(ge=0, le=10**6)]
+    | list[str]
+    | None = None,  # their number or their names; by default the data's
+    depth: Annotated[int, Field(gt=0, le=256)] | None = None,  # blocks
+    width: Annotated[int, Field(gt=0, le=16_384)] | None = None,  # of a token
     heads: PositiveInt | None = None,
     patch_size: PositiveInt | None = None,
     rms_norm: bool = False,  # in place of LayerNorm
@@ -60,7 +62,7 @@ def preset(
         raise UserError(f"The VAE's latents have {vae.channels} channels, not {channels}. Leave `channels` out.")
     data = None if data is None else resolve("function", "chain")(data)
     if classes is None:
-        classes = data.classes if data else 0
+        classes = data.all_classes if data else 0
     names = [str(number) for number in range(classes)] if isinstance(classes, int) else list(classes)
     shape: dict[str, Any] = {"depth": depth, "width": width, "heads": heads, "patch_size": patch_size}
     shape = {key: value or PRESETS[name][key] for key, value in shape.items()}

@@ -71,6 +71,7 @@ class SDXLFamily(SDFamily):
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         size = [side * self.vae.scale for side in x.shape[-2:]]
-        sizes = to_device(torch.tensor([*size, 0.0, 0.0, *size]), x.device).expand(len(x), -1)
+        origins = [[f.height, f.width, f.top, f.left] if f else [*size, 0, 0] for f in self._framings(len(x))]
+        sizes = to_device(torch.tensor([[*origin, *size] for origin in origins], dtype=torch.float32), x.device)
         added = {"text_embeds": condition["pooled"], "time_ids": sizes}
         return self._call(x, t, condition["text"], added_cond_kwargs=added)

@@ -15,6 +15,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from safetensors import SafetensorError
 
 from ..core.errors import UserError
 from ..core.files import file_id
@@ -36,11 +37,15 @@ def located(name: str | Path) -> str:
 def read_config(name: str, file: str, revision: str | None) -> dict[str, Any] | None:
     "A JSON file of a folder or Hub repository, if it has that file."
     if Path(name).is_dir():
-        return read_json(Path(name, file)) if Path(name, file).exists() else None
-    try:
-        return read_json(Path(hf_hub_download(name, file, revision=revision)))
-    except EntryNotFoundError:
-        return None
+        path = Path(name, file)
+    else:
+        try:
+            path = Path(hf_hub_download(name, file, revision=revision))
+        except EntryNotFoundError:
+            return None
+    if not isinstance(config := read_json(path) if path.exists() else None, dict | None):
+        raise UserError(f"{path} holds no settings. Restore or download it.")
+    return config
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
@@ -72,7 +77,7 @@ def loading(name: str | Path, what: str) -> Iterator[str]:
             yield str(path.absolute() if path.is_dir() else name)
     except UserError:
         raise
-    except (OSError, ValueError, HfHubHTTPError) as error:
+    except (OSError, ValueError, HfHubHTTPError, SafetensorError) as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
             f"Cannot load {what} from {str(name)!r}, as a folder or on the Hub. Check the name. ({reason})"

@@ -19,6 +19,7 @@ from ..core.errors import UserError, listing, log
 from ..core.identity import weights_id
 from ..core.transfer import to_device
 from .stored import loading, read_config
+from .vocabulary import check_tokenizer
 
 # %% ../../nbs/api/models/text.ipynb #a43e2fe6
 _ARCHITECTURE = (
@@ -114,13 +115,14 @@ def load_text_encoder(
             raise UserError(
                 f"Found no tokenizer in {name}. Check the name and the connection, or save one beside the encoder."
             )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, subfolder=words, revision=revision)
-        is_clip = (
-            "clip" in transformers.AutoConfig.from_pretrained(name, subfolder=subfolder, revision=revision).model_type
-        )
+        plain: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, subfolder=words, **plain)
+        check_tokenizer(tokenizer, name)
+        is_clip = "clip" in transformers.AutoConfig.from_pretrained(name, subfolder=subfolder, **plain).model_type
         kind: Any = transformers.CLIPTextModel if is_clip else transformers.AutoModelForTextEncoding
         options = {"subfolder": subfolder, "revision": revision, "variant": variant}
-        module, report = kind.from_pretrained(name, **options, dtype=DTYPES[dtype or "fp32"], output_loading_info=True)
+        reading = options | plain | {"dtype": DTYPES[dtype or "fp32"]}
+        module, report = kind.from_pretrained(name, **reading, output_loading_info=True)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler")):
         raise UserError(f"The text encoder in {name} lacks the weights {listing(missing, 3)}. Replace its files.")
     if getattr(module, "pooler", None):  # unused, and random if the file has none, which would change the identity

@@ -82,7 +82,8 @@ def stored_vision(name: str | Path) -> tuple[Any, Any]:
     import transformers  # slow to import
 
     with loading(name, "a vision encoder") as name:
-        module, report = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+        options = {"dtype": torch.float32, "trust_remote_code": False, "output_loading_info": True}
+        module, report = transformers.AutoModel.from_pretrained(name, **options)
         colours = read_config(name, "preprocessor_config.json", None)
     if getattr(module, "vision_model", module).main_input_name != "pixel_values":
         raise UserError(f"{name} reads no pictures. Give a vision encoder, such as facebook/dinov2-base.")

@@ -6,6 +6,7 @@
 __all__ = ['mean_error', 'Denoise']
 
 # %% ../../nbs/api/objectives/denoise.ipynb #a72d59b9
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -83,7 +84,9 @@ class Denoise(Objective):
         labels = [None if drop else label for label, drop in zip(batch.labels, dropped, strict=True)]
 
         clean = model.clean(batch, generator)
-        t = shifted(Timesteps(**self.timesteps)(times), self.shift or 1, clean.shape[1:]) if t is None else t
+        if t is None:
+            tokens = math.prod(model.token_grid(clean.shape[1:])) if model.pipeline and model.has_tokens else None
+            t = shifted(Timesteps(**self.timesteps)(times), self.shift or 1, clean.shape[1:], tokens)
         t = to_device(t, clean.device)
         noise = to_device(torch.randn(clean.shape, generator=generator), clean.device, clean.dtype)
         noisy, target = add_noise(model.scheduler, clean, noise, t)

@@ -37,7 +37,9 @@ class Ema:
         self,
         module: nn.Module,
         decay: Annotated[float, Field(ge=0, lt=1)] | None = None,  # per update; 0.999 by default
-        warmup: StrictBool | Annotated[float, Field(gt=0, le=1)] = False,  # let the decay grow from 0; or the power
+        warmup: StrictBool
+        | Annotated[float, Field(gt=0, le=1)]
+        | None = None,  # or its power; on unless `decay` is set
         sigma_rel: Annotated[float, Field(ge=0.001, le=0.28)] | None = None,  # the power profile, in place of those two
         every: PositiveInt = 1,  # average only at every Nth update, with the decay of all N
         dtype: Dtype = "fp32",  # 16-bit averages are rounded stochastically
@@ -49,6 +51,8 @@ class Ema:
             torch.empty(0, device=device)
         except (RuntimeError, AssertionError):
             raise UserError(f"ema.device is {device!r}, which this machine lacks. Give cpu, or leave it out.") from None
+        if warmup is None:  # or a short run would export little but its initial weights
+            warmup = decay is None
         self.decay, self.power = 0.999 if decay is None else decay, 2 / 3 if warmup is True else warmup
         self.gamma = sigma_rel and float(np.roots([1, 7, 16 - sigma_rel**-2, 12 - sigma_rel**-2]).real.max())
         self.every, self.updates, self._live = every, 0, dict(module.named_parameters())

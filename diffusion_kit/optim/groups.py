@@ -12,13 +12,13 @@ from numbers import Real
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat
-from torch import nn
+from torch import nn, optim
 
 from ..core.display import AS_TEXT
 from ..core.errors import UserError, listing, log
 from ..core.family import Family
 from ..core.patterns import compile_pattern, plain_name, select, unwrap
-from ..core.registry import resolve
+from ..core.registry import SHORT_NAMES, resolve
 from ..core.settings import checked
 from ..core.shards import mesh_of
 
@@ -52,6 +52,11 @@ def rule_of(group: Mapping[str, Any]) -> str:
     return str(group.get("name", "(default)")).replace(", norms and biases", "")
 
 
+def _names_an_optimizer(name: str) -> bool:
+    known = {*SHORT_NAMES["optimizer"], *(each.lower() for each in optim.__all__)}
+    return name.rpartition(".")[2].lower() in known
+
+
 def parse_rule(rule: Any) -> dict[str, Any]:
     "A rule in either form, as a dict."
     if isinstance(rule, list | tuple) and len(rule) == 2:
@@ -66,6 +71,11 @@ def parse_rule(rule: Any) -> dict[str, Any]:
     for key in rule.keys() - set(_SLIPS.values()):  # an optimizer would ignore these
         if meant := _SLIPS.get(key) or next(iter(get_close_matches(str(key), _SLIPS.values(), 1, 0.9)), None):
             raise UserError(f"The rule {rule['match']!r} has the key {key!r}. Did you mean {meant!r}?")
+    if "optimizer" in rule or _names_an_optimizer(str(rule.get("name"))):
+        raise UserError(
+            f"The rule {rule['match']!r} names an optimizer, but one optimizer trains all the weights, and a rule's "
+            "`name` is only its label. Leave that out."
+        )
     compile_pattern(rule["match"])
     return dict(rule)
 

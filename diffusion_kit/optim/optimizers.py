@@ -108,6 +108,15 @@ def _check_rules(optimizer: Optimizer, grouping: Mapping[str, Any]) -> None:
                 raise UserError(f"A rule has {key}={value!r}. Give {len(usual)} numbers, as in {usual}.")
 
 
+def _check_rate(optimizer: Optimizer) -> None:
+    "Prodigy and D-Adaptation multiply their own estimate by `lr`, so with Adam's they learn next to nothing."
+    estimates = any("d" in group for group in optimizer.param_groups) or "d0" in optimizer.defaults
+    rate = max(group.get("lr") or 0 for group in optimizer.param_groups)
+    if estimates and not isinstance(optimizer, torch.optim.Adafactor) and 0 < rate < 0.01:
+        name = type(optimizer).__name__
+        raise UserError(f"{name} finds its own rate, and multiplies that by lr, which is {rate:g}. Set optimizer.lr=1.")
+
+
 def _can_fuse(settings: Mapping[str, Any], weights: Collection[Tensor]) -> bool:
     return (
         maker_of(settings["name"]) in (torch.optim.AdamW, torch.optim.Adam, Muon)
@@ -149,6 +158,7 @@ def make_optimizer(
     if not hasattr(optimizer, "defaults"):
         raise UserError(f"{type(optimizer).__name__} is no torch optimizer. Use a subclass of torch.optim.Optimizer.")
     _check_rules(optimizer, grouping)
+    _check_rate(optimizer)
     if has_modes(optimizer):
         optimizer.train()
     return optimizer

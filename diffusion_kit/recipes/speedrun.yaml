@@ -16,7 +16,7 @@ data:
 objective: {shift: resolution}
 addons:
   - {name: reg, encoder: facebook/dinov2-base, block: 1}  # the last dense block before the route
-  - {name: sprint}
+  - {name: sprint, grouped: false, path_drop: 0.05}  # as SpeedrunDiT has it
   - {name: contrastive}
 optimizer: {name: adamw, lr: 1e-4}
 clip_norm: 1.0

@@ -26,12 +26,10 @@ def _doubts(run: Run) -> Iterator[str]:
     settings, steps = run.settings, run.steps
     if settings.schedule["warmup"] >= steps:
         yield f"The run ends after {steps} steps, within its warm-up, so it never reaches its full rate."
-    if (ema := settings.ema) is not None and not (ema.get("warmup") or ema.get("sigma_rel")):
-        if (start := Ema(nn.Module(), **ema).decay ** steps) > 0.05:
+    if (ema := settings.ema) is not None and (average := Ema(nn.Module(), **ema)).decay_at(1):
+        if (start := average.decay**steps) > 0.05:
             yield f"After {steps} steps, the EMA is still {start:.0%} initial weights. Lower its decay, or add warmup."
-    if ema and ema.get("every", 1) > steps:
-        yield f"The run ends after {steps} steps, before ema.every, so the EMA keeps the initial weights."
-    elif ema and (left := steps % ema.get("every", 1)):
+    if ema and (left := steps % ema.get("every", 1)):
         yield f"The EMA leaves out the last {left} update(s). Make `steps` a multiple of ema.every."
     if run.world_size == 1 and settings.parallel["name"] != "ddp":
         yield f"parallel is {settings.parallel['name']}, and there is one process, so nothing is split. Add `devices`."
@@ -51,9 +49,6 @@ def _doubts(run: Run) -> Iterator[str]:
             f"The pictures fall into {len(sizes)} buckets, so a batch holds {counts.sum() / batches:.1f} on average. "
             "For fewer and fuller ones, raise the source's bucket_step, or list its `buckets`."
         )
-    rate, clips = run.model.usual_frame_rate, [s for s in run.data.sources if s.index.main["frames"][s.rows].any()]
-    if run.model.reads_frame_rate and any(part.settings["fps"] != rate for part in clips):
-        yield f"This model is told that every clip has {rate:g} frames a second. Give each source fps={rate:g}."
     for addon in run.model.addons if run.model.pipeline else ():
         yield f"The stock pipeline lacks {type(addon).__name__}'s layers. Sample this model through dk.load."
     if run.out and run.model.pipeline and has_base(run.model.denoiser) and not run.model._base:

@@ -19,10 +19,11 @@ from typing import TYPE_CHECKING
 from accelerate.utils import broadcast_object_list
 
 from ..core.errors import UserError, log, writing
-from ..core.files import remove
+from ..core.files import flush, remove
+from .logbook import log_text
 from .run import LOGS, Run
 from .shard_files import write_pieces
-from .storage import pack, write_checkpoint
+from .storage import has_other_files, pack, write_checkpoint
 
 if TYPE_CHECKING:
     from diffusion_kit.train.state import State
@@ -45,7 +46,7 @@ def _due(run: Run, every: int | None, every_epochs: int | None) -> Iterator[int]
 
 
 class Checkpoints:
-    "Writes the checkpoints of `run`, and refuses to go on once it has diverged."
+    "Writes the checkpoints of `run`."
 
     def __init__(self, run: Run, state: "State") -> None:
         self.run, self.state, settings = run, state, run.settings.checkpoint or {}
@@ -65,7 +66,8 @@ class Checkpoints:
         if self.out and self.keep and not self._pruned:
             with writing(self.out):
                 for checkpoint in checkpoints_in(self.out)[: -self.keep]:
-                    remove(checkpoint)
+                    if not has_other_files(checkpoint):
+                        remove(checkpoint)
         self._pruned = True
 
     def _save(self) -> None:
@@ -78,26 +80,30 @@ class Checkpoints:
             return
         facts = (run._origin.facts if run._origin else {}) | {"step": run.step}
         with writing(folder, "Earlier checkpoints are intact. Free some space, and resume."):
+            last_rows = {name: log_text(rows[-1:]) for name, rows in zip(LOGS, (run.history, run.timing), strict=True)}
+            for name in LOGS if run.is_main else ():
+                flush(self.out / name)  # the earlier rows must outlast a power cut too
             write = partial(write_pieces, shards) if shards else write_checkpoint
-            write(folder, facts, self.state.state_dict(), [self.out / name for name in LOGS])
+            write(folder, facts, self.state.state_dict(), last_rows)
         if run.is_main:
             log.info(f"Saved {folder}")
         self._pruned = False
 
     @contextmanager
     def on_failure(self) -> Iterator[None]:
-        "Save if the block fails. For use between updates, when the state is whole."
+        "Save if the block fails, unless that was halfway through a step of the optimizer."
         try:
             yield
         except Exception:
             with suppress(UserError):  # the first error is the one to tell
-                if not (self.state.gradients.streak or self.state.shards):  # shards need every process
+                needs_others = self.state.shards is not None  # which may be gone
+                if self.state.is_whole and not (self.state.gradients.streak or needs_others):
                     self._save()
             raise
 
     def after_step(self) -> None:
         if self.state.gradients.streak:
-            return self.state.gradients.check()
+            return
         if self.out and not self._tried:
             pack(self.state.state_dict(), {})  # state that cannot be stored stops the run now, not hours in
         self._tried = True
@@ -108,7 +114,6 @@ class Checkpoints:
 
     def finish(self) -> None:
         "Save the run as it ends, and leave the model ready to use."
-        self.state.gradients.check(ending=True)
         self.state.check_weights()
         self._save()
         if not self.state.gradients.streak:

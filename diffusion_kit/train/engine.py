@@ -8,21 +8,23 @@ __all__ = ['engine_for']
 # %% ../../nbs/api/train/engine.ipynb #68a34149
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor, nn
 
 from ..core.encoders import DTYPES, check_finite, checking_later
-from ..core.errors import log
+from ..core.errors import UserError, log
 from ..core.hooks import training_mode
+from ..core.passes import replaced
 from ..core.seeds import generator_for, reseed, seeded
 from ..core.types import Batch
 from ..data.feed import Feed
-from ..data.loader import micro_batches
+from ..data.loader import read_batches
 from ..optim.groups import rule_of
 from .devices import accelerator_for
 from .heap import kept_heap
@@ -37,11 +39,17 @@ from .state import State
 from .supply import feed_for, reading_of
 
 # %% ../../nbs/api/train/engine.ipynb #1169ef99
+_FAULT = 1000  # a vote to stop that is above any signal's number
 _SMALL = 10**6  # buffers up to this size are put back after a skipped update; larger ones are constant tables
 
 
 def _times(value: Any, factor: float) -> Any:
     return value if factor == 1 else value * factor
+
+
+def _put_back(buffers: list[tuple[nn.Module, str, Tensor]]) -> None:
+    for module, name, before in buffers:
+        setattr(module, name, before)
 
 
 class _Engine:
@@ -66,14 +74,22 @@ class _Engine:
         self._encoders = list(feed.encoders.values())
         self._samples = 0  # in the update in hand, over all ranks
         self.ranks = Ranks(run.rank, run._layout, self.device)
-        reading = reading_of(run.settings, self.device)
-        share = range(run.step, run.steps), run._span, run._layout.replica_of(run.rank), run._layout.replicas
-        self.loaded = micro_batches(run._order, feed, self.device, *share, ignored=STOPS, **reading)
+        self._feed = feed
+        self.loaded = self._reading(range(run.step, run.steps), ignored=STOPS, **reading_of(run.settings, self.device))
+        self._ready = deque[Any]()  # micro-batches that were read before the ranks agreed to go on
+        self._fault: Exception | None = None  # of that reading
+        self._stopped_by_fault = False
+
+    def _reading(self, updates: range, **options: Any) -> Generator[Any, None, None]:
+        run, layout = self.run, self.run._layout
+        share = run._span, layout.replica_of(run.rank), layout.replicas
+        return read_batches(run._order, self._feed, updates, *share, **options)
 
     def _next(self, means: dict[str, Any], keys: list[str]) -> tuple[Batch, Callable[[], Tensor]]:
         "The next micro-batch, and its forward pass. That returns its part of the loss, and adds its terms to `means`."
         run, seed, precision, asked = self.run, self.run.settings.seed, self.state.precision, time.perf_counter()
-        number, samples, batch = next(self.loaded)
+        number, samples, loaded = self._ready.popleft() if self._ready else next(self.loaded)
+        batch = self._feed.complete(loaded, self.device)
         run.waited += time.perf_counter() - asked
         texts = getattr(run.model.text_encoder, "_known", {})
         keys += batch.keys
@@ -116,21 +132,31 @@ class _Engine:
         rates = {f"lr/{rule_of(g)}": float(g.get("lr") or 0) * float(g.get("d", 1)) for g in groups}
         return {"lr": base} | (rates if len(rates) > 1 or base not in rates.values() else {})
 
+    def _buffers(self) -> list[tuple[nn.Module, str, Tensor]]:
+        return [
+            (m, n, b.clone()) for m in self._holders for n, b in m.named_buffers(recurse=False) if b.numel() <= _SMALL
+        ]
+
     def update(self) -> Row:
         "Make the next update. Returns its row of the history."
         run, began, rates = self.run, time.perf_counter(), self._rates()
-        buffers = [
-            (m, n, b.clone()) for m in self._holders for n, b in m.named_buffers(recurse=False) if b.numel() <= _SMALL
-        ]
+        buffers = self._buffers()
         with memory_advice(run, lambda: self._in_hand), checking_later(self._encoders):
-            terms, keys = self._backward()
+            self.state.is_whole = not self.gradients.in_backward
+            try:
+                terms, keys = self._backward()
+            except Exception:
+                _put_back(buffers)  # a checkpoint follows
+                raise
+            self.state.is_whole = False
             reseed(run.settings.seed, "update", run.step, device=self.device)
             losses, notes = self.gradients.apply(terms, keys, self.ranks)
             if "skipped" in notes:
                 check_finite(self._encoders)  # one of them may be the cause
-        for module, name, before in buffers if "skipped" in notes else ():
-            setattr(module, name, before)
+        if "skipped" in notes:
+            _put_back(buffers)
         run.step, run.samples = run.step + 1, run.samples + self._samples
+        self.state.is_whole = True
         run.seconds += time.perf_counter() - began
         if run.settings.log["level"] == "debug":
             keys = self.ranks.keys(keys)
@@ -139,11 +165,55 @@ class _Engine:
         row = {"step": run.step, "loss": sum(losses.values()), **rates} | {f"loss/{n}": v for n, v in losses.items()}
         return {k: math.nan if isinstance(v, float) and not math.isfinite(v) else v for k, v in (row | notes).items()}
 
+    def _read_first(self) -> None:
+        "Read an update's data before it begins. Once it has, a rank that fails can no longer tell the others."
+        asked = time.perf_counter()
+        try:
+            self._ready.extend(next(self.loaded) for _ in range(self.run.settings.accumulate))
+        except Exception as error:
+            self._fault = error
+        waited = time.perf_counter() - asked
+        self.run.waited += waited
+        self.run.seconds += waited
+
     def interrupted(self) -> bool:
-        "Whether any rank has been told to stop. All ranks get the same answer."
-        number = self.ranks.largest(self.run.interrupted)
-        self.run.interrupted = self.run.interrupted or number
+        "Whether any rank has been told to stop, or cannot read its data. All ranks get the same answer."
+        if self.run.world_size > 1 and self.run.out and self.run.settings.checkpoint:
+            self._read_first()
+        number = self.ranks.largest(_FAULT if self._fault else self.run.interrupted)
+        self._stopped_by_fault = number == _FAULT
+        if not self._stopped_by_fault:
+            self.run.interrupted = self.run.interrupted or number
         return bool(number)
+
+    def raise_fault(self) -> None:
+        "Raise in every rank what stopped one from reading, if anything did. This waits for the checkpoint."
+        if self._stopped_by_fault:
+            messages = gather_object([str(self._fault)] if self._fault else [])
+            raise self._fault or UserError(messages[0])
+
+    def _is_finite_on(self, step: int) -> bool:
+        "Whether the present weights give a finite loss on the data of update `step`. It leaves them as they are."
+        run, buffers = self.run, self._buffers()
+        with ExitStack() as stack:
+            stack.callback(_put_back, buffers)
+            stack.callback(self.state.optimizer.zero_grad)
+            stack.enter_context(replaced(run, "step", step))
+            stack.enter_context(replaced(self.gradients, "in_backward", False))
+            loaded = stack.enter_context(closing(self._reading(range(step, step + 1))))
+            stack.enter_context(replaced(self, "loaded", loaded))
+            losses, _ = self.ranks.read(self._backward()[0], {})
+        return all(map(math.isfinite, losses.values()))
+
+    def check_result(self) -> None:
+        "Refuse a finished run whose weights are wrecked, though they are finite."
+        run, streak = self.run, self.gradients.streak
+        if run.step < run.steps:
+            return
+        # Bad samples or bad weights? The last batch that was finite tells.
+        if streak and not self._is_finite_on(run.step - streak - 1):
+            self.gradients.diverged(f"The last {streak} updates were not finite, up to step {run.step}")
+        self.gradients.check_growth()
 
 # %% ../../nbs/api/train/engine.ipynb #12f9aa5f
 def _frozen(module: nn.Module) -> bool:
@@ -170,7 +240,7 @@ def engine_for(run: Run) -> Iterator[_Engine]:
         shards = Shards(run, accelerator.device) if run._layout.plans else None
         stack.callback(setattr, run, "model", run.model)
         run.model = shards.model if shards else run.model.to(accelerator.device)
-        if accelerator.device.type != "cpu":
+        if accelerator.device.type not in ("cpu", "mps"):
             torch.accelerator.reset_peak_memory_stats(accelerator.device)
         hooks = stack.enter_context(ExitStack())
         if shards:

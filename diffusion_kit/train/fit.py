@@ -84,8 +84,11 @@ def fit(
             if run.out:
                 check_exportable(model)
             model._seeds |= {seed}
+            model._average = None
             with run_folder(run), progress_bar(run) as report:
                 launch(run, report, train)
+            if run.ema:
+                model._average = run.ema, model._trained_id()
     except BaseException:
         if run is None or run.step == 0:
             vars(model).update(before)

@@ -6,7 +6,6 @@
 __all__ = ['run_folder', 'begin', 'write_results']
 
 # %% ../../nbs/api/train/folder.ipynb #47f1b6a5
-import filecmp
 import json
 import shutil
 from collections.abc import Iterator
@@ -18,9 +17,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 from ..core.errors import UserError, log, writing
-from ..core.files import sweep, whole_file
+from ..core.files import RUN_FILES, sweep, whole_file
 from .checkpoints import checkpoints_in, step_of
 from .identity import START, began_as
+from .logbook import log_text, read_log
 from .resume import find_origin
 from .run import LOGS, Run
 
@@ -32,6 +32,8 @@ _PATIENCE = 8  # seconds; a killed run's data workers hold its lock for up to fi
 def _locked(out: Path) -> Iterator[None]:
     existed, lock = out.exists(), FileLock(out / ".lock")
     with writing(out, "Choose another `out`."):
+        if (out / ".lock").is_file() and (out / ".lock").stat().st_size:  # ours is empty, and locking would empty it
+            raise UserError(f"{out} has a .lock file of another program. Choose another `out`.")
         out.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=_PATIENCE)
@@ -98,21 +100,21 @@ def begin(run: Run) -> None:
     if not (out := run.out) or not run.is_main:
         return
     assert run._origin
-    facts, checkpoint, metrics = run._origin.facts, run._origin.checkpoint, out / "metrics.jsonl"
-    exported = checkpoint and (out / "final").exists() and metrics.exists()
-    if checkpoint and exported and run.step == run.steps and filecmp.cmp(metrics, checkpoint / metrics.name, False):
+    facts, metrics = run._origin.facts, out / "metrics.jsonl"
+    at_its_end = run.step == run.steps and [row["step"] for row in read_log(metrics)[-1:]] == [run.step]
+    if at_its_end and (out / "final").exists():
         return log.warning(f"The run in {out} has finished. To train it further, ask for a longer run.")
     with writing(out):
-        sweep(out)
-        sweep(out / "checkpoints")
+        sweep(out, RUN_FILES)
+        sweep(out / "checkpoints", r"step-\d+")
         _set_aside(run, out)
         config = yaml.safe_dump(run._origin.config, sort_keys=False, allow_unicode=True)
         for name, text in [("run.json", json.dumps(facts, indent=1)), ("config.yaml", config)]:
             with whole_file(out / name) as partial:
                 partial.write_text(text, "utf-8")
-        for name in LOGS:
+        for name, rows in zip(LOGS, (run.history, run.timing), strict=True):
             with whole_file(out / name) as partial:
-                partial.write_bytes((checkpoint / name).read_bytes() if checkpoint else b"")
+                partial.write_bytes(log_text(rows).encode())
 
 
 def write_results(run: Run) -> None:

@@ -157,11 +157,26 @@ class Gradients:
         self._norms.clear()
         return losses, row
 
-    def check(self, ending: bool = False) -> None:
-        "Stop a run that has diverged."
+    def check(self, row: Row) -> None:
+        "After the update of `row`, stop a run that has diverged, or has skipped too much of its training."
         run = self.run
-        if self.streak >= run.settings.max_skipped or (ending and self.streak > run.steps / 2):
+        if "skipped" not in row:
+            return
+        if self.streak >= run.settings.max_skipped or self.streak == run.steps:
             self.diverged(f"The last {self.streak} updates were not finite, up to step {run.step}")
+        most = min(3 + run.steps // 10, run.steps // 2)
+        if self.scale == "dynamic":
+            most = min(most + 16, run.steps - 1)  # the scale may halve that often on its way down from the start
+        if run.skipped > most:
+            self.diverged(f"{run.skipped} of the run's {run.steps} updates were not finite, and it may skip {most}")
+
+    def check_growth(self) -> None:
+        "Stop a run whose denoising loss has exploded. Of other losses, we do not know the scale."
+        run, objective = self.run, self.run.settings.objective
+        losses = [row["loss/denoise"] for row in run.history if "loss/denoise" in row and "skipped" not in row]
+        if run.step >= 10 and losses and getattr(objective, "reduction", None) == "mean":
+            if losses[-1] > 100 * max(1, losses[0]):
+                self.diverged(f"The denoising loss has grown from {losses[0]:.3g} to {losses[-1]:.3g}")
 
     def diverged(self, what: str) -> None:
         run = self.run

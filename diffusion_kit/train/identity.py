@@ -21,15 +21,16 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..core.identity import digest_of, essence, weights_id
 from ..core.parts import encoders_of
+from ..core.privacy import public_address, without_secrets
 from ..core.reach import reach_id
 from ..core.registry import describe
 from ..core.settings import parameters_of
-from ..core.text import read_json
 from ..data.chain import Chain
 from ..data.selection import Source
 from ..optim.optimizers import maker_of
 from .resolved import flat, resolved
 from .run import Run
+from .storage import read_facts
 
 # %% ../../nbs/api/train/identity.ipynb #8cd7cef4
 START, SHAPES = "the model's starting weights", "the model's shape"
@@ -47,6 +48,7 @@ _LIBRARIES = {
     "diffusion_kit",
 }
 _SEEN_IN_CONTENT = {"path", "layout", "columns", "config", "split", "revision", "skip_broken", "skip_uncaptioned"}
+_SEEN_IN_CONTENT |= {"subfolders"}
 
 
 def _is_library(item: Any) -> bool:
@@ -81,8 +83,9 @@ def _of_part(kind: str, part: Any) -> dict[str, Any]:
     frozen = weights_id(p for p in part.parameters() if not p.requires_grad)
     own = {"name": type(part).__name__, "code": "#" + _code(part.modules()), "frozen weights": "#" + frozen}
     # Each stays whole, since `changes` overlooks a key that only one side has.
-    whole = {key: json.dumps(value, sort_keys=True) for key, value in _shown(given | kept).items() if "{" in str(value)}
-    return _shown(given | kept) | whole | own
+    shown = without_secrets(_shown(given | kept))
+    whole = {key: json.dumps(value, sort_keys=True) for key, value in shown.items() if "{" in str(value)}
+    return shown | whole | own
 
 
 def _of_source(part: Source) -> dict[str, Any]:
@@ -97,7 +100,10 @@ def _of_source(part: Source) -> dict[str, Any]:
     }
     if part.flow or index.live:
         paths = path if isinstance(path, list) else [path]
-        content["origin"] = [Path(p).name if isinstance(p, str | Path) else _code([p]) for p in paths[:1]]
+        if isinstance(first := paths[0], str) and public_address(first) != first:
+            content["address"] = Path(public_address(first)).name  # its token may be renewed
+        else:
+            content["origin"] = [Path(first).name if isinstance(first, str | Path) else _code([first])]
         content["code"] = path if callable(path) else None
     settings = {key: value for key, value in part.settings.items() if key not in _SEEN_IN_CONTENT}
     settings["transform"] = part.preparation.transform
@@ -133,8 +139,8 @@ def _of_model(model: Family) -> dict[str, Any]:
 
 def _trunk(path: Path) -> str | None:
     "The run and the checkpoint that a branch starts from, wherever they lie."
-    with suppress(UserError, KeyError):
-        return f"#{read_json(path / 'run.json')['id']}" + f" {path.name}" * (path.parent.name == "checkpoints")
+    with suppress(UserError):
+        return f"#{read_facts(path)['id']}" + f" {path.name}" * (path.parent.name == "checkpoints")
     return None
 
 

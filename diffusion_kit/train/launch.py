@@ -58,6 +58,8 @@ def _work(folder: Path) -> None:
     if device.type != "cpu":
         torch.accelerator.set_device_index(rank)
     backend = torch.distributed.get_default_backend_for_device(device)
+    if not torch.distributed.is_backend_available(backend):  # torch for Windows has no NCCL
+        backend = "gloo"
     torch.distributed.init_process_group(
         backend, (folder / "store").as_uri(), PATIENCE, rank=rank, world_size=run.world_size
     )

@@ -26,15 +26,19 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
 
         with stoppable(run):
             while run.step < run.steps and not engine.interrupted():
-                row = engine.update()
-                with checkpoints.on_failure(), logbook.recording(row):
-                    for callback in run.settings.callbacks:
-                        with as_signal(run):
-                            callback.after_step(run)
-                report(row)
+                with checkpoints.on_failure():
+                    row = engine.update()
+                    with logbook.recording(row):
+                        for callback in run.settings.callbacks:
+                            with as_signal(run):
+                                callback.after_step(run)
+                    report(row)
+                engine.gradients.check(row)
                 checkpoints.after_step()
 
+            engine.check_result()
             checkpoints.finish()
+            engine.raise_fault()
             write_results(run)
 
         for callback in run.settings.callbacks:

@@ -20,6 +20,7 @@ from ..core.encoders import half_precision
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.passes import replaced
+from ..models.precision import stored_as
 from .run import Run
 
 # %% ../../nbs/api/train/numerics.ipynb #ab4ef58e
@@ -93,6 +94,13 @@ def shapes_vary(run: Run) -> bool:
     return unknown or ragged or len({bucket.shape for bucket in run._order.buckets}) > 4
 
 
+def _refuse_old_fp8(model: Family) -> None:
+    "Older compilers give fp8 weights to kernels that only cards from the RTX 4090 and H100 on can run."
+    if model.device.type == "cuda" and torch.__version__ < "2.13" and stored_as(model) == "fp8":
+        if torch.cuda.get_device_capability(model.device) < (8, 9):
+            raise UserError("On this card, compiling an fp8 base needs torch 2.13. Upgrade it, or leave `compile` out.")
+
+
 @contextmanager
 def blockwise(
     model: Family, checkpointing: bool = False, compile: bool | dict[str, Any] = False, dynamic: bool = False
@@ -103,6 +111,7 @@ def blockwise(
     with ExitStack() as stack:
         call: Any = _call
         if compile is not False:
+            _refuse_old_fp8(model)
             options: dict[str, Any] = {"dynamic": dynamic, **({} if compile is True else compile)}
             try:
                 call = torch.compile(_call, **options)

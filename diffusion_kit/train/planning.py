@@ -6,6 +6,7 @@
 __all__ = ['plan_run']
 
 # %% ../../nbs/api/train/planning.ipynb #a9c4a56d
+import inspect
 import math
 import os
 from contextlib import ExitStack, suppress
@@ -16,8 +17,8 @@ import torch
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.parts import Addon, set_up
+from ..core.registry import name_of
 from ..core.seeds import seeded
-from ..core.text import read_json
 from ..data.chain import Chain
 from ..data.meeting import for_model, refreshed
 from ..models.base import has_base, is_quantized
@@ -27,12 +28,14 @@ from .identity import has_objective
 from .limits import check_plan
 from .run import Run
 from .settings import Settings
+from .storage import read_facts
 
 # %% ../../nbs/api/train/planning.ipynb #5955e411
 def _meet(model: Family, data: Any) -> Chain:
     "Fit the data to the model, and tell the model about its data."
     ready = for_model(refreshed(data), model)
     labelled = any(s.index.labels[row] is not None for s in ready.sources if s.classes for row in s.rows)
+    labelled = labelled or any(s.index.labelled for s in ready.sources)
     if model.classes and not labelled:
         raise UserError("The model has classes, and the data no labels. Add labels, or use load(name, data=data).")
     if labelled and model.classes == [] and not model.is_decoder:
@@ -54,6 +57,8 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
         raise UserError("Data with a stream, or with a share for every source, has no epochs. Count in steps instead.")
     run = Run(model, ready, settings, 0, rank=int(os.environ["RANK"]) if launched > 1 else 0, world_size=world_size)
     run.steps = settings.steps or math.ceil(run._order.length(settings.epochs or 0) / run._span)
+    if (settings.ema or {}).get("every", 1) > run.steps:
+        raise UserError(f"The run ends after {run.steps} steps, so the EMA would never move. Lower ema.every.")
     if not on_cpu(run) and launched == 1 and world_size > (found := torch.accelerator.device_count()):
         raise UserError(f"devices is {world_size}, and this machine has {found} GPU(s). Lower it, or set cpu=True.")
     return run
@@ -68,11 +73,28 @@ def _check_batches(run: Run, addon: Addon) -> None:
         )
 
 
+_FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sprint": {"grouped": False, "path_drop": 0.05},
+    "sra": {"loss": "smooth_l1", "weight": 0.2},
+}
+
+
+def _keep_first_defaults(settings: Settings) -> None:
+    "A run of format 1 goes on with the defaults that it began with."
+    for addon in settings.addons:
+        args, kwargs = addon._given
+        given = inspect.signature(type(addon)).bind_partial(*args, **kwargs).arguments
+        defaults = _FIRST_DEFAULTS.get(name_of("addon", type(addon)), {})
+        vars(addon).update({key: value for key, value in defaults.items() if key not in given})
+
+
 def _recall(run: Run) -> bool:
     "Tell the model what the weights in its checkpoint have learnt. Returns whether that was by this very objective."
     if folder := run.out if run._continues else run.settings.resume_from:
         with suppress(UserError, KeyError):  # a bad folder gets its own message later
-            stored = read_json(folder / "run.json")
+            stored = read_facts(folder)
+            if stored["format"] == 1 and run._continues:
+                _keep_first_defaults(run.settings)
             vars(run.model).update(stored["learnt"])
             return has_objective(run, stored["identity"])
     return False
@@ -102,11 +124,24 @@ def _set_up(run: Run) -> None:
     model.addons = [addon for addon in settings.addons if addon.needed_to_sample]
 
 
+def _check_pairs(run: Run) -> None:
+    "Refuse control pictures that nothing reads. kohya's files name masks and control pictures alike."
+    parts = [run.model, run.model.denoiser, run.settings.objective, *run.settings.addons]
+    if run.model.reads_control or not all(type(part).__module__.startswith("diffus") for part in parts):
+        return  # the user's own code may read them
+    if any("control" in part.index.facts for part in run.data.sources):
+        raise UserError(
+            "The data has control pictures, which this model does not read. If they are loss masks, name them as "
+            "columns={'mask': ...}. Or add a `controlnet`, or leave them out with columns={'control': None}."
+        )
+
+
 def plan_run(model: Family, data: Any, settings: Settings) -> Run:
     if is_quantized(model.denoiser) and not has_base(model.denoiser):
         raise UserError("Quantised weights serve only as a frozen base. Add a `lora`.")
     run = _new_run(model, data, settings)
     _set_up(run)
+    _check_pairs(run)
     check_plan(run)
     advise(run)
     return run

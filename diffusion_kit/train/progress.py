@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from ..core.display import is_live, kernel
 from ..core.errors import log
-from .logbook import read_log
+from .logbook import log_until
 from .run import LOGS, Row, Run
 
 # %% ../../nbs/api/train/progress.ipynb #edbb577a
@@ -44,7 +44,7 @@ def _panel(run: Run) -> Iterator[Callable[[Row], None]]:
     from diffusion_kit.train.panel import Panel  # ipywidgets is slow to import, and scripts never need it
 
     checkpoint, screen = run._origin and run._origin.checkpoint, run._screen
-    screen((panel := Panel(read_log(checkpoint / LOGS[0]) if checkpoint else ())).widget, "panel")
+    screen((panel := Panel(log_until(checkpoint, LOGS[0]) if checkpoint else ())).widget, "panel")
     try:
         yield panel
     finally:

@@ -14,6 +14,7 @@ from pathlib import Path
 from platform import python_version
 from typing import Any
 
+from ..core.privacy import without_secrets
 from ..core.registry import describe, name_of
 from ..core.types import Prompt
 from .run import Run
@@ -70,7 +71,7 @@ def resolved(run: Run) -> dict[str, Any]:
         "versions": versions,
     }
     del config["resume"]  # `train` always resumes
-    return _plain(config)
+    return without_secrets(_plain(config))
 
 
 def flat(value: Any, path: str = "") -> dict[str, Any]:

@@ -6,33 +6,24 @@
 __all__ = ['find_origin']
 
 # %% ../../nbs/api/train/resume.ipynb #9036b488
-import json
+import re
 import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import UserError, listing, log
-from ..core.text import read_json
+from ..core.files import RUN_FILES
+from ..core.privacy import without_secrets
 from .checkpoints import checkpoints_in
 from .identity import SHAPES, START, began_as, changes, identity_of
 from .resolved import flat, resolved
 from .run import Origin, Run
 from .settings import USUAL_CHECKPOINTS
-from .storage import FORMAT, damage
+from .storage import RUN_FORMAT, damage, read_facts
 
 # %% ../../nbs/api/train/resume.ipynb #adc1d687
-_OURS = (
-    "run.json",
-    "config.yaml",
-    "metrics.jsonl",
-    "samples",
-    "samples.png",
-    "loss.png",
-    "checkpoints",
-    "final",
-    "raw",
-)
+_MOVE_WEIGHTS = "optimizer schedule ema precision trainable_dtype loss_scale clip_norm clip_value".split()
 _UNREMARKABLE = ("model", "data", "callbacks", "out", "progress", "resume_from")
 
 
@@ -47,11 +38,26 @@ def _newest_good(folder: Path) -> Path | None:
     return None
 
 
+def _changed_settings(stored: dict[str, Any], facts: dict[str, Any]) -> dict[str, str]:
+    sides = [flat(without_secrets(side["settings"])) for side in (stored, facts)]
+    keys = [key for key in sides[0] | sides[1] if key.partition(".")[0] not in _UNREMARKABLE]
+    old, new = ({key: side.get(key) for key in keys} for side in sides)
+    return changes(old, new)
+
+
 def _announce(opening: str, stored: dict[str, Any], facts: dict[str, Any], more: dict[str, str]) -> None:
-    keys = [key for key in stored["settings"] | facts["settings"] if key.partition(".")[0] not in _UNREMARKABLE]
-    old, new = ({key: side["settings"].get(key) for key in keys} for side in (stored, facts))
-    changed = changes(old, new) | more
+    changed = _changed_settings(stored, facts) | more
     log.warning(f"{opening}." + (f" With changes: {'; '.join(changed.values())}." if changed else ""))
+
+
+def _refuse_idle_changes(out: Path, stored: dict[str, Any], facts: dict[str, Any]) -> None:
+    "With no update left to make, a new rate would be given the old rate's model."
+    changed = _changed_settings(stored, facts)
+    if idle := [phrase for key, phrase in changed.items() if key.partition(".")[0] in _MOVE_WEIGHTS]:
+        raise UserError(
+            f"The run in {out} has made all its {stored['step']} steps, with other settings: {'; '.join(idle)}. "
+            "Choose another `out` to train with these, or ask for a longer run."
+        )
 
 
 def _branch(source: Path, facts: dict[str, Any]) -> Path:
@@ -62,7 +68,7 @@ def _branch(source: Path, facts: dict[str, Any]) -> Path:
         )
     if fault := damage(checkpoint):
         raise UserError(f"The checkpoint {checkpoint} is damaged: {fault}. Give another.")
-    stored = read_json(checkpoint / "run.json")
+    stored = read_facts(checkpoint)
     changed = changes(stored["identity"], facts["identity"])
     if SHAPES in changed:
         raise UserError(
@@ -76,7 +82,7 @@ def _branch(source: Path, facts: dict[str, Any]) -> Path:
 def _continue(run: Run, out: Path, facts: dict[str, Any]) -> Path | None:
     "The checkpoint in `out` to go on from. `facts` become those of the run that is there."
     checkpoint, identity = _newest_good(out), dict(facts["identity"])
-    stored = read_json((checkpoint or out) / "run.json")
+    stored = read_facts(checkpoint or out)
     if checkpoint and began_as.get(run.model.denoiser) == stored["identity"][START]:
         del identity[START]  # this very run trained it, and the checkpoint replaces all that it changed
     if checkpoint and not identity["resume_from"]:  # a branch needs its trunk no more
@@ -91,7 +97,9 @@ def _continue(run: Run, out: Path, facts: dict[str, Any]) -> Path | None:
             f"{out} holds another run: {'; '.join(changed.values())}.{cure} Or choose another `out`"
             + (f", and add resume_from={checkpoint} to carry these weights into it." if carry else ".")
         )
-    facts |= {"id": stored["id"], "identity": facts["identity"] | stored["identity"]}
+    if checkpoint and stored["step"] == run.steps:
+        _refuse_idle_changes(out, stored, facts)
+    facts |= {"format": stored["format"], "id": stored["id"], "identity": facts["identity"] | stored["identity"]}
     if checkpoint:
         _announce(f"Resuming from step {stored['step']}", stored, facts, {})
     elif (out / "final").exists():
@@ -106,21 +114,22 @@ def find_origin(run: Run) -> Origin:
     out, settings, checkpoint = run.out, run.settings, None
     if out and run._continues and settings.checkpoint is USUAL_CHECKPOINTS:  # or it would prune what was to be kept
         with suppress(UserError, KeyError):
-            settings.checkpoint = read_json(out / "run.json")["checkpoint"] or USUAL_CHECKPOINTS
+            settings.checkpoint = read_facts(out)["checkpoint"] or USUAL_CHECKPOINTS
     config = resolved(run)
-    facts = {"format": FORMAT, "id": uuid.uuid4().hex, "identity": identity_of(run), "settings": flat(config)}
+    facts = {"format": RUN_FORMAT, "id": uuid.uuid4().hex, "identity": identity_of(run), "settings": flat(config)}
     facts["checkpoint"] = settings.checkpoint
     facts["learnt"] = {name: getattr(run.model, name) for name in ("guided", "shift", "distilled")}
-    taken = [name for name in _OURS if out and (out / name).exists()]
+    taken = sorted(path.name for path in out.iterdir() if re.fullmatch(RUN_FILES, path.name)) if out else []
     if out and taken:
         resumable = bool("run.json" in taken or checkpoints_in(out))
         if not (settings.resume and resumable):
+            what = "a run" if resumable else "files that a run would overwrite"
             cure = "Set resume=True to continue it, or choose" if resumable else "Choose"
-            raise UserError(f"{out} already holds a run ({listing(taken)}). {cure} another `out`.")
+            raise UserError(f"{out} already holds {what} ({listing(taken)}). {cure} another `out`.")
         checkpoint = _continue(run, out, facts)
     if not checkpoint and settings.resume_from:
         checkpoint = _branch(settings.resume_from, facts)
-    step = json.loads((checkpoint / "run.json").read_bytes())["step"] if checkpoint else 0
+    step = read_facts(checkpoint)["step"] if checkpoint else 0
     if step > run.steps:
         raise UserError(f"{checkpoint} is at step {step}, past this run's {run.steps}. Ask for a longer run.")
     if step == run.steps and not taken:

@@ -9,7 +9,7 @@ __all__ = ['write_pieces', 'read_pieces']
 import functools
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ def _is_ours(shards: Shards, path: str, tensor: Tensor) -> bool:
     return shards.run.is_main or mesh_of(tensor) is not None
 
 
-def write_pieces(shards: Shards, folder: Path, facts: dict[str, Any], state: Any, logs: Iterable[Path]) -> None:
+def write_pieces(shards: Shards, folder: Path, facts: dict[str, Any], state: Any, logs: Mapping[str, str]) -> None:
     "Called by every process."
     tensors, is_main = dict[str, Tensor](), shards.run.is_main
     tree = functools.reduce(_merged, gather_object([pack(state if is_main else state | {"callbacks": {}}, tensors)]))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 
-from ..core.errors import listing, log
+from ..core.errors import UserError, listing, log
 from ..core.shards import local
 from ..optim.ema import Ema
 from ..optim.optimizers import make_optimizer
@@ -20,7 +20,7 @@ from ..optim.schedule import Schedule
 from ..optim.state import OptimizerState, has_modes
 from .gradients import Gradients
 from .learner import Learner, by_kind
-from .logbook import read_log
+from .logbook import log_until
 from .numerics import precision_of
 from .run import LOGS, Run
 from .shard_files import read_pieces
@@ -44,6 +44,7 @@ class State:
         run.optimizer, run._unsettled, run._learner = self.optimizer, has_modes(self.optimizer), learner
         run.ema = None if settings.ema is None else Ema(learner, **settings.ema)
         self._callbacks: dict[str, Any] = {}
+        self.is_whole = True  # false while an update has moved only some of it
 
     def check_weights(self) -> None:
         finite = all(local(p).isfinite().all() for p in self.gradients.parameters)
@@ -79,11 +80,11 @@ class State:
         run.step, run.skipped, run.samples, gradients.streak = map(
             state["counters"].get, ("step", "skipped", "samples", "streak")
         )
-        run.history, run.timing = (read_log(checkpoint / name) for name in LOGS)
+        run.history, run.timing = (log_until(checkpoint, name) for name in LOGS)
         self._callbacks = state["callbacks"]
-        if run.is_main and (lost := set(state["needed"]) - {type(addon).__name__ for addon in run.model.addons}):
-            log.warning(
-                f"These weights were trained with {listing(lost)}, and now lack its layers. Add it to `addons`."
+        if lost := set(state["needed"]) - {type(addon).__name__ for addon in run.model.addons}:
+            raise UserError(
+                f"These weights were trained with {listing(lost)}, and need its layers. Add it to `addons`."
             )
         if run.is_main and not carried and learnt["has_modes"]:
             log.warning(
