@@ -35,7 +35,8 @@ floors:  ## The families, stored formats and readers, on the oldest release seri
 	$(PYTHON) -m venv --clear .venv/floors
 	sed -nE '/^requirements/,/^jxl/s/ +(.*)>=([0-9]+(\.[0-9]+)?).*/\1==\2.*/p' settings.ini > .venv/floors/oldest.txt
 	.venv/floors/bin/pip install --quiet --only-binary :all: -c .venv/floors/oldest.txt torch
-	.venv/floors/bin/pip install --quiet --only-binary :all: -c .venv/floors/oldest.txt -e ".[jxl]" nbdev pytest
+	.venv/floors/bin/pip install --quiet --only-binary :all: -c .venv/floors/oldest.txt -e ".[jxl]" \
+		$$(grep -E "^(execnb|fastcore|nbdev|pytest)==" constraints.txt)
 	OMP_NUM_THREADS=1 .venv/floors/bin/pytest -m "not slow and not sweep" \
 		$(patsubst %,tests/test_%.py,released families formats notebooks) -k "not ipynb or api/core or api/data or lora or stock"
 

@@ -89,14 +89,16 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
             section["prompts"] = prompts(section["prompts"])
 
 
-_RELATIVE = re.compile("prodigy|dadapt|adafactor", re.IGNORECASE)
+_RELATIVE = re.compile("prodigy|dadapt|adafactor")
 
 
 def _drop_foreign_rate(config: dict[str, Any], overrides: Sequence[str]) -> None:
-    "A file's `lr` means something else to an optimizer that scales its own steps, so it does not carry over."
-    if isinstance(optimizer := config.get("optimizer"), dict) and not _RELATIVE.search(str(optimizer.get("name"))):
-        if any(text.startswith("optimizer.name=") and _RELATIVE.search(text) for text in overrides):
-            optimizer.pop("lr", None)
+    "`lr` means something else to an optimizer that scales its own steps, so a file's does not carry to or from one."
+    for text in overrides:
+        if text.startswith("optimizer.name=") and isinstance(optimizer := config.get("optimizer"), dict):
+            old, new = (_RELATIVE.findall(name.lower())[:1] for name in (str(optimizer.get("name")), text))
+            if old != new:
+                optimizer.pop("lr", None)
 
 
 def override(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -120,7 +122,7 @@ def override(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
                 )
                 raise UserError(f"Cannot set {path}: {'.'.join(keys[:depth])} has no {name!r}. {cure}.")
             if depth == len(keys) - 1:
-                node[key] = parse_value(name, value)
+                node[key] = parse_value(keys[depth - 1] if isinstance(node, list) else name, value)
             elif isinstance(node, dict) and (node.get(key) is None or isinstance(node[key], bool)):
                 node[key] = {}
             node = node[key]

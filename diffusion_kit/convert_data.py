@@ -95,7 +95,7 @@ def _columns(folder: Any, ending: str | None, **pairs: Any) -> dict[str, Any]:
     columns = {
         role: path if os.path.isabs(path) else os.path.relpath(path, folder) for role, path in pairs.items() if path
     }
-    return columns | ({"caption": "." + ending.lstrip(".")} if ending else {})
+    return columns | ({"caption": ending if "." in ending else f".{ending}"} if ending else {})
 
 
 def _with_regularisation(sources: list[dict[str, Any]], regularising: list[Any]) -> dict[str, Any]:
@@ -130,6 +130,8 @@ def _kohya_source(keys: Keys) -> dict[str, Any]:
     take, folder = keys.take, keys.take_path("image_dir")
     keys.refuse("metadata_file", "Write the captions beside the pictures, or in a metadata.jsonl")
     keys.refuse("alpha_mask", _MASK_CURE)
+    for key in ("keep_tokens_separator", "secondary_separator"):
+        keys.refuse(key, "Separate tags by commas alone, and count those that stay in front as keep_tokens")
     if control := keys.take_path("conditioning_data_dir"):
         keys.leave("conditioning_data_dir", "carried as `control`; if you trained with --masked_loss, make that `mask`")
     return given(
@@ -208,7 +210,7 @@ def _ai_toolkit_sources(keys: Keys, trigger: str | None) -> list[dict[str, Any]]
         "repeats": take("num_repeats"),
         "flip": take("flip_x"),
         "default_caption": take("default_caption", ""),
-        "caption_prefix": None if take("is_reg") else take("trigger_word", trigger),
+        "trigger_word": None if take("is_reg") else take("trigger_word", trigger),
         "caption_dropout": take("caption_dropout_rate"),
         "shuffle_tags": take("shuffle_tokens"),
         "keep_tags": take("keep_tokens"),

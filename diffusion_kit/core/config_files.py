@@ -24,10 +24,10 @@ from .text import read_json, read_text
 _MOST_BYTES, _MOST_VALUES, _MOST_DEPTH = 2_000_000, 200_000, 32
 _TEXT_KEYS = {
     *("name", "out", "resume_from", "path", "init", "config", "split", "revision", "subfolder", "project", "match"),
-    *("default_caption", "caption_prefix", "caption_suffix", "background"),
+    *("default_caption", "caption_prefix", "caption_suffix", "trigger_word", "background"),
     *("prompt", "negative_prompt", "caption", "text"),
 }
-_TEXT_LISTS = {"prompts", "classes", "targets"}  # a number of classes is still a number
+_TEXT_LISTS = {"data", "prompts", "targets"}  # one text, or a list that may hold some
 _BOOLEANS = {"yes", "no", "on", "off"}
 _TAG = "tag:yaml.org,2002:"
 
@@ -60,7 +60,9 @@ def _retag(node: Node, key: str, seen: set[int], in_list: bool = False) -> None:
         return
     seen.add(id(node))
     if isinstance(node, ScalarNode):
-        is_text = key in _TEXT_KEYS or (in_list and key in _TEXT_LISTS) or node.tag == _TAG + "timestamp"
+        is_text = (
+            key in _TEXT_KEYS or key in _TEXT_LISTS or (in_list and key == "classes") or node.tag == _TAG + "timestamp"
+        )
         if is_text and node.tag != _TAG + "null":
             node.tag = _TAG + "str"
         elif not node.style and node.value.lower() in _BOOLEANS:
@@ -83,7 +85,7 @@ def _yaml(text: str, where: object, key: str = "") -> Any:
         return _within_limits(reader.constructor.construct_document(root), where)
     except UserError:
         raise
-    except (YAMLError, ValueError, TypeError) as error:
+    except (YAMLError, ValueError, TypeError, KeyError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         problem = str(getattr(error, "problem", error)).partition(" with value ")[0]
@@ -118,7 +120,7 @@ def parse_file(path: Path) -> Any:
 def parse_value(key: str, text: str) -> Any:
     "The value of `key`, typed as `text` on the command line."
     is_quoted = re.fullmatch(r"""'[^']*'|"[^"]*\"""", text)
-    is_yaml = re.fullmatch(r"[\w.+~-]*|[\[{].*", text.strip(), re.DOTALL)
+    is_yaml = re.fullmatch(r"[\w.+~-]*|\[.*\]|\{.*\}", text.strip(), re.DOTALL)
     if is_quoted or text == "null" or (is_yaml and key not in _TEXT_KEYS):
         return _yaml(text, f"The value of {key}", key)
     return text

@@ -44,6 +44,7 @@ class _Loaded(NamedTuple):
     state: str
     scheduler: dict[str, Any]
     trainable: set[str]
+    encoders: str
 
 
 def _scheduler_settings(scheduler: Any) -> dict[str, Any]:
@@ -120,6 +121,11 @@ class Family:
         weights = list(self.denoiser.parameters())
         return f"{weights_id(weights)} {self.denoiser} {self._custom}"
 
+    def _encoders_mark(self) -> str:
+        "Enough to notice that an encoder was swapped, trained or given more words, without reading gigabytes."
+        weights = [p for encoder in (self.vae, self.text_encoder) if encoder for p in encoder.module.parameters()]
+        return f"{weights_id(p.flatten()[:256] for p in weights)} {sum(p.numel() for p in weights)}"
+
     @property
     def _custom(self) -> str | None:
         "What the user has written of this family: its class, and methods that were set on this one object."
@@ -134,8 +140,8 @@ class Family:
 
     @property
     def _recipe(self) -> dict[str, Any] | None:
-        "The arguments of `load` that give this model, unless its weights, layers or code have changed since."
-        if not (loaded := self._origin) or loaded.state != self._state():
+        "The arguments of `load` that give this model, unless its weights, layers, encoders or code have changed since."
+        if not (loaded := self._origin) or (loaded.state, loaded.encoders) != (self._state(), self._encoders_mark()):
             return None
         arguments = dict(loaded.arguments)
         if (scheduler := _scheduler_settings(self.scheduler)) != loaded.scheduler:
@@ -147,7 +153,8 @@ class Family:
 
     @_recipe.setter
     def _recipe(self, arguments: dict[str, Any]) -> None:
-        self._origin = _Loaded(arguments, self._state(), _scheduler_settings(self.scheduler), self._trainable)
+        scheduler = _scheduler_settings(self.scheduler)
+        self._origin = _Loaded(arguments, self._state(), scheduler, self._trainable, self._encoders_mark())
 
     @property
     def step(self) -> Step | None:
@@ -293,12 +300,9 @@ class Family:
         weights have changed since.
         """
         with ExitStack() as stack:
-            if ema and self._average and self._average[1] == self._trained_id():
+            if ema and self._average and self._average[1] == self._average[0]._live_id():
                 stack.enter_context(self._average[0].applied())
             return resolve("function", "save")(self, Path(path).expanduser(), format)
-
-    def _trained_id(self) -> str:
-        return weights_id(p for p in self.denoiser.parameters() if p.requires_grad)
 
     def say_once(self, message: str) -> None:
         if message not in self._said:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 # %% ../../nbs/api/core/privacy.ipynb #de5e8e86
-_ADDRESS = re.compile(r"([a-z][\w+.-]*://)(?:[^/]*@)?([^?#]*).*", re.IGNORECASE | re.DOTALL)
+_ADDRESS = re.compile(r"([a-z][\w+.-]*://)(?:[^/]*@|[^/]*:\D[^@]*@)?([^?#]*).*", re.IGNORECASE | re.DOTALL)
 _SECRET = re.compile(
-    r"(api_?key|secret(_key)?|password|credentials?|authorization|(access|auth|api|hf|hub)_(token|key))$"
-    r"|^(log|callbacks)\..*(token|key|webhook(_url)?)$",
+    r"(api_?key|secret(_key)?|passw(or)?d|cookie|credentials?|authorization|(access|auth|api|hf|hub)_(token|key))$"
+    r"|^log\..*(token|key)$|^callbacks\.(token|bot_token|.*webhook(_url)?)$",
     re.IGNORECASE,
 )
 
@@ -33,7 +33,11 @@ def without_secrets(settings: Any, path: str = "") -> Any:
         return [without_secrets(item, path) for item in settings]
     if not isinstance(settings, str):
         return settings
-    return {"live": "secret"} if _SECRET.search(path) else public_address(settings)
+    if _SECRET.search(path):
+        return {"live": "secret"}
+    is_prose = " " in settings and not path.endswith("path")
+    # Marked too, since without its query an address may lead to other data.
+    return settings if is_prose or public_address(settings) == settings else {"live": public_address(settings)}
 
 # %% ../../nbs/api/core/privacy.ipynb #f46051d2
 def without_home(value: Any) -> Any:

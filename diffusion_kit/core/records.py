@@ -35,12 +35,18 @@ def _header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, 
     "The place of the header among `lines`, and its separator."
     import clevercsv
 
-    for number, line in enumerate(lines[:20]):
-        if any(column_name(word) in known for word in re.split(f'[{_SEPARATORS}"]', line[:10_000])):
-            dialect = clevercsv.Detector().detect(line[:10_000], delimiters=list(_SEPARATORS))
-            usual = "\t" if path.suffix.lower() == ".tsv" else ","  # one column shows none
-            return number, (dialect and dialect.delimiter) or usual
-    raise UserError(f"{path} has no header row. Start it with some of: {listing(known)}.")
+    words = {
+        n: list(filter(str.strip, re.split(f'[{_SEPARATORS}"]', line[:10_000]))) for n, line in enumerate(lines[:20])
+    }
+    counts = {n: sum(column_name(word) in known for word in some) for n, some in words.items() if some}
+    if (start := next((n for n, count in counts.items() if count), None)) is None:
+        raise UserError(f"{path} has no header row. Start it with some of: {listing(known)}.")
+    below = next((n for n in counts if n > start), start)
+    if counts[start] == 1 and counts[below] > max(1, len(words[below]) / 2):  # a title such as "Prompt"
+        start = below
+    dialect = clevercsv.Detector().detect(lines[start][:10_000], delimiters=list(_SEPARATORS))
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","  # one column shows none
+    return start, (dialect and dialect.delimiter) or usual
 
 
 def read_csv(path: Path, known: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:

@@ -6,6 +6,7 @@
 __all__ = ['decode_text', 'read_text', 'read_json']
 
 # %% ../../nbs/api/core/text.ipynb #756fb972
+import codecs
 import json
 import re
 from pathlib import Path
@@ -17,12 +18,14 @@ from .errors import UserError
 
 # %% ../../nbs/api/core/text.ipynb #ec12aebb
 _ENCODINGS = ["utf-8", "windows-1252", "utf-16le", "utf-16be", "utf-32le", "utf-32be"]
-# Western text has neither a character of UTF-8 in it, nor a whole word from the upper half of the code page.
-_NOT_WESTERN = re.compile(rb"[\xc2-\xde][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}|[\x80-\x9f\xa1-\xff]{4}")
+# Western text has neither UTF-8's accents and quotes in it, nor a whole word from the upper half of the code page.
+_NOT_WESTERN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|[\x80-\x9f\xa1-\xff]{4}")
 
 
 def decode_text(raw: bytes, name: object) -> str:
     "The text in `raw`, with `\\n` line ends."
+    if raw in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # an empty file, too short for the library to see its mark
+        return ""
     read = UnicodeDammit(raw, user_encodings=_ENCODINGS[:2])
     text = (read.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
     text = re.sub(r"\0+$", "", text, flags=re.MULTILINE)  # padding

@@ -42,6 +42,7 @@ class CaptionRule:
     keep_tags: int = 0
     caption_suffix: str = ""
     caption_lines: str | None = None
+    trigger_word: str = ""
 
     def _lines(self, caption: str) -> list[list[list[str]]]:
         "The lines to choose from, each as `_choices` gives it."
@@ -56,6 +57,9 @@ class CaptionRule:
             kept, rest = tags[: self.keep_tags], tags[self.keep_tags :]
             caption = ", ".join(kept + random.Random(derive(caption, order)).sample(rest, len(rest)))
         prefix, suffix = self.caption_prefix.strip(), self.caption_suffix.strip()
+        if word := self.trigger_word.strip():
+            caption = caption.replace(TRIGGER, word).replace("[name]", word)
+            caption = caption if word in caption else f"{word} {caption}".strip()
         if prefix and TRIGGER in caption:
             caption, prefix = caption.replace(TRIGGER, prefix), ""
         return " ".join(filter(None, [prefix, caption, suffix]))
@@ -77,7 +81,7 @@ class CaptionRule:
 
     def versions(self, captions: list[str]) -> list[str]:
         "Every version of `captions` but the empty one, or none if they are without number."
-        changes = [self.default_caption, self.caption_prefix, self.caption_suffix, self.shuffle_tags]
+        changes = [self.default_caption, self.caption_prefix, self.caption_suffix, self.trigger_word, self.shuffle_tags]
         if not any(changes) and self.caption_lines in (None, "all"):
             return captions
         orders = [] if self.shuffle_tags is True else range(self.shuffle_tags) or [None]

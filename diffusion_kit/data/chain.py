@@ -165,6 +165,9 @@ class Chain:
 
     def label(self, item: Item) -> int | None:
         if item.label not in (None, "-1") and self.classes and item.label not in self._numbers:
+            for number, name in enumerate(self.classes):  # a stream's labels come as they were spelt
+                if len(name) > 1 and name.casefold() == str(item.label).casefold():
+                    return number
             raise UserError(
                 f"{item.key} has the label {item.label!r}, which the model lacks. {suggest(item.label, self.classes)} "
                 "Or build the model with load(name, classes=...)."

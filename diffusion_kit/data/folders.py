@@ -26,7 +26,7 @@ from .latents import LATENTS
 from .memo import Watch, recall
 from .partners import beside, partners, partners_among, stem
 from .pictures import PICTURES
-from .splits import split_folders
+from .splits import BY_FOLDER, split_folders
 from .videos import VIDEOS
 
 # %% ../../nbs/api/data/folders.ipynb #740f52cd
@@ -137,8 +137,10 @@ def _captions(root: str, sidecars: dict[str, list[str | None]], count: int, watc
 def _endings(folder: Path, columns: Columns) -> tuple[str, ...]:
     "Those of the caption files."
     odd = [role for role, column in columns.items() if column and role not in (*PAIRED, "caption")]
-    if not (ending := columns.get("caption") or ".").startswith("."):
+    if "." not in (ending := columns.get("caption") or "."):
         odd.append("caption")
+    if ending.lower().endswith(".json"):
+        raise UserError("A caption's file is read as plain text. Save the captions as .txt, or in a metadata.jsonl.")
     if odd:
         raise UserError(f"{folder} is a folder of files, which has no column for {listing(odd)}. Leave that out.")
     return _CAPTIONS if "caption" not in columns else (ending.lower(),) if columns["caption"] else ()
@@ -152,7 +154,7 @@ def read_files(folder: Path, files: list[str], columns: Columns, names: list[str
     derived |= {os.path.relpath(place / name, root) for place, pairs in elsewhere.values() for name in pairs}
     if names is not None:
         media, latents = _by_suffix(names, MEDIA, LATENTS)
-    elif "/" in "".join(files):
+    if "/_" in "/" + "/".join(files):
         derived |= set(filter(_THEIR_CACHES.search, files))
     media = [] if "image" in columns else [name for name in media if name not in derived]
     media, latents = _trained_on(media, [name for name in latents if name not in derived], texts)
@@ -199,10 +201,11 @@ def _numbered(name: str) -> re.Match[str] | None:
 
 
 _PAIR_FOLDER = re.compile(
-    r"(?<![a-z])(mask|control|conditioning|target|depth|annotation|segmentation)s?(?![a-z])", re.I
+    r"(?<![a-z])(mask|control|conditioning|target|depth|annotation|segmentation|label|ground.?truth|edge|canny)s?(?![a-z])",
+    re.I,
 )
-_REGULARISATION = r"(?i:reg(ulari[sz]ation)?(_(img|image)s?)?)"
-_KOHYA_ROOTS = re.compile(rf"^(.*/(?=img/|{_REGULARISATION}/))?((img|images|train|{_REGULARISATION})/)+")
+_REGULARISATION = r"(?i:reg(ulari[sz]ation)?(_(imgs?|images?|data))?)"
+_KOHYA_ROOTS = re.compile(rf"^(.*/(?=img/|{_REGULARISATION}/))?((img|images|train(_data)?|{_REGULARISATION})/)+")
 
 
 def _refuse_pairs(folder: Path, names: Sequence[str]) -> None:
@@ -215,7 +218,7 @@ def _refuse_pairs(folder: Path, names: Sequence[str]) -> None:
         (within["/".join(parts[:depth])] if depth else outside).add(own)
     has_images = any(name.lower().startswith(("images/", "image/", "img/", "imgs/")) for name in names)
     for place, inside in within.items():
-        if inside <= outside or (has_images and "/" not in place):
+        if 2 * len(inside & outside) > len(inside) or (has_images and "/" not in place):
             word = _PAIR_FOLDER.findall(place)[0].lower()
             role = word if word in PAIRED else "control"
             raise UserError(
@@ -224,9 +227,14 @@ def _refuse_pairs(folder: Path, names: Sequence[str]) -> None:
             )
 
 
+def _has_repeats(name: str) -> bool:
+    return bool(
+        (match := _numbered(name)) and match[1][0] != "0" and int(match[1]) <= 1000
+    )  # not 01_cats or 2024_holiday
+
+
 def _guess(folder: Path, parents: set[str], groups: set[str], captioned: bool) -> str:
-    counts = [match[1] for group in groups if (match := _numbered(group))]
-    plausible = [count for count in counts if count[0] != "0" and int(count) <= 1000]  # not 01_cats or 2024_holiday
+    plausible = list(filter(_has_repeats, groups))
     if plausible and len(plausible) < len(groups):
         raise UserError(
             f"Only some folders in {folder} have kohya's repeats: {listing(sorted(name or '.' for name in groups))}. "
@@ -251,6 +259,12 @@ def _balanced(repeats: list[int], regularising: list[int]) -> list[int]:
     return balanced
 
 
+def _kohya_root(parents: list[str]) -> str:
+    "A deeper folder, in which all the pictures lie in folders such as 10_fox."
+    roots, names = zip(*(parent.rpartition("/")[::2] for parent in set(parents)), strict=True)
+    return roots[0] if len(set(roots)) == 1 and all(map(_has_repeats, names)) else ""
+
+
 def _as_kohya(index: Index, folder: Path, parents: list[str]) -> None:
     inner = {parent: _KOHYA_ROOTS.sub("", parent) for parent in set(parents)}
     uses = {name: int(match[1]) if "/" not in name and (match := _numbered(name)) else 0 for name in inner.values()}
@@ -272,15 +286,19 @@ def _as_kohya(index: Index, folder: Path, parents: list[str]) -> None:
 
 
 def _as_classes(index: Index, parents: list[str], required: bool) -> None:
-    common = len(os.path.commonpath(list(set(parents))))  # as in train/cat/1.png
+    # ImageNet's val/ has no class folders, and must not cost train/ its own.
+    unsorted = {row for row, cell in enumerate(index.splits) if cell and cell[1] != "train" and not parents[row]}
+    if not (in_classes := {parent for row, parent in enumerate(parents) if row not in unsorted}):
+        return
+    common = len(os.path.commonpath(list(in_classes)))  # as in train/cat/1.png
     labels = [parent[common:].lstrip("/").partition("/")[0] for parent in parents]
     if required and not any(labels):
         labels = [parent.partition("/")[0] for parent in parents]
     if required and "" in labels:
         raise UserError(f"{index.keys[labels.index('')]} is in no class folder. Move it into one.")
-    if "" not in labels:
-        numbers = {name: n for n, name in enumerate(sorted(set(labels), key=lambda s: (s.isdecimal() and len(s), s)))}
-        index.layout, index.classes, index.labels = "classes", list(numbers), [numbers[label] for label in labels]
+    if "" not in (names := {label for row, label in enumerate(labels) if row not in unsorted}):
+        numbers = {name: n for n, name in enumerate(sorted(names, key=lambda s: (s.isdecimal() and len(s), s)))}
+        index.layout, index.classes, index.labels = "classes", list(numbers), list(map(numbers.get, labels))
 
 
 def read_folder(
@@ -294,11 +312,19 @@ def read_folder(
     parents = [name.rpartition("/")[0] for name in names]
     if layout != "classes":
         parted = split_folders(parents)
-        parents = [parted[parent][1] for parent in parents]
+        if any(split for split, _ in parted.values()):
+            index.splits = [(BY_FOLDER, parted[parent][0]) for parent in parents]
+            parents = [parted[parent][1] for parent in parents]
     if layout is None and any(map(_PAIR_FOLDER.search, set(parents))):
         _refuse_pairs(folder, names)
     groups = {_KOHYA_ROOTS.sub("", parent).partition("/")[0] for parent in set(parents)}
-    kind = layout or _guess(folder, set(parents), groups, any(index.captions))
+    trained = [row for row, cell in enumerate(index.splits) if cell and cell[1] == "train"]
+    kind = layout or _guess(folder, {parents[row] for row in trained} or set(parents), groups, any(index.captions))
+    if layout is None and kind != "kohya" and (root := _kohya_root(parents)):
+        raise UserError(
+            f"The folders in {folder / root} are named like kohya's. Give that path, or choose layout='classes' or "
+            "'sidecars'."
+        )
     if kind == "kohya":
         _as_kohya(index, folder, parents)
     elif kind == "classes" and "label" not in columns:

@@ -22,9 +22,13 @@ def label_of(value: Any) -> int | str | None:
     "A number, a name, or `None`."
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(value, str):
-        if whole := re.fullmatch(r"([-+]?\d{1,18})([.,]0{1,2})?", value.strip()):  # spreadsheets write 3 as 3.0 or 3,00
+        text = value.replace("\0", "").strip()
+        # Spreadsheets write 3 as 3.0, 3,00 or 3.00E+00.
+        if whole := re.fullmatch(r"([-+]?\d{1,18})([.,]0{1,2})?", text):
             return int(whole[1])
-        return None if value.strip().lower() in _NONE else value.strip()
+        if re.fullmatch(r"-?\d\.\d+[eE]\+0\d", text) and float(text).is_integer():
+            return int(float(text))
+        return None if text.lower() in _NONE else text
     if value is None or (isinstance(value, float) and value != value):
         return None
     if isinstance(value, Integral) or (isinstance(value, float) and value.is_integer()):

@@ -36,7 +36,15 @@ from diffusion_kit.data.manifests import (
 from .objects import read_objects
 from .partners import stem
 from .shards import SHARDS, is_remote, read_shards, stream_shards
-from .splits import in_split, refuse_splits, split_name, splits_in, take_split
+from diffusion_kit.data.splits import (
+    in_split,
+    plain_split,
+    refuse_splits,
+    split_name,
+    splits_in,
+    splits_of_files,
+    take_split,
+)
 from .streams import Flow, flow_of
 
 # %% ../../nbs/api/data/layouts.ipynb #fbf53624
@@ -134,7 +142,7 @@ def _read_folder(path: Path, names: list[str], layout: str | None, columns: Colu
             raise UserError(f"{path} has {listing(chosen)}. Give the path of the one to use.")
         return read_manifests(path, [path / name for name in chosen], columns, names)
     if split != "all":
-        refuse_splits(path, splits_in(chosen))
+        refuse_splits(path, splits_of_files(chosen))
     found = _read_files(path, [str(path / name) for name in chosen], str(path), columns, stream)
     if isinstance(found, Index):
         found.unused += [str(path / name) for name in sorted(set(names) - set(chosen))]
@@ -178,7 +186,7 @@ def _read_patterns(given: Iterable[str | Path], name: str, columns: Columns, str
     matched = [public_address(path) for path in paths if path not in typed]
     if split != "all":
         packed = [path.removeprefix(root) for path in with_suffix(matched, (*SHARDS, *MANIFESTS, ".parquet"))]
-        refuse_splits(public_address(name), splits_in(packed), "Match the files of one, or set split='all'")
+        refuse_splits(public_address(name), splits_of_files(packed), "Match the files of one, or set split='all'")
     if with_suffix(matched, MEDIA + LATENTS):  # a pattern must not match what we wrote ourselves
         files = {os.path.abspath(os.path.join(root, each)) for each in walk(Path(root))}
         paths = [path for path in paths if path in typed or os.path.abspath(path) in files] or paths
@@ -216,6 +224,14 @@ def _is_repository(folder: Path, split: str | None) -> bool:
     return not re.fullmatch(r"[\w-]+", split or "") or bool(splits_in(packed))
 
 
+def _stands_alone(folder: Path, split: str, columns: Columns) -> bool:
+    "Whether a split has a folder of its own, and needs no captions or pairs from beside that."
+    if not (folder / split).is_dir():
+        return False
+    has_list = _detect(folder, [path.name for path in folder.iterdir()]) in ("metadata", "lists", "bucket_list")
+    return not has_list and all((folder / split / (columns.get(role) or "")).is_dir() for role in PAIRED)
+
+
 def _read_local(path: Path, layout: Any, columns: Columns, stream: bool, split: str | None, subfolders: bool) -> Any:
     names = walk(path)
     top = names if subfolders else [name for name in names if "/" not in name]
@@ -248,12 +264,16 @@ def read(
         found = _read_object(_tables().load_hub(path, config, split, revision, stream), name, columns, stream)
     elif local and local.is_dir():
         is_saved = (local / "dataset_dict.json").exists()
-        if split and (local / split).is_dir() and not (config or layout == "hub"):
+        if split and _stands_alone(local, split, columns) and not (config or layout == "hub"):
             found = _read_local(local / split, layout, columns, stream, split, subfolders)
+            if isinstance(found, Index):
+                others = [each for each in sorted(local.iterdir()) if not each.name.startswith((*LITTER, split))]
+                found.unused += [str(each) for each in others if not plain_split(each.name)]
         elif not is_saved and (of_hub or _is_repository(local, split)):
             table = _tables().load_hub(str(local), config, split, revision, stream)
             found = _read_object(table, str(local), columns, stream)
         else:
+            layout = None if split and layout == "classes" else layout  # which would take the splits for classes
             found, split_found = _read_local(local, layout, columns, stream, split, subfolders), is_saved
     elif of_hub or layout:
         raise UserError("`layout`, `config` and `revision` are for a folder or a Hub id. Check the path.")
@@ -270,7 +290,7 @@ def read(
         return replace(found, rows=partial(in_split, found.rows, split))
     if stream:
         raise UserError(f"Data in the layout {found.layout!r} is always read by index. Leave `stream` out.")
-    splits = take_split(found, split, name, by_folders=layout != "classes")
+    splits = take_split(found, split, name)
     if not split_found and split_name(split) not in (None, "all", *splits):
         raise UserError(f"{name} has no split {split!r}. Leave `split` out.")
     return found

@@ -21,6 +21,7 @@ from diffusion_kit.data.index import (
     NAMES,
     Columns,
     Index,
+    by_role,
     caption_of,
     find_columns,
     look_at_files,
@@ -93,15 +94,15 @@ def _records(path: Path, columns: Columns) -> tuple[list[dict[str, Any]], list[s
     }
     found["image"] = [] if columns.get("latents") else found["image"]
     found["latents"] = [] if found["image"] else found["latents"]
-    by_role, used = [], set[str]()
+    read, used = [], set[str]()
     for number, row in records:
         filled = {
             role: next((c for c in own if row.get(c) not in (None, "")), own[0]) for role, own in found.items() if own
         }
         used.update(filled.values())
         place = {"where": f"{path}, line {number}", "folder": str(path.parent)}
-        by_role.append(place | {role: None if row.get(c) == "" else row.get(c) for role, c in filled.items()})
-    return by_role, unused_columns(spelt, used)
+        read.append(place | by_role({column: cell for column, cell in row.items() if cell != ""}, filled))
+    return read, unused_columns(spelt, used)
 
 
 def _index(layout: str, folder: Path, records: Sequence[dict[str, Any]], watch: Watch) -> Index:

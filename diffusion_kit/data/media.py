@@ -64,6 +64,8 @@ def as_media(value: Any) -> Any:
         value = value.get("bytes") or value.get("path")
     if isinstance(value, list | np.ndarray):
         value = torch.from_numpy(np.array(value))
+    if isinstance(value, Tensor) and value.dtype == torch.uint16:
+        value = (value.float() / 257).round().byte()
     if isinstance(value, Tensor) and not value.is_floating_point():
         if value.ndim not in (2, 3) or value.min() < 0 or value.max() > 255:
             raise ValueError("an integer picture must have two or three axes, and levels from 0 to 255")

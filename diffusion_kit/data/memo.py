@@ -23,8 +23,9 @@ from zipfile import BadZipFile
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from platformdirs import user_cache_path
 from tqdm import tqdm  # as text, since most surveys end before a widget would be worth making
+
+from ..core.files import own_folder
 
 # %% ../../nbs/api/data/memo.ipynb #9d20eb6a
 _Stamps = NDArray[np.uint64]
@@ -93,8 +94,7 @@ class Watch:
 # %% ../../nbs/api/data/memo.ipynb #78dc65e0
 def note_path(topic: str) -> Path:
     "Where to keep something about `topic`. Asking counts as using it."
-    home = Path(os.environ.get("DIFFUSION_KIT_HOME") or user_cache_path("diffusion_kit"))
-    path = home / "notes" / f"{hashed(f'{_VERSION} {topic}'):016x}.note"
+    path = own_folder() / "notes" / f"{hashed(f'{_VERSION} {topic}'):016x}.note"
     with suppress(OSError):
         os.utime(path)
     return path

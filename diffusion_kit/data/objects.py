@@ -16,9 +16,9 @@ from torch import Tensor
 from ..core.errors import UserError, log
 from ..core.seeds import seeded
 from ..core.types import Sample
-from .index import Columns, Index, caption_of, find_columns, media_roles, unused_columns
+from .index import Columns, Index, by_role, caption_of, find_columns, media_roles, unused_columns
 from .labels import number_labels
-from .media import FACTS, Facts, look, reason
+from .media import FACTS, Facts, as_media, look, reason
 
 # %% ../../nbs/api/data/objects.ipynb #cf788f59
 def as_row(item: Any, columns: Columns) -> dict[str, Any]:
@@ -36,18 +36,24 @@ def as_row(item: Any, columns: Columns) -> dict[str, Any]:
     elif not isinstance(item, Mapping):
         item = {"image": item}
     roles = find_columns(list(item), columns, "An item")
-    return {role: item[column] for role, column in roles.items()} | {"unused": unused_columns(item, roles.values())}
+    return by_role(item, roles) | {"unused": unused_columns(item, roles.values())}
 
 
 def _read(dataset: Any, columns: Columns, row: int) -> dict[str, Any]:
     return as_row(dataset[row], columns)
 
 
+def _floats(image: Any) -> Tensor | None:
+    if isinstance(image, np.ndarray) and image.dtype.kind == "f":
+        image = as_media(image)
+    return image if isinstance(image, Tensor) and image.is_floating_point() and image.numel() else None
+
+
 def _runs_to_one(image: Any) -> bool:
     "Whether these are 8-bit levels over 255, as torchvision's ToTensor gives. From -1 to 1, they would all be odd."
-    if not (isinstance(image, Tensor) and image.is_floating_point()):
+    if (pixels := _floats(image)) is None:
         return False
-    levels = 255 * image.unique().float()
+    levels = 255 * pixels.unique().float()
     return len(levels) >= 16 and bool((levels - levels.round()).abs().max() < 0.01 and (levels.round() % 2 == 0).any())
 
 
@@ -71,7 +77,7 @@ def read_objects(dataset: Any, name: str, columns: Columns) -> Index:
             labels.append(values.get("label"))
             splits.append(values.get("split"))
             unused |= dict.fromkeys(values.get("unused", ()))
-            if isinstance(image := values.get("image"), Tensor) and image.is_floating_point() and image.numel():
+            if (image := _floats(values.get("image"))) is not None:
                 darkest.append(float(image.min()))
     if darkest and min(darkest) >= 0:
         if any(_runs_to_one(read(row).get("image")) for row in range(min(8, len(dataset))) if "" not in found[row]):

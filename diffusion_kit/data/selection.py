@@ -125,13 +125,15 @@ class Source:
         rows = np.sort(np.concatenate([self.rows, self.held_rows])).tolist() if wanted else []
         rule = self.preparation.captions
         unfilled = (
-            captions and not rule.caption_prefix and TRIGGER in "".join([*index.captions, rule.default_caption or ""])
+            captions
+            and not (rule.caption_prefix or rule.trigger_word)
+            and TRIGGER in "".join([*index.captions, rule.default_caption or ""])
         )
         texts = {row: index.captions[row] or rule.default_caption or "" for row in self.rows.tolist() if unfilled}
         for items, title in [
             (
                 [index.keys[row] for row, text in texts.items() if TRIGGER in text],
-                f"have {TRIGGER} in their caption. Give the word that it stands for as caption_prefix",
+                f"have {TRIGGER} in their caption. Give the word that it stands for as trigger_word",
             ),
             (
                 [f"{key}: {fault}" for key, fault in self.broken.items()],

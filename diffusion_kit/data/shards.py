@@ -29,6 +29,7 @@ from diffusion_kit.data.index import (
     MOST_CHARACTERS,
     Columns,
     Index,
+    by_role,
     caption_of,
     find_columns,
     media_roles,
@@ -38,6 +39,8 @@ from diffusion_kit.data.index import (
 from .labels import number_labels
 from .media import FACTS, Member, look
 from .memo import Watch, hashed, recall
+from .partners import beside
+from .splits import BY_FOLDER, plain_split
 
 # %% ../../nbs/api/data/shards.ipynb #14d1b9a9
 SHARDS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -120,7 +123,7 @@ def _by_role(sample: dict[str, Any], columns: Columns) -> dict[str, Any]:
         fault = (
             f"it has no picture, only {listing(list(sample)[1:])}; all that follows a name's first dot is its column"
         )
-    return {role: sample[column] for role, column in roles.items()} | {"fault": fault}
+    return by_role(sample, roles) | {"fault": fault}
 
 
 def read_shards(files: Sequence[str], name: str, columns: Columns) -> Index:
@@ -175,6 +178,10 @@ def read_shards(files: Sequence[str], name: str, columns: Columns) -> Index:
         unused=unused_columns(present, used),
     )
     index.faults |= faults
+    captioned = [f"{name}.txt" for name, caption in zip(names, captions, strict=True) if caption]
+    if derived := beside([f"{name}.png" for name in names], captioned)[1]:  # such as 1_mask.png
+        index.leave_out(masks := [row for row, name in enumerate(names) if f"{name}.png" in derived])
+        index.unused += [keys[row] for row in masks]
     return index
 
 
@@ -183,12 +190,16 @@ def stream_shards(files: Sequence[str], columns: Columns, seed: int | None) -> I
     for file in files if seed is None else random.Random(seed).sample(files, len(files)):
         name = public_address(file)  # keys reach logs and messages
         try:
+            if is_remote(file) and not file.startswith(name):  # urlopen would look the password up as a host
+                raise InvalidURL
             with ExitStack() as stack:
                 raw = stack.enter_context(urlopen(file, timeout=60) if is_remote(file) else open(file, "rb"))
                 archive: Any = stack.enter_context(tarfile.open(fileobj=raw, mode="r|*"))
                 for sample in _samples(archive, in_place=False):
                     idle = unused_columns(sample, _roles(tuple(sample), tuple(columns.items())).values())
-                    yield f"{name}/{sample['__key__']}", _by_role(sample, columns) | {"unused": idle}
+                    split = next(filter(None, map(plain_split, sample["__key__"].split("/")[:-1])), None)
+                    about = {"unused": idle, "split": (BY_FOLDER, split)}
+                    yield f"{name}/{sample['__key__']}", about | _by_role(sample, columns)
                 if archive.fileobj.tell() < archive.offset + 512:
                     raise EOFError("it is cut short")
         except InvalidURL:  # whose message would repeat the address

@@ -140,6 +140,7 @@ def source(
     default_caption: str | None = None,  # for a sample that has none; "" allows those
     caption_prefix: str = "",  # in front, or in place of [trigger]
     caption_suffix: str = "",
+    trigger_word: str = "",  # in place of [trigger], or in front of a caption that lacks it
     caption_lines: Literal["all", "first", "random"] | None = None,  # by default all; in kohya's folders, the first
     caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0,
     shuffle_tags: bool | Annotated[int, Field(ge=0, le=1000)] = False,

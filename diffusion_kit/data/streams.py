@@ -100,6 +100,12 @@ class Flow:
         return index
 
 
+def _with_split_names(rows: Rows, names: Sequence[str], seed: int | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    for key, row in rows(seed):
+        column, number = row["split"]
+        yield key, row | {"split": (column, names[number])}
+
+
 def flow_of(data: Any, name: str, columns: Columns) -> Flow:
     "The stream of an iterable, or of a function that returns one."
     import datasets
@@ -114,6 +120,8 @@ def flow_of(data: Any, name: str, columns: Columns) -> Flow:
         columns = {**columns, **roles}
         classes = number_labels([], getattr(data.features.get(roles.get("label")), "names", None))[1]
         data = data.decode(False)
+        if splits := getattr(data.features.get(roles.get("split")), "names", None):
+            return Flow(partial(_with_split_names, partial(_rows, data, name, columns), splits), classes)
     return Flow(partial(_rows, data, name, columns), classes)
 
 

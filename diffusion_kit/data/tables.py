@@ -89,7 +89,8 @@ def read_table(table: Any, name: str, columns: Columns, files: Sequence[str] = (
         "table", read, {role: facts(role) for role in media}, keys, None, captions, labels, classes, watch=watch
     )
     names = getattr(table.features.get(roles.get("split")), "names", None)
-    index.splits = [names[number] for number in values("split")] if names else values("split")
+    if "split" in roles:
+        index.splits = [(roles["split"], names[value] if names else value) for value in values("split")]
     index.unused = unused_columns(table.features, roles.values())
     return index
 
@@ -152,6 +153,8 @@ def stream_parquets(files: Sequence[str]) -> Any:
 
 
 def one_split(data: Mapping[str, Any], split: str | None) -> Any:
+    if split == "all" and split not in data:
+        return datasets.concatenate_datasets(list(data.values()))
     if split is None and len(data) == 1:
         return next(iter(data.values()))
     if split not in data:

@@ -26,7 +26,8 @@ _ALIASES = {
     **dict.fromkeys(["caption", "text"], "prompt"),
     **dict.fromkeys(["control_image_path", "controlnet_image", "control"], "control_image"),
     **dict.fromkeys(["sample_steps", "steps"], "num_inference_steps"),
-    **dict.fromkeys(["negative", "neg"], "negative_prompt"),
+    **dict.fromkeys(["negative", "neg", "neg_prompt", "neg._prompt"], "negative_prompt"),
+    **{"positive": "prompt", "w": "width", "h": "height"},
     **dict.fromkeys(["cfg", "cfg_scale", "guidance"], "guidance_scale"),
     **{"scale": "guidance_scale", "frames": "num_frames", "fps": "frame_rate"},
 }
@@ -34,7 +35,7 @@ _OPTIONS = {
     **{"w": "width", "h": "height", "f": "num_frames", "d": "seed", "s": "num_inference_steps"},
     **{"g": "guidance_scale", "l": "guidance_scale", "n": "negative_prompt", "cn": "control_image"},
     **{"width": "width", "height": "height", "seed": "seed", "steps": "num_inference_steps", "cfg": "guidance_scale"},
-    **{"frames": "num_frames", "fps": "frame_rate", "ctrl_img": "control_image"},
+    **{"frames": "num_frames", "fps": "frame_rate", "ctrl_img": "control_image", "neg": "negative_prompt"},
 }
 _FROM_PICTURES = ("i", "ci", "ei", "v")  # options that start from a picture or a video
 
@@ -93,10 +94,14 @@ def _prompt(item: Any, where: str, folder: Path = Path()) -> Prompt:
         raise UserError(f"{where}: {error}") from None
 
 
+_REMARK = re.compile(r"remark|note|comment|(\b|_)id$", re.IGNORECASE)
+
+
 def _is_remark(column: str) -> bool:
     "Whether a file's column is neither a field, nor a slip of the pen for one, nor a picture to start from."
-    is_near = get_close_matches(column_name(column), [*_FIELDS, *_ALIASES], cutoff=0.8)
-    return not (is_near or column_name(column).endswith("_path"))
+    name = column_name(column)
+    is_near = get_close_matches(name, [*_FIELDS, *_ALIASES], cutoff=0.8) and not name.endswith("_id")
+    return not (is_near or name.endswith(("_path", "image", "video")))
 
 
 def _file(path: Path) -> Iterator[Prompt]:
@@ -119,6 +124,9 @@ def _file(path: Path) -> Iterator[Prompt]:
     remarks = set[str]()
     for number, item in numbered:
         if isinstance(item, Mapping):
+            if not any(field_of(key) in ("prompt", "label") for key in item):  # so one of the others may be the prompt
+                for key in (key for key in item if _is_remark(key) and not _REMARK.search(key) and key not in remarks):
+                    raise UserError(f"{path} has the column {key!r}, and no prompt. Rename it to prompt, or to notes.")
             remarks.update(filter(_is_remark, item))
             if not (item := {key: value for key, value in item.items() if key not in remarks}) and remarks:
                 continue

@@ -80,7 +80,10 @@ class Validate(Callback):
         classes = [name for name in model.classes or [] if name in taught or any(s.flow for s in parts)]
         by_class = [Prompt(label=name) for name in (classes or model.classes or [])[:_COLUMNS]]
         by_text = [Prompt(text) for text in islice(captions, 8)] if model.reads_text else []
-        trigger = next(filter(None, (s.settings["caption_prefix"].strip() for s in parts)), TRIGGER)
+        trigger = next(
+            filter(None, (s.settings[key].strip() for key in ("trigger_word", "caption_prefix") for s in parts)),
+            TRIGGER,
+        )
         given = [replace(p, prompt=p.prompt.replace(TRIGGER, trigger)) for p in self.prompts]
         return complete(model, given or by_class or by_text or [Prompt()] * 8)
 

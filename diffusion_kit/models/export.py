@@ -24,6 +24,7 @@ from ..core.errors import UserError, writing
 from ..core.family import Family, owned
 from ..core.files import whole_folder
 from ..core.identity import weights_id
+from ..core.noising import Shift
 from ..core.parts import Addon
 from ..core.privacy import without_home
 from ..core.registry import build
@@ -35,9 +36,9 @@ from .lora import without_lora
 from .lora_files import lora_settings, save_lora
 from .lora_formats import save_lora_as
 from .pipelines import PipelineFamily
-from .precision import stored_as
+from .precision import Storage, stored_as
 from .presets import LOADERS
-from .trust import importing
+from .trust import importing, remember
 
 # %% ../../nbs/api/models/export.ipynb #a53f4936
 _FORMAT = 2
@@ -56,11 +57,16 @@ def _rebuildable(model: Family) -> bool:
         return repr(denoiser.from_config(json.loads(denoiser.to_json_string()))) == repr(denoiser)
 
 
+def _has_other_encoders(model: Family) -> bool:
+    "Whether a pipeline's VAE, text encoders or vocabulary are no longer those of its folder."
+    return bool(model.pipeline and model._origin and model._origin.encoders != model._encoders_mark())
+
+
 def check_exportable(model: Family) -> None:
     "Refuse a model that would not reload as it is. `fit` asks before it trains."
     if has_lora(model.denoiser):
         lora_settings(model.denoiser)
-    if is_quantized(model.denoiser) and not model._base:
+    if is_quantized(model.denoiser) and (not model._base or _has_other_encoders(model)):
         raise UserError("An export cannot copy a quantised base. Load it by name, with `quantize` and a `lora`.")
     for addon in model.addons:
         try:
@@ -123,8 +129,9 @@ def _write_added(model: Family, folder: Path, place: Path) -> dict[str, Any]:
         save_lora(model, place)
     weights, bare = base_id(model.denoiser), copy.copy(model)
     bare.denoiser = (without_controlnet if net else without_lora)(model.denoiser)
-    bare.addons, bare.vae, bare.text_encoder, bare.distilled = [], None, None, None
-    base = model._base or {}
+    bare.addons, bare.text_encoder, bare.distilled = [], None, None
+    bare.vae = model.vae if model.pipeline else None
+    base = {} if _has_other_encoders(model) else model._base or {}
     if not (is_quantized(model.denoiser) or (base.get("weights") == weights and _rebuildable(bare))):
         base = {"name": save(bare, folder / "base").name, "weights": weights}
     dtype = stored_as(model)
@@ -153,6 +160,8 @@ def _write(model: Family, folder: Path) -> None:
         save_model(model.denoiser, str(place / OWN_WEIGHTS))
     if model.addons:
         save_model(_kept_heads(model), str(folder / _HEADS))
+    for addon in model.addons:
+        remember(addon)
     _forget_origins(folder)
     card["scheduler"].pop("_name_or_path", None)
     places = {key: without_home(card[key]) for key in ("base", "addons") if key in card}
@@ -200,24 +209,33 @@ def _card_keys(
     scheduler: dict[str, Any],
     addons: list[dict[str, Any]],
     encoders: dict[Literal["vae", "text_encoder"], dict[str, Any]] | None = None,
+    shift: Shift = 1.0,
     **others: Any,
 ) -> None:
     "What every card holds."
 
 
-def _base_keys(name: str, weights: str, **others: Any) -> None:
+def _encoder_keys(name: str, **others: Any) -> None:
+    "What it holds about an encoder."
+
+
+def _base_keys(name: str, weights: str, dtype: Storage = "fp32", **others: Any) -> None:
     "What it holds about a base."
 
 
 def read_card(folder: Path) -> dict[str, Any] | None:
     "What `save` noted about the model in `folder`, if it wrote that folder."
     if not (folder / _CARD).exists():
+        if folder.name == _INCOMPLETE and (folder.parent / _CARD).exists():
+            raise UserError(f"{folder} lacks layers that its model needs. Give the folder above it.")
         return None
     card = read_json(folder / _CARD)
     if isinstance(card, dict) and isinstance(card.get("format"), int) and card["format"] > _FORMAT:
         raise UserError(f"{folder} has format {card['format']}, and we read up to {_FORMAT}. Upgrade diffusion_kit.")
     try:
         check(_card_keys, card, _CARD)
+        for role, spec in card.get("encoders", {}).items():
+            check(_encoder_keys, spec, role)
         if card["layout"] in ("lora", "controlnet"):
             check(_base_keys, card.get("base"), "base")
     except UserError as error:
@@ -230,7 +248,10 @@ def scheduler_from(config: dict[str, Any]) -> Any:
     kind: Any = getattr(diffusers, config.get("_class_name", ""), object)
     if diffusers.SchedulerMixin not in getattr(kind, "__mro__", ()):
         raise UserError(f"diffusers has no scheduler {config.get('_class_name')!r}. Upgrade it, or use a stock one.")
-    return kind.from_config(config)
+    try:
+        return kind.from_config(config)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise UserError(f"The {kind.__name__} refused its settings: {error}. Restore or change them.") from error
 
 
 def recall_length(model: Family, card: dict[str, Any]) -> None:

@@ -76,9 +76,13 @@ def load_lora(model: Family, path: Path) -> None:
     "Add the adapters that `save_lora` wrote. They stay trainable."
     path = path / LORA_FILE if path.is_dir() else path
     with safe_open(path, "pt") as file:
-        settings = {key.partition(".")[2]: value for key, value in json.loads(file.metadata()[_HEADER]).items()}
+        if _HEADER not in (header := file.metadata() or {}):
+            raise ValueError(f"{path.name} has lost the header with its ranks")
+    settings = {key.partition(".")[2]: value for key, value in json.loads(header[_HEADER]).items()}
     weights = {name.partition(".")[2]: weight for name, weight in load_file(path).items()}
     inject(model.denoiser, **settings)
+    if lost := sorted(get_peft_model_state_dict(model.denoiser).keys() - weights.keys()):
+        raise ValueError(f"{path.name} lacks {listing(lost, 2)}")
     set_peft_model_state_dict(model.denoiser, weights)
 
 # %% ../../nbs/api/models/lora_files.ipynb #379c2b15
@@ -89,7 +93,8 @@ _Pair = tuple[Tensor, Tensor, float]  # a layer's down and up matrices, and thei
 def _file_of(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
-        usual = [file for file in (path / "final" / LORA_FILE, path / LORA_FILE, path / _PEFT_FILE) if file.is_file()]
+        places = [path / run / inner for run in ("final", "") for inner in ("", "without_addons")]
+        usual = [file for file in [*(place / LORA_FILE for place in places), path / _PEFT_FILE] if file.is_file()]
         files = usual[:1] or list(path.glob("*.safetensors"))
     elif path.exists() or path.suffix == ".safetensors" or not is_stored(name):
         files = [path]
@@ -115,6 +120,11 @@ def _size(pairs: list[_Pair]) -> float:
     return total
 
 
+def _magnitudes(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    "DoRA's, as peft names them."
+    return {key: value for key, value in tensors.items() if ".lora_magnitude_vector" in key}
+
+
 def _pairs(tensors: dict[str, Tensor], header: dict[str, str]) -> dict[tuple[str, str, str], _Pair]:
     "Each layer of a file, by the keys of its down matrix, its up matrix and its alpha."
     stated = json.loads(header.get("lora_config", "{}"))  # finetrainers'
@@ -126,7 +136,7 @@ def _pairs(tensors: dict[str, Tensor], header: dict[str, str]) -> dict[tuple[str
             0.5 if stated.get("use_rslora") else 1
         )
         pairs[match[0], up, alpha] = tensors[match[0]], tensors[up], scale
-    if others := sorted(tensors.keys() - {key for keys in pairs for key in keys}):
+    if others := sorted(tensors.keys() - {key for keys in pairs for key in keys} - _magnitudes(tensors).keys()):
         raise ValueError(f"it is no plain LoRA, since it has {listing(others, 2)}")
     return pairs
 
@@ -154,16 +164,19 @@ def _load_peft(model: Family, file: Path) -> None:
 
 def _load_through_diffusers(model: Family, file: Path, header: dict[str, str]) -> None:
     tensors = load_file(file)
+    if any(key.startswith(("lora_te", "text_encoder")) for key in tensors):
+        raise UserError(f"{file} must adapt this model's denoiser, and no text encoder. Give another LoRA.")
+    pairs, is_unet = _pairs(tensors, header), model.part == "unet"
     if _HEADER in header:
         model.pipeline.load_lora_weights(str(file.parent), "default", weight_name=file.name)
         placed = sum(isinstance(module, LoraLayer) for module in model.denoiser.modules())
-        if placed < sum(map(bool, map(_DOWN.fullmatch, tensors))):
+        if placed < len(pairs):
             raise ValueError("it has layers that this model lacks")
         return
-    pairs, is_unet = _pairs(tensors, header), model.part == "unet"
     alphas = {float(tensors.get(alpha, -1)) for _, _, alpha in pairs}
     keeps_alpha = is_unet and len(alphas) == 1 and min(alphas) > 0 and all(key.startswith("lora_") for key in tensors)
-    model.pipeline.load_lora_weights(tensors if keeps_alpha else _folded(pairs, is_unet), "default")
+    tensors = tensors if keeps_alpha else _folded(pairs, is_unet) | _magnitudes(tensors)
+    model.pipeline.load_lora_weights(tensors, "default")
 
     layers = [module for module in model.denoiser.modules() if isinstance(module, LoraLayer)]
     loaded = _size([(m.lora_A["default"].weight, m.lora_B["default"].weight, m.scaling["default"]) for m in layers])
@@ -182,13 +195,14 @@ def take_over(model: Family, name: str) -> None:
             _load_through_diffusers(model, file, header)
         else:
             load_lora(model, file)
+    except UserError:
+        raise
     except (OSError, ValueError, RuntimeError, LookupError, TypeError, SafetensorError, HfHubHTTPError) as error:
-        if not (model.text_encoder and has_lora(model.text_encoder.module)):
-            raise UserError(
-                f"Cannot load {name} onto this model. Give a LoRA that was made for it. ({error!s:.300})"
-            ) from error
-    if not has_lora(model.denoiser) or (model.text_encoder and has_lora(model.text_encoder.module)):
-        raise UserError(f"{name} must adapt this model's denoiser, and no text encoder. Give another LoRA.")
+        raise UserError(
+            f"Cannot load {name} onto this model. Give a LoRA that was made for it. ({error!s:.300})"
+        ) from error
+    if not has_lora(model.denoiser):
+        raise UserError(f"{name} must adapt this model's denoiser. Give another LoRA.")
     for key, p in model.denoiser.named_parameters():
         p.requires_grad_(".lora_" in key)
     cast((p for p in model.denoiser.parameters() if p.requires_grad), "fp32")

@@ -137,5 +137,5 @@ class PipelineFamily(Family):
             self.scheduler.save_pretrained(folder)
         else:
             pipeline = copy.copy(self.pipeline)
-            pipeline.register_modules(**{self.part: self.denoiser}, scheduler=self.scheduler)
+            pipeline.register_modules(**{self.part: self.denoiser}, scheduler=self.scheduler, vae=self.vae.module)
             pipeline.save_pretrained(folder)

@@ -7,6 +7,7 @@ __all__ = ['read_model', 'read_pipeline']
 
 # %% ../../nbs/api/models/stock.ipynb #85cb51d5
 import inspect
+import pickle
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -45,10 +46,12 @@ def read_model(
     options |= {"subfolder": part, "variant": _variant(where, variant), "output_loading_info": True}
     try:
         module, report = kind.from_pretrained(name, **options)
-    except RuntimeError as error:
-        if "mismatch" not in str(error):
-            raise
-        raise UserError(f"The weights in {where} have other shapes than its config says. Replace its files.") from error
+    except (RuntimeError, TypeError, pickle.UnpicklingError) as error:
+        if options.get("quantization_config") or isinstance(error, torch.OutOfMemoryError):
+            raise  # those are not the files' fault
+        raise UserError(
+            f"The files in {where} are damaged, or do not fit each other ({type(error).__name__}). Replace them."
+        ) from error
     odd = [key for key in report["missing_keys"] if not key.startswith(_UNREAD)]
     if isinstance(module, diffusers.ModelMixin):  # a text encoder's file may hold a decoder too
         odd += [key for key in report["unexpected_keys"] if key not in stale]
@@ -98,6 +101,8 @@ def read_pipeline(
 ) -> Any:
     kind, (main, read_main) = getattr(diffusers, index["_class_name"]), denoiser
     folder = Path(name if Path(name).is_dir() else DiffusionPipeline.download(name, revision=revision, variant=variant))
+    if variant and not any(folder.glob(f"*/*.{variant}[.-]*")):
+        raise UserError(f"No part of {name} has the variant {variant!r}. Check its spelling, or leave it out.")
     takes = inspect.signature(kind).parameters
     arguments: dict[str, Any] = {key: None for key, p in takes.items() if p.default is p.empty}
     # Backwards, so that tokenizers come before their encoders.
@@ -107,6 +112,9 @@ def read_pipeline(
         elif any(index[key]):
             library, stated = map(str, index[key])
             arguments[key] = _read_part(folder, key, library, stated, variant, dtype)
+    for key in ("vae", "scheduler", "tokenizer", "text_encoder"):
+        if key in takes and arguments.get(key) is None:
+            raise UserError(f"The model_index.json of {name} names no {key}. Restore it.")
     if "requires_safety_checker" in takes and arguments["safety_checker"] is None:
         arguments |= {"requires_safety_checker": False}
     return kind(**arguments | {main: read_main(str(folder))})

@@ -37,7 +37,10 @@ def read_tokenizer(folder: Path, stated: str) -> Any:
 
     as_written = transformers.PreTrainedTokenizerFast
     kind = as_written if stated.endswith("Processor") else getattr(transformers, stated)
-    tokenizer = kind.from_pretrained(folder)
+    try:
+        tokenizer = kind.from_pretrained(folder)
+    except Exception as error:  # the tokenizers package raises no finer kind
+        raise UserError(f"Cannot read the tokenizer in {folder} ({error!r:.200}). Restore or download it.") from error
     if _drops_spaces(tokenizer):
         tokenizer = as_written.from_pretrained(folder)
     check_tokenizer(tokenizer, folder)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..core.encoders import DTYPES, Dtype
 from ..core.errors import UserError
+from ..core.identity import weights_id
 from ..core.settings import checked
 from ..core.shards import local, mesh_of
 
@@ -105,6 +106,10 @@ class Ema:
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.updates, "weights": self.weights}
+
+    def _live_id(self) -> str:
+        "A digest of the weights that it averages, as they are now."
+        return weights_id(self._live[name] for name in self.weights)
 
     def _take(self, module: nn.Module, state: dict[str, Any]) -> None:
         "Become the average of `module`, holding the very tensors of `state`."

@@ -54,7 +54,8 @@ def rule_of(group: Mapping[str, Any]) -> str:
 
 def _names_an_optimizer(name: str) -> bool:
     known = {*SHORT_NAMES["optimizer"], *(each.lower() for each in optim.__all__)}
-    return name.rpartition(".")[2].lower() in known
+    word = name.rpartition(".")[2].lower()
+    return word in {*known, "soap", "shampoo", "lamb", "came"} or "adam" in word
 
 
 def parse_rule(rule: Any) -> dict[str, Any]:

@@ -9,6 +9,6 @@ precision: bf16
 tf32: true
 batch_size: 4
 steps: 5000
-ema: {decay: 0.995}
+ema: {decay: 0.995, warmup: 1}  # a plain mean at first, so that a short run keeps none of its initial weights
 validation: {every: 500}
 checkpoint: {every: 500, keep: 3}

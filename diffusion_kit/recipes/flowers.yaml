@@ -28,7 +28,7 @@ optimizer:
     - {match: modulation, muon: false}
 schedule: {name: wsd, warmup: 50, decay: 0.5}
 clip_norm: 1.0
-ema: {decay: 0.99}
+ema: {decay: 0.99, warmup: 1}  # a plain mean at first, so that a short run keeps none of its initial weights
 tf32: true
 batch_size: 128
 steps: 2000

@@ -35,6 +35,6 @@ optimizer:
     - {match: modulation, muon: false}
 schedule: {name: wsd, warmup: 30, decay: 0.8}
 clip_norm: 0.5
-ema: {decay: 0.99}
+ema: {decay: 0.99, warmup: 1}  # a plain mean at first, so that a short run keeps none of its initial weights
 batch_size: 64
 steps: 1200

@@ -97,7 +97,7 @@ class Checkpoints:
         except Exception:
             with suppress(UserError):  # the first error is the one to tell
                 needs_others = self.state.shards is not None  # which may be gone
-                if self.state.is_whole and not (self.state.gradients.streak or needs_others):
+                if self.state.is_whole and not needs_others:
                     self._save()
             raise
 

@@ -87,8 +87,7 @@ def fit(
             model._average = None
             with run_folder(run), progress_bar(run) as report:
                 launch(run, report, train)
-            if run.ema:
-                model._average = run.ema, model._trained_id()
+            run._leave_average()  # if other processes trained it
     except BaseException:
         if run is None or run.step == 0:
             vars(model).update(before)

@@ -171,16 +171,20 @@ class Gradients:
             self.diverged(f"{run.skipped} of the run's {run.steps} updates were not finite, and it may skip {most}")
 
     def check_growth(self) -> None:
-        "Stop a run whose denoising loss has exploded. Of other losses, we do not know the scale."
-        run, objective = self.run, self.run.settings.objective
-        losses = [row["loss/denoise"] for row in run.history if "loss/denoise" in row and "skipped" not in row]
-        if run.step >= 10 and losses and getattr(objective, "reduction", None) == "mean":
-            if losses[-1] > 100 * max(1, losses[0]):
-                self.diverged(f"The denoising loss has grown from {losses[0]:.3g} to {losses[-1]:.3g}")
+        "Stop a run whose main loss has exploded. Of other losses, we do not know the scale."
+        run, names = self.run, ("loss/denoise", "loss/decode")
+        losses = {row["step"]: row[n] for row in run.history for n in names if n in row and "skipped" not in row}
+        if run.step >= 10 and losses and getattr(run.settings.objective, "reduction", None) == "mean":
+            first, last = losses[min(losses)], losses[max(losses)]
+            if last > 100 * max(1, first):
+                risen = min(step for step, loss in losses.items() if loss > 10 * max(1, first))
+                self.diverged(f"The loss has grown from {first:.3g} to {last:.3g}", since=risen - 1)
 
-    def diverged(self, what: str) -> None:
+    def diverged(self, what: str, since: int | None = None) -> None:
+        "Raise, and name the last checkpoint before the step `since`, or else before the skipping began."
         run = self.run
-        good = [path for path in (checkpoints_in(run.out) if run.out else []) if step_of(path) < run.step - self.streak]
+        since = run.step - self.streak if since is None else since
+        good = [path for path in (checkpoints_in(run.out) if run.out else []) if step_of(path) < since]
         raise Diverged(
             f"{what}. Look at the samples that were named, or try a lower rate, a warm-up, clip_norm or a higher "
             "precision."

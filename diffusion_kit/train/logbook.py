@@ -50,10 +50,10 @@ def read_log(path: Path) -> list[Row]:
 def log_until(checkpoint: Path, name: str) -> list[Row]:
     "One of a run's logs, up to `checkpoint`. Away from its run's folder, a checkpoint has only its own rows."
     facts, out = read_facts(checkpoint), checkpoint.parent.parent
-    rows = read_log(checkpoint / name)
-    with suppress(UserError):
-        if read_facts(out)["id"] == facts["id"]:
-            rows = read_log(out / name) + rows
+    is_its_run = checkpoint.parent.name == "checkpoints"
+    with suppress(UserError):  # a damaged run.json must not cost the log
+        is_its_run = read_facts(out)["id"] == facts["id"]
+    rows = (read_log(out / name) if is_its_run else []) + read_log(checkpoint / name)
     by_step = {row["step"]: row for row in rows if row["step"] <= facts["step"]}
     return [by_step[step] for step in sorted(by_step)]
 

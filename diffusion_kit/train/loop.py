@@ -40,6 +40,7 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
             checkpoints.finish()
             engine.raise_fault()
             write_results(run)
+            run._leave_average()
 
         for callback in run.settings.callbacks:
             callback.after_fit(run)

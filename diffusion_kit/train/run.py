@@ -120,6 +120,11 @@ class Run:
         "Give the model the weights to judge it by, for the length of a block: the EMA, or a schedule-free average."
         return self.ema.applied() if self.ema else eval_weights(self.optimizer) if self._unsettled else nullcontext()
 
+    def _leave_average(self) -> None:
+        "Let `model.save` find the EMA."
+        if self.ema and not self.model._average:
+            self.model._average = self.ema, self.ema._live_id()
+
     def sample(self, *prompts: Any) -> list[Any]:
         "`model.sample`, with the averaged weights."
         with self.averaged():
