@@ -149,7 +149,8 @@ def _endings(folder: Path, columns: Columns) -> tuple[str, ...]:
 def read_files(folder: Path, files: list[str], columns: Columns, names: list[str] | None = None) -> Index:
     "The media among `files`, or only `names`, with their captions and pairs."
     root, watch, endings = f"{folder.absolute()}/", Watch(), _endings(folder, columns)
-    media, latents, texts = _by_suffix(files, MEDIA, LATENTS, endings)
+    media, latents, *by_ending = _by_suffix(files, MEDIA, LATENTS, *zip(endings))
+    texts = [name for some in by_ending for name in some]
     (nearby, derived), elsewhere = beside(media, texts), _folders_of_pairs(folder, columns)
     derived |= {os.path.relpath(place / name, root) for place, pairs in elsewhere.values() for name in pairs}
     if names is not None:
@@ -178,7 +179,7 @@ def read_files(folder: Path, files: list[str], columns: Columns, names: list[str
         paths[role] = [name and f"{place}/{name}" for name in partners_among(chosen, stems, pairs)]
     sidecars = {
         ending: partners(chosen, stems, {name[: -len(ending)]: name for name in some})
-        for ending, some in zip(endings, _by_suffix(texts, *zip(endings)), strict=True)
+        for ending, some in zip(endings, by_ending, strict=True)
         if some
     }
     captions = _captions(root, sidecars, len(chosen), watch)
@@ -282,7 +283,7 @@ def _as_kohya(index: Index, folder: Path, parents: list[str]) -> None:
     index.names = [
         re.sub(r"\d+_", "", name, count=1) for name in index.names or ()
     ]  # repeats must not move the holdout
-    index.layout = "kohya"
+    index.layout, index.regularised = "kohya", 0 < len(regularising) < len(inner)
 
 
 def _as_classes(index: Index, parents: list[str], required: bool) -> None:

@@ -152,6 +152,7 @@ class Index:
     live: bool = False  # whether `read` runs the user's code, which may give something else each time
     watch: Watch = field(default_factory=Watch)
     faults: dict[int, str] = field(default_factory=dict)
+    regularised: bool = False  # whether it has regularisation pictures beside its subject
     labelled: bool = False  # for a stream, whether its first rows have labels
     splits: Sequence[tuple[str, Any] | None] = ()  # of each row, as `by_role` gives it
     unused: list[str] = field(default_factory=list)  # the files and columns that play no part

@@ -90,6 +90,11 @@ def open_source(settings: dict[str, Any]) -> Source:
     _preparation(settings)  # a bad setting is refused before the data is read
     found = read(**{name: settings[name] for name in inspect.signature(read).parameters})
     index, flow = (found.head(), found) if isinstance(found, Flow) else (found, None)
+    if index.regularised and settings["trigger_word"]:
+        raise UserError(
+            "trigger_word would go on the regularisation pictures too. Give img/ as one source, and reg/ as another "
+            "with share=0.5."
+        )
     lines = settings["caption_lines"] or ("first" if index.layout == "kohya" else "all")
     preparation = _preparation(settings | {"channels": _channels(index, settings), "caption_lines": lines})
     _list_unused(index, settings)

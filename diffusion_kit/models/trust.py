@@ -62,7 +62,7 @@ def importing(name: str, export: Path, trust_code: bool) -> Iterator[None]:
         is_program = re.split("[.:]", name)[0] in sys.stdlib_module_names or ".__main__" in name
         if is_program or _came_with(name, export, folder):
             raise UserError(
-                f"{export} needs the add-on {name}, and importing that would run code that may have come with it. If you "
+                f"{export} needs the add-on {name}, and importing that may run code that came with it. If you "
                 "trust it, give trust_code=True, or --trust-code."
             )
     added = own if trust_code else []
