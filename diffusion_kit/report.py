@@ -16,6 +16,7 @@ import torch
 from .config import read_sections
 from .core.errors import UserError, gather
 from .core.settings import with_defaults
+from .data.captions import TRIGGER
 from .data.chain import chain
 from .data.selection import Source, shape_name
 from .data.source import open_source, source
@@ -45,6 +46,8 @@ def _skipped(part: Source) -> Iterator[str]:
 def _excused(part: Source) -> Source:
     "`part` as if its faults were skipped, so that the rest can be reported."
     captions = replace(part.preparation.captions, default_caption=part.settings["default_caption"] or "")
+    if not captions.caption_prefix:
+        captions = replace(captions, trigger_word=captions.trigger_word or TRIGGER)
     return replace(
         part, settings=part.settings | {"skip_broken": True}, preparation=replace(part.preparation, captions=captions)
     )

@@ -98,17 +98,17 @@ def test_ranks_skip_together_and_one_process_goes_on_from_their_checkpoint(tmp_p
     options = dict(steps=8, batch_size=1, optimizer=SGD, schedule="cosine", clip_norm=0.5, ema=0.5, cpu=True)
     options |= dict(addons=[Poison()], gradient_checkpointing=True, log={"gradients": True})
     kept, callbacks = dict(out=tmp_path / "run", resume=True), [Witness(tmp_path), Interrupt(4)]
-    two = dk.fit(tiny_sit(), tiny_table(4), devices=2, callbacks=callbacks, **kept, **options)
-    assert (two.step, two.skipped) == (4, 2)
+    two = dk.fit(tiny_sit(), tiny_table(8), devices=2, callbacks=callbacks, **kept, **options)
+    assert (two.step, two.skipped) == (4, 1)
     assert all("dataset[2]" in row["skipped_keys"] for row in two.history if "skipped" in row)
     assert_close(*(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), atol=0, rtol=0)
 
-    resumed = dk.fit(two.model, tiny_table(4), accumulate=2, **kept, **options)
-    one = dk.fit(tiny_sit(), tiny_table(4), accumulate=2, **options)
+    resumed = dk.fit(two.model, tiny_table(8), accumulate=2, **kept, **options)
+    one = dk.fit(tiny_sit(), tiny_table(8), accumulate=2, **options)
     assert_close(resumed.model.denoiser.state_dict(), one.model.denoiser.state_dict())
     assert_close(resumed.ema.weights, one.ema.weights)
     rates = [0.05 * (1 + math.cos(math.pi * k / 8)) / 2 for k in range(8)]
-    assert [row["lr"] for row in resumed.history] == pytest.approx(rates) and resumed.skipped == 4
+    assert [row["lr"] for row in resumed.history] == pytest.approx(rates) and resumed.skipped == 2
 
 
 @pytest.mark.parametrize(

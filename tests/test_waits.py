@@ -152,10 +152,17 @@ def test_what_the_loader_pins_is_all_that_is_copied(tmp_path):
     assert len(pinned) == len(gpu.sent) == 3 and not gpu.waits  # pixels, latents and captions
 
 
-def test_an_encoder_that_overflows_in_mid_run_is_named():
+def test_an_encoder_that_overflows_in_mid_run_is_named_and_the_run_resumes(tmp_path):
     class Overflow(dk.Callback):
         def after_step(self, run):
-            run.model.vae.module.quant_conv.bias.data.fill_(torch.inf)
+            if run.step == 1:
+                run.model.vae.module.quant_conv.bias.data.fill_(torch.inf)
+
+    def train():
+        torch.manual_seed(0)
+        return dk.fit(latent_sit(), tiny_table(4), steps=4, out=tmp_path, resume=True, callbacks=[Overflow()])
 
     with pytest.raises(dk.UserError, match="The Vae gives values that are not finite"):
-        dk.fit(latent_sit(), tiny_table(4), steps=3, callbacks=[Overflow()], progress=False)
+        train()
+    run = train()
+    assert run.skipped == 1 and [row["step"] for row in run.history] == [1, 3, 4]

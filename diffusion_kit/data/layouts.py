@@ -22,7 +22,7 @@ from torch.utils.data import IterableDataset
 from ..core.errors import UserError, listing
 from ..core.privacy import public_address
 from ..core.text import read_json
-from .folders import LITTER, MEDIA, read_folder, walk, with_suffix
+from .folders import LITTER, MEDIA, walk, with_suffix
 from .index import PAIRED, Columns, Index
 from .latents import LATENTS
 from diffusion_kit.data.manifests import (
@@ -46,6 +46,7 @@ from diffusion_kit.data.splits import (
     take_split,
 )
 from .streams import Flow, flow_of
+from .subfolders import read_folder
 
 # %% ../../nbs/api/data/layouts.ipynb #fbf53624
 Layout = Literal[

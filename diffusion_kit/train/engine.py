@@ -152,11 +152,11 @@ class _Engine:
             reseed(run.settings.seed, "update", run.step, device=self.device)
             losses, notes = self.gradients.apply(terms, keys, self.ranks)
             if "skipped" in notes:
+                _put_back(buffers)
+            run.step, run.samples = run.step + 1, run.samples + self._samples
+            self.state.is_whole = True
+            if "skipped" in notes:
                 check_finite(self._encoders)  # one of them may be the cause
-        if "skipped" in notes:
-            _put_back(buffers)
-        run.step, run.samples = run.step + 1, run.samples + self._samples
-        self.state.is_whole = True
         run.seconds += time.perf_counter() - began
         if run.settings.log["level"] == "debug":
             keys = self.ranks.keys(keys)

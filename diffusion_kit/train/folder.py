@@ -32,7 +32,8 @@ _PATIENCE = 8  # seconds; a killed run's data workers hold its lock for up to fi
 def _locked(out: Path) -> Iterator[None]:
     existed, lock = out.exists(), FileLock(out / ".lock")
     with writing(out, "Choose another `out`."):
-        if (out / ".lock").is_file() and (out / ".lock").stat().st_size:  # ours is empty, and locking would empty it
+        has_text = (out / ".lock").is_file() and (out / ".lock").stat().st_size
+        if has_text and not (out / "run.json").exists():  # locking would empty it
             raise UserError(f"{out} has a .lock file of another program. Choose another `out`.")
         out.mkdir(parents=True, exist_ok=True)
         try:
