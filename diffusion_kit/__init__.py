@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from .core.hooks import after_block, before_block, block_inputs, tap
     from .core.parts import Addon, Callback, Objective
     from .core.types import Batch, Prompt, Sample, Step, Stream
-    from .core.weights import scheduled
-    from .data.cache import Cache
+    from .core.loss_weights import scheduled
+    from .data.cache.cache import Cache
     from .data.chain import chain
     from .data.loader import batches
     from .data.sampler import BucketSampler
@@ -35,11 +35,11 @@ if TYPE_CHECKING:
     from .evaluate.comparison import Comparison
     from .evaluate.grid import grid
     from .evaluate.held_out import held_out_loss
-    from .evaluate.prompts import read_prompts
+    from .models.sampling.prompts import read_prompts
     from .evaluate.quality import Quality
     from .evaluate.saved import SavedRun, open_run
     from .evaluate.validate import Validate
-    from .evaluate.video import Video
+    from .models.sampling.video import Video
     from .models.load import load
     from .models.sit import SiT
     from .objectives.decode import Decode
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from .optim.ema import Ema
     from .optim.groups import param_groups
     from .train.fit import fit
-    from .train.profile import Profile
+    from .train.monitor.profile import Profile
     from .train.run import Run
 
 __all__ = [
@@ -74,8 +74,8 @@ _MODULES = {
     "core.hooks": ["after_block", "before_block", "block_inputs", "tap"],
     "core.parts": ["Addon", "Callback", "Objective"],
     "core.types": ["Batch", "Prompt", "Sample", "Step", "Stream"],
-    "core.weights": ["scheduled"],
-    "data.cache": ["Cache"],
+    "core.loss_weights": ["scheduled"],
+    "data.cache.cache": ["Cache"],
     "data.chain": ["chain"],
     "data.loader": ["batches"],
     "data.sampler": ["BucketSampler"],
@@ -85,11 +85,11 @@ _MODULES = {
     "evaluate.comparison": ["Comparison"],
     "evaluate.grid": ["grid"],
     "evaluate.held_out": ["held_out_loss"],
-    "evaluate.prompts": ["read_prompts"],
+    "models.sampling.prompts": ["read_prompts"],
     "evaluate.quality": ["Quality"],
     "evaluate.saved": ["SavedRun", "open_run"],
     "evaluate.validate": ["Validate"],
-    "evaluate.video": ["Video"],
+    "models.sampling.video": ["Video"],
     "models.load": ["load"],
     "models.sit": ["SiT"],
     "objectives.decode": ["Decode"],
@@ -98,7 +98,7 @@ _MODULES = {
     "optim.ema": ["Ema"],
     "optim.groups": ["param_groups"],
     "train.fit": ["fit"],
-    "train.profile": ["Profile"],
+    "train.monitor.profile": ["Profile"],
     "train.run": ["Run"],
 }
 

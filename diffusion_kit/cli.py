@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 from .core.errors import UserError, writing
-from .core.recipes import RECIPES
+from .core.io.recipes import RECIPES
 from .core.startup import import_for_good
 
 # %% ../nbs/api/cli.ipynb #8b97112d
@@ -29,7 +29,9 @@ _DEMO = [  # what it changes in the recipe `nano`
 ]
 
 
-_TRUST = click.option("--trust-code", is_flag=True, help="Import an add-on that lies in the run's own folder.")
+_TRUST = click.option(
+    "--trust-code", is_flag=True, help="Import an add-on that lies in the run's own folder."
+)
 
 
 class _Commands(click.Group):
@@ -72,7 +74,10 @@ def demo(overrides: tuple[str, ...]) -> None:
     from diffusion_kit.config import read_config
 
     folders = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
-    _train(read_config(Path("nano"), [*_DEMO, *overrides]), next(folder for folder in folders if not folder.exists()))
+    _train(
+        read_config(Path("nano"), [*_DEMO, *overrides]),
+        next(folder for folder in folders if not folder.exists()),
+    )
 
 
 def _with_config(command: Callable[..., None]) -> click.Command:
@@ -105,7 +110,9 @@ def check(config: Path, overrides: tuple[str, ...], memory: bool) -> None:
         sizes = estimate(_read(config, overrides))
         for name, size in (sizes | {"in all": sum(sizes.values())}).items():
             click.echo(f"{name:<18}{size / 1e9:8.2f} GB")
-        return click.echo("That is for each of the config's `devices`, before activations, encoders and add-ons.")
+        return click.echo(
+            "That is for each of the config's `devices`, before activations, encoders and add-ons."
+        )
     for line in check_config(_read(config, overrides)):
         click.echo(line)
 
@@ -114,19 +121,26 @@ def check(config: Path, overrides: tuple[str, ...], memory: bool) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON.")
 @click.option("--size", is_flag=True, help="Only report the cache's size.")
 @click.option(
-    "--prune", type=click.FloatRange(0), metavar="GB", help="Only delete the shards unused for longest, down to GB."
+    "--prune",
+    type=click.FloatRange(0),
+    metavar="GB",
+    help="Only delete the shards unused for longest, down to GB.",
 )
-def cache(config: Path, overrides: tuple[str, ...], as_json: bool, size: bool, prune: float | None) -> None:
+def cache(
+    config: Path, overrides: tuple[str, ...], as_json: bool, size: bool, prune: float | None
+) -> None:
     "Encode latents and captions ahead of training."
     from diffusion_kit.config import cache_config
-    from diffusion_kit.data.cache import cache_of
+    from diffusion_kit.data.cache.cache import cache_of
 
     settings = _read(config, overrides)
     if (folder := cache_of(settings.get("cache"))) is None:
         raise UserError(f"{config} names no cache. Add `cache: {{path: cache}}` to it.")
     if size or prune is not None:
         freed = 0 if prune is None else folder.prune(prune)
-        said = f"{folder!r}: {folder.path}" + (f"\nFreed {freed / 1e6:,.1f} MB" if prune is not None else "")
+        said = f"{folder!r}: {folder.path}" + (
+            f"\nFreed {freed / 1e6:,.1f} MB" if prune is not None else ""
+        )
         return click.echo(json.dumps({"bytes": folder.size, "freed": freed}) if as_json else said)
     with redirect_stdout(sys.stderr):  # libraries and the user's parts may print
         run = cache_config(settings)
@@ -134,30 +148,49 @@ def cache(config: Path, overrides: tuple[str, ...], as_json: bool, size: bool, p
     for name, more in run.encoded.items():  # add-ons' encoders are named features-DIGEST
         total = counts.setdefault(name.partition("-")[0], dict.fromkeys(more, 0))
         total |= {key: total[key] + number for key, number in more.items()}
-    lines = [f"{name}: {count['encoded']:,} encoded, {count['reused']:,} reused" for name, count in counts.items()]
+    lines = [
+        f"{name}: {count['encoded']:,} encoded, {count['reused']:,} reused"
+        for name, count in counts.items()
+    ]
     if run.is_main:
-        click.echo(json.dumps(counts) if as_json else "\n".join([*lines, f"{folder!r}: {folder.path}"]))
+        click.echo(
+            json.dumps(counts) if as_json else "\n".join([*lines, f"{folder!r}: {folder.path}"])
+        )
 
 
 @main.command()
 @click.argument("run")
-@click.option("--prompts", required=True, type=click.Path(path_type=Path), help="A CSV, JSON, JSONL or text file.")
-@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="A folder for pictures.")
+@click.option(
+    "--prompts",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="A CSV, JSON, JSONL or text file.",
+)
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for pictures.",
+)
 @_TRUST
 def sample(run: str, prompts: Path, out: Path, trust_code: bool) -> None:
     "Draw one picture for each prompt, from a run folder or any model."
     import_for_good("diffusion_kit.models.load")
     import torch
 
-    from diffusion_kit.evaluate.prompts import read_prompts
     from diffusion_kit.models.load import load
+    from diffusion_kit.models.sampling.prompts import read_prompts
 
     wanted = read_prompts(prompts)
     files = [out / f"{number:05}.png" for number in range(len(wanted))]
-    if taken := [path for file in files for path in (file, file.with_suffix(".mp4")) if path.exists()]:
+    if taken := [
+        path for file in files for path in (file, file.with_suffix(".mp4")) if path.exists()
+    ]:
         raise UserError(f"{taken[0]} exists already. Choose another --out, or empty that folder.")
     model = load(Path(run).absolute() if Path(run).exists() else run, trust_code=trust_code)
-    pictures = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").sample(wanted)
+    pictures = model.to(
+        torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    ).sample(wanted)
     with writing(out, "Choose another --out."):
         out.mkdir(parents=True, exist_ok=True)
         for file, picture in zip(files, pictures, strict=True):
@@ -169,9 +202,14 @@ def sample(run: str, prompts: Path, out: Path, trust_code: bool) -> None:
 @click.argument("run")
 @click.option("--format", "kind", required=True, type=click.Choice(["kohya", "comfyui", "merged"]))
 @click.option(
-    "--out", required=True, type=click.Path(path_type=Path), help="A .safetensors file; for merged, a folder."
+    "--out",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="A .safetensors file; for merged, a folder.",
 )
-@click.option("--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", help="Of a merged model.")
+@click.option(
+    "--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", help="Of a merged model."
+)
 @_TRUST
 def export(run: str, kind: str, out: Path, dtype: str, trust_code: bool) -> None:
     "Write a run's LoRA for another tool, or merged into its base."

@@ -13,19 +13,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .core.config_files import parse_file, parse_value
 from .core.errors import UserError, gather, listing
-from .core.recipes import recipe_file
+from .core.io.config_files import parse_file, parse_value
+from .core.io.recipes import recipe_file
 from .core.settings import check, with_defaults
 from .data.chain import chain
-from .data.layouts import is_local
+from .data.readers.layouts import is_local
 from .data.source import open_source, source
-from .evaluate.prompts import field_of, is_prompt_file
 from .models.load import check_load, load
 from .models.presets import LOADERS
+from .models.sampling.prompts import field_of, is_prompt_file
 from .models.sit import PRESETS
+from .parallel.launch import launch
 from .train.fit import fit
-from .train.launch import launch
 from .train.planning import plan_run
 from .train.run import Run
 from .train.settings import build_sections, longhand, settings_of
@@ -36,9 +36,13 @@ def _longhand(config: dict[str, Any]) -> dict[str, Any]:
     "Spell out the short forms, such as `model: sit-nano` and `data: photos`."
     named = {key: longhand(key, value) for key, value in config.items()}
     if isinstance(model := config.get("model"), dict):
-        named["model"] = model | {role: {"name": model[role]} for role in LOADERS if isinstance(model.get(role), str)}
+        named["model"] = model | {
+            role: {"name": model[role]} for role in LOADERS if isinstance(model.get(role), str)
+        }
     if isinstance(config.get("addons"), list):
-        named["addons"] = [{"name": item} if isinstance(item, str) else item for item in config["addons"]]
+        named["addons"] = [
+            {"name": item} if isinstance(item, str) else item for item in config["addons"]
+        ]
     if config.get("data") is not None:
         items = config["data"] if isinstance(config["data"], list) else [config["data"]]
         named["data"] = [item if isinstance(item, dict) else {"path": item} for item in items]
@@ -56,18 +60,41 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
         return str(folder / Path(path).expanduser()) if isinstance(path, str) and path else path
 
     def data_path(path: Any) -> Any:
-        return list(map(data_path, path)) if isinstance(path, list) else moved(path) if is_local(path, folder) else path
+        return (
+            list(map(data_path, path))
+            if isinstance(path, list)
+            else moved(path)
+            if is_local(path, folder)
+            else path
+        )
 
     def pictures(real: Any) -> Any:
-        return real | {"path": data_path(real.get("path"))} if isinstance(real, dict) else data_path(real)
+        return (
+            real | {"path": data_path(real.get("path"))}
+            if isinstance(real, dict)
+            else data_path(real)
+        )
 
     def model_name(name: Any) -> Any:
-        return moved(name) if isinstance(name, str) and name not in PRESETS and Path(moved(name)).exists() else name
+        return (
+            moved(name)
+            if isinstance(name, str) and name not in PRESETS and Path(moved(name)).exists()
+            else name
+        )
 
     def prompts(item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: moved(value) if field_of(key) == "control_image" else value for key, value in item.items()}
-        return list(map(prompts, item)) if isinstance(item, list) else moved(item) if is_prompt_file(item) else item
+            return {
+                key: moved(value) if field_of(key) == "control_image" else value
+                for key, value in item.items()
+            }
+        return (
+            list(map(prompts, item))
+            if isinstance(item, list)
+            else moved(item)
+            if is_prompt_file(item)
+            else item
+        )
 
     model, callbacks = config.get("model"), config.get("callbacks")
     parts = [model, *(model.get(role) for role in LOADERS)] if isinstance(model, dict) else []
@@ -76,16 +103,34 @@ def _anchor(config: dict[str, Any], folder: Path) -> None:
         (config, "resume_from", moved),
         (config.get("cache"), "path", moved),
         *((part, "name", model_name) for part in parts),
-        *((model.get(key), "init", model_name) for key in ("lora", "controlnet") if isinstance(model, dict)),
-        *((addon, "encoder", model_name) for addon in [*_listed(config.get("addons")), *_listed(callbacks)]),
+        *(
+            (model.get(key), "init", model_name)
+            for key in ("lora", "controlnet")
+            if isinstance(model, dict)
+        ),
+        *(
+            (addon, "encoder", model_name)
+            for addon in [*_listed(config.get("addons")), *_listed(callbacks)]
+        ),
         *((callback, "real", pictures) for callback in _listed(callbacks)),
     ]
-    for section, key, move in [*places, *((item, "path", data_path) for item in config.get("data") or [])]:
+    for section, key, move in [
+        *places,
+        *((item, "path", data_path) for item in config.get("data") or []),
+    ]:
         if isinstance(section, dict) and key in section:
             section[key] = move(section[key])
-    config |= {"validation_args": prompts(config["validation_args"])} if config.get("validation_args") else {}
+    config |= (
+        {"validation_args": prompts(config["validation_args"])}
+        if config.get("validation_args")
+        else {}
+    )
     for section in [config.get("validation"), *(callbacks if isinstance(callbacks, list) else [])]:
-        if isinstance(section, dict) and section.get("name", "validate") == "validate" and section.get("prompts"):
+        if (
+            isinstance(section, dict)
+            and section.get("name", "validate") == "validate"
+            and section.get("prompts")
+        ):
             section["prompts"] = prompts(section["prompts"])
 
 
@@ -95,8 +140,12 @@ _RELATIVE = re.compile("prodigy|dadapt|adafactor")
 def _drop_foreign_rate(config: dict[str, Any], overrides: Sequence[str]) -> None:
     "`lr` means something else to an optimizer that scales its own steps, so a file's does not carry to or from one."
     for text in overrides:
-        if text.startswith("optimizer.name=") and isinstance(optimizer := config.get("optimizer"), dict):
-            old, new = (_RELATIVE.findall(name.lower())[:1] for name in (str(optimizer.get("name")), text))
+        if text.startswith("optimizer.name=") and isinstance(
+            optimizer := config.get("optimizer"), dict
+        ):
+            old, new = (
+                _RELATIVE.findall(name.lower())[:1] for name in (str(optimizer.get("name")), text)
+            )
             if old != new:
                 optimizer.pop("lr", None)
 
@@ -108,9 +157,14 @@ def override(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
     for text in overrides:
         path, equals, value = text.partition("=")
         if not equals or not all(keys := path.split(".")):
-            raise UserError(f"Cannot read the override {text!r}. Write key=value, as in optimizer.lr=1e-4.")
+            raise UserError(
+                f"Cannot read the override {text!r}. Write key=value, as in optimizer.lr=1e-4."
+            )
         if path in ("steps", "epochs") and parse_value(path, value) is not None:
-            config |= {"steps": None, "epochs": None}  # a new length replaces the old one, in either unit
+            config |= {
+                "steps": None,
+                "epochs": None,
+            }  # a new length replaces the old one, in either unit
         node: Any = config
         for depth, name in enumerate(keys):
             key: Any = name
@@ -118,9 +172,13 @@ def override(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
                 key = int(name)
             elif not isinstance(node, dict):
                 cure = (
-                    f"Pick one of its {len(node)} items by number, from 0" if isinstance(node, list) else "Set it whole"
+                    f"Pick one of its {len(node)} items by number, from 0"
+                    if isinstance(node, list)
+                    else "Set it whole"
                 )
-                raise UserError(f"Cannot set {path}: {'.'.join(keys[:depth])} has no {name!r}. {cure}.")
+                raise UserError(
+                    f"Cannot set {path}: {'.'.join(keys[:depth])} has no {name!r}. {cure}."
+                )
             if depth == len(keys) - 1:
                 node[key] = parse_value(keys[depth - 1] if isinstance(node, list) else name, value)
             elif isinstance(node, dict) and (node.get(key) is None or isinstance(node[key], bool)):
@@ -136,7 +194,9 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise UserError(f"{path} holds no settings. Give at least `model`, `data` and `steps`.")
     if config.keys() & {"dataset_paths", "datasets", "job"} and "data" not in config:
-        raise UserError(f"{path} looks like another trainer's config. Run: diffusion-kit convert {path}")
+        raise UserError(
+            f"{path} looks like another trainer's config. Run: diffusion-kit convert {path}"
+        )
     config = _longhand(config)
     _anchor(config, path.absolute().parent)
     return override(config, overrides)
@@ -157,17 +217,24 @@ def _respelt(config: dict[str, Any]) -> dict[str, Any]:
     prompts, options = config.pop("validation_args", None), config.pop("optimizer_args", {})
     validation, optimizer = config.get("validation", {}), config.get("optimizer", {})
     if not all(
-        isinstance(section, dict) for section in [options, *[optimizer] * bool(options), *[validation] * bool(prompts)]
+        isinstance(section, dict)
+        for section in [options, *[optimizer] * bool(options), *[validation] * bool(prompts)]
     ):
         raise UserError(
             "optimizer_args, and the optimizer and validation that it joins, must be settings: {key: value}."
         )
     if prompts:
-        config["validation"] = validation | {"prompts": _listed(validation.get("prompts")) + _listed(prompts)}
+        config["validation"] = validation | {
+            "prompts": _listed(validation.get("prompts")) + _listed(prompts)
+        }
     if options:
-        rules = _listed(optimizer.get("rules")) + _listed((options := dict(options)).pop("target_modules", None))
+        rules = _listed(optimizer.get("rules")) + _listed(
+            (options := dict(options)).pop("target_modules", None)
+        )
         if twice := options.keys() & optimizer.keys():
-            raise UserError(f"{listing(sorted(twice))} is set in both optimizer and optimizer_args. Keep one.")
+            raise UserError(
+                f"{listing(sorted(twice))} is set in both optimizer and optimizer_args. Keep one."
+            )
         config["optimizer"] = optimizer | options | ({"rules": rules} if rules else {})
     return config
 
@@ -186,9 +253,17 @@ def read_sections(
         raise UserError(
             f"This run used Python objects or secrets at {listing(live)}. Set those keys, or run it from Python."
         )
-    config = {key: value for key, value in config.items() if value is not None and key not in ("versions", "$schema")}
-    config = _respelt(_longhand(config if needs_length or "epochs" in config else {"steps": 10**6} | config))
-    sources = [partial(check, source, item, f"data.{i}") for i, item in enumerate(config.get("data", []))]
+    config = {
+        key: value
+        for key, value in config.items()
+        if value is not None and key not in ("versions", "$schema")
+    }
+    config = _respelt(
+        _longhand(config if needs_length or "epochs" in config else {"steps": 10**6} | config)
+    )
+    sources = [
+        partial(check, source, item, f"data.{i}") for i, item in enumerate(config.get("data", []))
+    ]
     arguments, sections, _, *data = gather(
         partial(check, fit, config),
         partial(build_sections, config),
@@ -207,7 +282,9 @@ def _data(items: list[Any], model: dict[str, Any]) -> Any:
 
     def sound(item: dict[str, Any]) -> Any:
         part, reads_text = open_source(with_defaults(source, item)), bool(model.get("text_encoder"))
-        if faults := part.faults(captions=reads_text or bool(part.broken and any(part.index.captions))):
+        if faults := part.faults(
+            captions=reads_text or bool(part.broken and any(part.index.captions))
+        ):
             raise UserError(faults)
         return part
 

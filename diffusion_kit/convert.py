@@ -15,8 +15,8 @@ from typing import Any
 import yaml
 
 from .convert_data import Keys, ai_toolkit, finetrainers, given, kohya, musubi
-from .core.config_files import parse_file
 from .core.errors import UserError
+from .core.io.config_files import parse_file
 
 # %% ../nbs/api/convert.ipynb #ee349ccf
 _DTYPES = {"float32": "fp32", "no": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -24,18 +24,25 @@ _DTYPES = {"float32": "fp32", "no": "fp32", "bfloat16": "bf16", "float16": "fp16
 
 def _pattern(key: str) -> str:
     parts = [re.escape(part).replace(r"\*", ".*") for part in key.removeprefix(".").split(".")]
-    return "^" + r"\.".join(parts) + ".*" if key.startswith(".") or "*" in key else r"\.".join(parts)
+    return (
+        "^" + r"\.".join(parts) + ".*" if key.startswith(".") or "*" in key else r"\.".join(parts)
+    )
 
 
 def _optimizer(keys: Keys) -> dict[str, Any]:
     name, options = keys.take("optimizer", "AdamW"), keys.take("optimizer_args", {})
-    sensitive = given({"lr": keys.take("learning_rate_sensitive"), **keys.take("optimizer_args_sensitive", {})})
+    sensitive = given(
+        {"lr": keys.take("learning_rate_sensitive"), **keys.take("optimizer_args_sensitive", {})}
+    )
     if not (names := keys.take("sensitive_keys")):
         for key in ("sensitive_keys", "learning_rate_sensitive", "optimizer_args_sensitive"):
             keys.leave(key, "there are no sensitive_keys to make a rule of")
     names = [names] if isinstance(names, str) and names else names
     if not keys.take("override_sensitive_keys"):
-        keys.leave("override_sensitive_keys", "no model's own keys, norms or biases are added; name them in a rule")
+        keys.leave(
+            "override_sensitive_keys",
+            "no model's own keys, norms or biases are added; name them in a rule",
+        )
     return given(
         {
             "name": name if "." in name else f"torch.optim.{name}",
@@ -50,29 +57,46 @@ def _optimizer(keys: Keys) -> dict[str, Any]:
 
 def _schedule(name: str | None, options: dict[str, Any]) -> dict[str, Any] | None:
     if "args" in options:
-        phases = [_schedule(*phase) for phase in zip(options["schedulers"], options["args"], strict=True)]
-        options = {key: value for key, value in options.items() if key != "args"} | {"schedulers": phases}
+        phases = [
+            _schedule(*phase) for phase in zip(options["schedulers"], options["args"], strict=True)
+        ]
+        options = {key: value for key, value in options.items() if key != "args"} | {
+            "schedulers": phases
+        }
     return {"name": name, **options} if name else None
 
 
 def _objective(keys: Keys, is_decoder: bool) -> dict[str, Any]:
-    loss = {"mse": "mse", "mae": "l1", "l1_loss": "l1", "mse_loss": "mse", "huber_loss": "huber"}.get(
-        keys.take("loss_type", "mse")
-    )
+    loss = {
+        "mse": "mse",
+        "mae": "l1",
+        "l1_loss": "l1",
+        "mse_loss": "mse",
+        "huber_loss": "huber",
+    }.get(keys.take("loss_type", "mse"))
     if not loss:
         keys.leave("loss_type", "the losses are mse, l1 and huber")
     if is_decoder:
         return given({"name": "decode", "loss": loss, "reduction": keys.take("loss_reduction")})
     if keys.take("loss_weighting", "none") != "none":
         keys.leave("loss_weighting", "the one weighting is objective.min_snr")
-    settings = {"loss": loss, "reduction": keys.take("loss_reduction"), "condition_dropout": keys.take("dropout_rate")}
+    settings = {
+        "loss": loss,
+        "reduction": keys.take("loss_reduction"),
+        "condition_dropout": keys.take("dropout_rate"),
+    }
     if "sampler_config" in keys.table:
         sampler = keys.within(keys.table["sampler_config"], "sampler_config")
         name = sampler.take("weighting_scheme", "uniform").replace("lognorm", "logit_normal")
-        theirs = {"logit_normal": {"mean": "logit_mean", "std": "logit_std"}, "mode": {"scale": "mode_scale"}}
+        theirs = {
+            "logit_normal": {"mean": "logit_mean", "std": "logit_std"},
+            "mode": {"scale": "mode_scale"},
+        }
         for key in {"logit_mean", "logit_std", "mode_scale"} - set(theirs.get(name, {}).values()):
             sampler.leave(key, f"it has no effect on {name}")
-        timesteps = given({"name": name} | {ours: sampler.take(key) for ours, key in theirs.get(name, {}).items()})
+        timesteps = given(
+            {"name": name} | {ours: sampler.take(key) for ours, key in theirs.get(name, {}).items()}
+        )
         settings |= {"timesteps": timesteps, "shift": sampler.take("shift") or None}
     return given(settings)
 
@@ -82,18 +106,37 @@ def _ema(keys: Keys) -> dict[str, Any] | None:
         for key in (key for key in keys.table if "ema" in key.split("_") and key != "use_ema"):
             keys.leave(key, "use_ema is off")
         return None
-    every, on_cpu = keys.take("ema_update_steps", 1), [keys.take("update_ema_on_cpu"), keys.take("offload_ema_to_cpu")]
-    decay, dtype = keys.take("ema_decay", 0.9999) ** (1 / every), _DTYPES.get(keys.take("ema_weights_dtype"))
+    every, on_cpu = (
+        keys.take("ema_update_steps", 1),
+        [keys.take("update_ema_on_cpu"), keys.take("offload_ema_to_cpu")],
+    )
+    decay, dtype = (
+        keys.take("ema_decay", 0.9999) ** (1 / every),
+        _DTYPES.get(keys.take("ema_weights_dtype")),
+    )
     return given(
-        {"decay": decay, "warmup": True, "every": every, "dtype": dtype, "device": "cpu" if any(on_cpu) else None}
+        {
+            "decay": decay,
+            "warmup": True,
+            "every": every,
+            "dtype": dtype,
+            "device": "cpu" if any(on_cpu) else None,
+        }
     )
 
 
 def _latents(keys: Keys) -> dict[str, Any]:
     if keys.take("bucket_list", "bucket_list.json") != "bucket_list.json":
-        keys.leave("bucket_list", "only a bucket_list.json inside `path` is read; copy it there, or all files are used")
+        keys.leave(
+            "bucket_list",
+            "only a bucket_list.json inside `path` is read; copy it there, or all files are used",
+        )
     path, images = keys.take_path("path"), keys.take_path("images")
-    columns = images and path and {"target": images if os.path.isabs(images) else os.path.relpath(images, path)}
+    columns = (
+        images
+        and path
+        and {"target": images if os.path.isabs(images) else os.path.relpath(images, path)}
+    )
     return given({"path": path, "repeats": keys.take("repeats", 1), "columns": columns or None})
 
 
@@ -102,16 +145,24 @@ def _diffusion_trainer(keys: Keys) -> dict[str, Any]:
     if (weights := _DTYPES.get(take("weights_dtype", "float32"))) not in ("fp32", "bf16"):
         keys.leave("weights_dtype", "weights train in fp32 or bf16")
     if take("resume_from", "none") not in ("none", "latest", ""):
-        keys.leave("resume_from", "its checkpoints are not ours; give the model's weights as model.name")
+        keys.leave(
+            "resume_from", "its checkpoints are not ours; give the model's weights as model.name"
+        )
     kernels = {
         "flash": take("flash_sdp", True),
         "efficient": take("mem_efficient_sdp", True),
         "math": take("math_sdp", True),
     }
-    workers, backend, tracker = take("max_load_workers", 0), take("dynamo_backend", "no"), take("log_with")
+    workers, backend, tracker = (
+        take("max_load_workers", 0),
+        take("dynamo_backend", "no"),
+        take("log_with"),
+    )
     trackers = None if tracker in (None, "", "none") else [tracker]
     data = [_latents(each) for each in keys.each("dataset_paths")]
-    is_decoder = any("columns" in each for each in data)  # only its decoder's trainer pairs latents with pictures
+    is_decoder = any(
+        "columns" in each for each in data
+    )  # only its decoder's trainer pairs latents with pictures
     return given(
         {
             "model": {"name": take("model_path")} | ({"subfolder": "vae"} if is_decoder else {}),
@@ -125,17 +176,32 @@ def _diffusion_trainer(keys: Keys) -> dict[str, Any]:
             "accumulate": take("gradient_accumulation_steps"),
             "precision": "bf16" if weights == "bf16" else _DTYPES.get(precision, precision),
             "trainable_dtype": "bf16" if weights == "bf16" else None,
-            "loss_scale": "dynamic" if take("use_grad_scaler") else 1 if precision == "fp16" else None,
+            "loss_scale": "dynamic"
+            if take("use_grad_scaler")
+            else 1
+            if precision == "fp16"
+            else None,
             "clip_norm": take("max_grad_norm") or None,
             "clip_value": take("max_grad_clip") or None,
             "gradient_checkpointing": take("gradient_checkpointing"),
             "compile": None if backend == "no" else {"backend": backend},
             "tf32": take("allow_tf32"),
-            "attention": None if all(kernels.values()) else [name for name, on in kernels.items() if on],
+            "attention": None
+            if all(kernels.values())
+            else [name for name, on in kernels.items() if on],
             "checkpoint": given(
-                {"every": take("checkpoint_save_steps") or None, "keep": take("checkpoints_limit") or None}
+                {
+                    "every": take("checkpoint_save_steps") or None,
+                    "keep": take("checkpoints_limit") or None,
+                }
             ),
-            "log": given({"gradients": take("log_grad_stats"), "trackers": trackers, "project": take("project_name")}),
+            "log": given(
+                {
+                    "gradients": take("log_grad_stats"),
+                    "trackers": trackers,
+                    "project": take("project_name"),
+                }
+            ),
             "workers": workers,
             "prefetch": max(1, take("load_queue_lenght", 2 * workers) // max(1, workers)),
             "pin_memory": take("dataloader_pin_memory"),
@@ -156,7 +222,11 @@ def _reader(table: Any) -> tuple[str, Callable[[Keys], dict[str, Any]]] | None:
     names = {name for each in sets if isinstance(each, dict) for name in each}
     if names & {"image_directory", "video_directory", "image_jsonl_file", "video_jsonl_file"}:
         return "musubi", musubi
-    return ("kohya", kohya) if "general" in table or "subsets" in names else ("finetrainers", finetrainers)
+    return (
+        ("kohya", kohya)
+        if "general" in table or "subsets" in names
+        else ("finetrainers", finetrainers)
+    )
 
 
 def converted(path: Path) -> str:
@@ -171,11 +241,17 @@ def converted(path: Path) -> str:
     except UserError:
         raise
     except (TypeError, ValueError, AttributeError, LookupError, ZeroDivisionError) as error:
-        raise UserError(f"A value in {path} is not of the kind that {found[0]} takes ({error}). Mend it.") from error
+        raise UserError(
+            f"A value in {path} is not of the kind that {found[0]} takes ({error}). Mend it."
+        ) from error
     if not all(item.get("path") for item in config["data"]):
         raise UserError(f"A data set in {path} names no folder. Give each one its path.")
-    head = f"# Converted from {found[0]}." + ("" if "model" in config else " Add `model`, and `steps` or `epochs`.")
+    head = f"# Converted from {found[0]}." + (
+        "" if "model" in config else " Add `model`, and `steps` or `epochs`."
+    )
     left = [" ".join(f"{key}: {why}".split()) for key, why in keys.left()]
     tail = "".join(f"#   {line}\n" for line in left)
-    body = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
+    body = yaml.safe_dump(
+        config, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110
+    )
     return f"{head}\n{body}" + (f"\n# Not carried over:\n{tail}" if left else "")

@@ -20,7 +20,9 @@ class Keys:
 
     def __init__(self, table: Any, path: str = "", outer: "Keys | None" = None) -> None:
         if not isinstance(table, dict):
-            raise UserError(f"{path.removesuffix('.')} is {table!r:.60}, but should be a table of settings. Mend it.")
+            raise UserError(
+                f"{path.removesuffix('.')} is {table!r:.60}, but should be a table of settings. Mend it."
+            )
         self.table, self.path, self.outer = table, path, outer
         self.taken, self.notes, self.inner = set[str](), dict[str, str](), list[Keys]()
 
@@ -29,7 +31,10 @@ class Keys:
         self.taken.add(key)
         outer = self.outer.take(key, default) if self.outer else default
         value = outer if self.table.get(key) is None else self.table[key]
-        if isinstance(value, str) and value.lower() in ("true", "false"):  # quoted, both would be true
+        if isinstance(value, str) and value.lower() in (
+            "true",
+            "false",
+        ):  # quoted, both would be true
             return value.lower() == "true"
         return value
 
@@ -54,13 +59,17 @@ class Keys:
 
     def each(self, key: str, outer: "Keys | None" = None) -> list["Keys"]:
         if not isinstance(tables := self.table.get(key), list) or not tables:
-            raise UserError(f"{self.path}{key} is {tables!r:.60}, but should be a list of data sets. Mend it.")
+            raise UserError(
+                f"{self.path}{key} is {tables!r:.60}, but should be a list of data sets. Mend it."
+            )
         return [self.within(table, f"{key}.{number}", outer) for number, table in enumerate(tables)]
 
     def left(self) -> Iterator[tuple[str, str]]:
         for key in self.table:
             if key in self.notes or key not in self.taken:
-                known = next((why for keys, why in _REASONS.items() if re.fullmatch(keys, str(key))), None)
+                known = next(
+                    (why for keys, why in _REASONS.items() if re.fullmatch(keys, str(key))), None
+                )
                 yield f"{self.path}{key}", self.notes.get(key) or known or "we have no such setting"
         for keys in self.inner:
             yield from keys.left()
@@ -93,7 +102,9 @@ def given(settings: dict[str, Any]) -> dict[str, Any]:
 def _columns(folder: Any, ending: str | None, **pairs: Any) -> dict[str, Any]:
     "The captions' ending, and each folder of pairs as seen from the pictures' folder."
     columns = {
-        role: path if os.path.isabs(path) else os.path.relpath(path, folder) for role, path in pairs.items() if path
+        role: path if os.path.isabs(path) else os.path.relpath(path, folder)
+        for role, path in pairs.items()
+        if path
     }
     return columns | ({"caption": ending if "." in ending else f".{ending}"} if ending else {})
 
@@ -107,7 +118,9 @@ def _with_regularisation(sources: list[dict[str, Any]], regularising: list[Any])
     return {"data": sources}
 
 
-_MASK_CURE = "Save each mask as a file of its own, such as fox.mask.png, with white where the loss counts"
+_MASK_CURE = (
+    "Save each mask as a file of its own, such as fox.mask.png, with white where the loss counts"
+)
 
 # %% ../nbs/api/convert_data.ipynb #861a2945
 def _kohya_sizes(keys: Keys) -> dict[str, Any]:
@@ -123,7 +136,13 @@ def _kohya_sizes(keys: Keys) -> dict[str, Any]:
         keys.leave("enable_bucket", "the file has no resolution; add one, with buckets: kohya")
         return {"bucket_step": step}
     area = width if width == height else [height, width]
-    return {"resolution": area, "buckets": "kohya", "bucket_step": step, "bucket_range": sides, "upscale": upscale}
+    return {
+        "resolution": area,
+        "buckets": "kohya",
+        "bucket_step": step,
+        "bucket_range": sides,
+        "upscale": upscale,
+    }
 
 
 def _kohya_source(keys: Keys) -> dict[str, Any]:
@@ -131,9 +150,14 @@ def _kohya_source(keys: Keys) -> dict[str, Any]:
     keys.refuse("metadata_file", "Write the captions beside the pictures, or in a metadata.jsonl")
     keys.refuse("alpha_mask", _MASK_CURE)
     for key in ("keep_tokens_separator", "secondary_separator"):
-        keys.refuse(key, "Separate tags by commas alone, and count those that stay in front as keep_tokens")
+        keys.refuse(
+            key, "Separate tags by commas alone, and count those that stay in front as keep_tokens"
+        )
     if control := keys.take_path("conditioning_data_dir"):
-        keys.leave("conditioning_data_dir", "carried as `control`; if you trained with --masked_loss, make that `mask`")
+        keys.leave(
+            "conditioning_data_dir",
+            "carried as `control`; if you trained with --masked_loss, make that `mask`",
+        )
     return given(
         {
             "path": folder,
@@ -159,8 +183,12 @@ def _kohya_source(keys: Keys) -> dict[str, Any]:
 
 def kohya(keys: Keys) -> dict[str, Any]:
     general = keys.within(keys.table.get("general", {}), "general")
-    subsets = [subset for each in keys.each("datasets", general) for subset in each.each("subsets", each)]
-    return _with_regularisation(list(map(_kohya_source, subsets)), [subset.take("is_reg") for subset in subsets])
+    subsets = [
+        subset for each in keys.each("datasets", general) for subset in each.each("subsets", each)
+    ]
+    return _with_regularisation(
+        list(map(_kohya_source, subsets)), [subset.take("is_reg") for subset in subsets]
+    )
 
 # %% ../nbs/api/convert_data.ipynb #35acbf6d
 def _musubi_lengths(keys: Keys) -> list[int | None]:
@@ -169,7 +197,10 @@ def _musubi_lengths(keys: Keys) -> list[int | None]:
     if (extraction := keys.take("frame_extraction", "head")) == "full":
         return [keys.take("max_frames", 129)]
     if extraction != "head":
-        keys.refuse("frame_extraction", "Make it head, and then set `clip: random` for clips from all over a video")
+        keys.refuse(
+            "frame_extraction",
+            "Make it head, and then set `clip: random` for clips from all over a video",
+        )
     return keys.take("target_frames", [1])
 
 
@@ -186,7 +217,9 @@ def _musubi_sources(keys: Keys) -> list[dict[str, Any]]:
     folder = keys.take_path("image_directory") or keys.take_path("video_directory")
     where = {"path": keys.take_path("image_jsonl_file") or keys.take_path("video_jsonl_file")}
     if folder:
-        columns = _columns(folder, take("caption_extension"), control=keys.take_path("control_directory"))
+        columns = _columns(
+            folder, take("caption_extension"), control=keys.take_path("control_directory")
+        )
         where = {"path": folder, "layout": "sidecars", "subfolders": False, "columns": columns}
     amounts = {"repeats": take("num_repeats"), "batch_size": take("batch_size")}
     return [given(where | sizes | amounts | {"frames": frames}) for frames in _musubi_lengths(keys)]
@@ -194,7 +227,9 @@ def _musubi_sources(keys: Keys) -> list[dict[str, Any]]:
 
 def musubi(keys: Keys) -> dict[str, Any]:
     general = keys.within(keys.table.get("general", {}), "general")
-    return {"data": [item for each in keys.each("datasets", general) for item in _musubi_sources(each)]}
+    return {
+        "data": [item for each in keys.each("datasets", general) for item in _musubi_sources(each)]
+    }
 
 # %% ../nbs/api/convert_data.ipynb #4c33610c
 def _ai_toolkit_sources(keys: Keys, trigger: str | None) -> list[dict[str, Any]]:
@@ -205,7 +240,11 @@ def _ai_toolkit_sources(keys: Keys, trigger: str | None) -> list[dict[str, Any]]
         keys.refuse("control_path", "A picture has one control picture here, so give one folder")
     pairs = {"mask": keys.take_path("mask_path"), "control": keys.take_path("control_path")}
     frames = take("num_frames", 1)
-    clips = {"clip": "spread"} if take("shrink_video_to_frames", True) else {"clip": "random", "fps": take("fps", 16)}
+    clips = (
+        {"clip": "spread"}
+        if take("shrink_video_to_frames", True)
+        else {"clip": "random", "fps": take("fps", 16)}
+    )
     shared = {
         "repeats": take("num_repeats"),
         "flip": take("flip_x"),
@@ -219,7 +258,10 @@ def _ai_toolkit_sources(keys: Keys, trigger: str | None) -> list[dict[str, Any]]
     }
     sides = sides if isinstance(sides := take("resolution", 512), list) else [sides]
     return [
-        given({"path": folder, "layout": "sidecars", "resolution": side, "bucket_step": 64} | shared) for side in sides
+        given(
+            {"path": folder, "layout": "sidecars", "resolution": side, "bucket_step": 64} | shared
+        )
+        for side in sides
     ]
 
 
@@ -239,9 +281,15 @@ def _finetrainers_source(keys: Keys) -> dict[str, Any]:
     if (kind := keys.take("dataset_type", "image")) not in ("image", "video"):
         raise UserError(f"{keys.path}dataset_type is {kind!r}. Give image or video.")
     sizes = keys.take(f"{kind}_resolution_buckets", [])
-    keys.leave(f"{'image' if kind == 'video' else 'video'}_resolution_buckets", f"the data set's type is {kind}")
+    keys.leave(
+        f"{'image' if kind == 'video' else 'video'}_resolution_buckets",
+        f"the data set's type is {kind}",
+    )
     if keys.take("reshape_mode", "resize_crop") != "resize_crop":
-        keys.leave("reshape_mode", "pictures are scaled to cover their bucket and then cropped, never stretched")
+        keys.leave(
+            "reshape_mode",
+            "pictures are scaled to cover their bucket and then cropped, never stretched",
+        )
     frames, areas = (
         sorted({size[0] for size in sizes if len(size) == 3}),
         list(dict.fromkeys(tuple(size[-2:]) for size in sizes)),

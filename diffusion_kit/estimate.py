@@ -22,7 +22,7 @@ from .models.presets import LOADERS, preset
 from .models.sit import PRESETS
 from .optim.groups import param_groups
 from .optim.optimizers import make_optimizer
-from .train.layout import Division, devices_for
+from .parallel.mesh import Division, devices_for
 
 # %% ../nbs/api/estimate.ipynb #bc58f975
 def _bytes(value: Any) -> int:
@@ -46,29 +46,53 @@ def estimate(config: dict[str, Any]) -> dict[str, float]:
     if loading["name"] in PRESETS and any(each.get("frames") for each in sources):
         loading.setdefault("temporal", True)
     if (loading.get("lora") or {}).get("init"):
-        raise UserError("The size of lora.init is in its weights. For an estimate, give a rank in its place.")
-    if loading.get("quantize") or (isinstance(net := loading.get("controlnet"), dict) and net.get("init")):
-        raise UserError("The size of a quantised base or of controlnet.init is in its weights. Leave that out.")
+        raise UserError(
+            "The size of lora.init is in its weights. For an estimate, give a rank in its place."
+        )
+    if loading.get("quantize") or (
+        isinstance(net := loading.get("controlnet"), dict) and net.get("init")
+    ):
+        raise UserError(
+            "The size of a quantised base or of controlnet.init is in its weights. Leave that out."
+        )
     parameters = inspect.signature(preset).parameters
     with torch.device("meta"):
         if loading["name"] in PRESETS:
-            shape = {key: value for key, value in loading.items() if key in parameters and key not in LOADERS}
+            shape = {
+                key: value
+                for key, value in loading.items()
+                if key in parameters and key not in LOADERS
+            }
             bare, _ = preset(data=None, **shape)
         else:
             bare = skeleton(loading["name"], loading.get("revision"), loading.get("subfolder"))
             bare.vae = bare.vae or SimpleNamespace(scale=8)  # a ControlNet's first layers follow it
         added: Any = {key: loading.get(key) for key in ("lora", "controlnet", "temporal", "dtype")}
         module = load(bare, **added).denoiser
-    optimizer, ema, dtype = arguments["optimizer"], arguments["ema"], arguments.get("trainable_dtype", "fp32")
-    rules = [rule for rule in optimizer["rules"] if not rule["match"].startswith(("addons", "objective"))]
+    optimizer, ema, dtype = (
+        arguments["optimizer"],
+        arguments["ema"],
+        arguments.get("trainable_dtype", "fp32"),
+    )
+    rules = [
+        rule for rule in optimizer["rules"] if not rule["match"].startswith(("addons", "objective"))
+    ]
     cast(trained := [p for group in param_groups(module, rules) for p in group["params"]], dtype)
-    count, averaged = sum(map(Tensor.numel, trained)), ema is not None and ema.get("device") != "cpu"
+    count, averaged = (
+        sum(map(Tensor.numel, trained)),
+        ema is not None and ema.get("device") != "cpu",
+    )
     sizes = {
         "frozen weights": _bytes([p for p in module.parameters() if not p.requires_grad]),
         "trained weights": _bytes(trained),
         "gradients": max(map(_bytes, trained)) if optimizer.get("in_backward") else _bytes(trained),
-        "optimizer state": 0 if optimizer.get("offload") else count * _state_per_weight(optimizer, dtype),
+        "optimizer state": 0
+        if optimizer.get("offload")
+        else count * _state_per_weight(optimizer, dtype),
         "EMA": count * DTYPES[ema.get("dtype", "fp32")].itemsize if averaged else 0,
     }
     devices = devices_for(arguments)
-    return {name: size * Division.of(arguments["parallel"], devices).copies / devices for name, size in sizes.items()}
+    return {
+        name: size * Division.of(arguments["parallel"], devices).copies / devices
+        for name, size in sizes.items()
+    }

@@ -18,18 +18,18 @@ from pydantic.json_schema import GenerateJsonSchema
 from .core.registry import SHORT_NAMES, resolve
 from .core.settings import parameters_of
 from .core.types import Prompt
-from .data.cache import Cache
+from .data.cache.cache import Cache
 from .data.source import source
-from .models.controlnet import add_controlnet
+from .models.adapters.controlnet import add_controlnet
+from .models.adapters.lora import add_lora
 from .models.load import load, pretrained
-from .models.lora import add_lora
 from .models.presets import LOADERS, preset
 from .objectives.timesteps import Timesteps
 from .optim.ema import Ema
 from .optim.optimizers import optimizer_keys
 from .optim.schedule import schedule_keys
+from .parallel.mesh import parallel_keys
 from .train.fit import fit
-from .train.layout import parallel_keys
 from .train.settings import checkpoint_keys, log_keys
 
 # %% ../nbs/api/reference.ipynb #937be974
@@ -61,7 +61,11 @@ _SECTIONS = {
     "checkpoint": _Section((checkpoint_keys,), ("boolean",)),
     "log": _Section((log_keys,)),
     "parallel": _Section((parallel_keys,), ("string",)),
-    **{f"{key}: {name}": _part(kind, name) for key, kind in _PARTS.items() for name in SHORT_NAMES[kind]},
+    **{
+        f"{key}: {name}": _part(kind, name)
+        for key, kind in _PARTS.items()
+        for name in SHORT_NAMES[kind]
+    },
     "objective: denoise.timesteps": _Section((Timesteps,), ("string",)),
 }
 _LISTS = ("data", "validation.prompts")  # one, or a list of them
@@ -81,8 +85,12 @@ def _keys(path: str) -> dict[str, dict[str, Any]]:
         for p in parameters_of(target):
             if p.kind is not p.VAR_KEYWORD and p.name not in (*section.supplied, *keys):
                 config = ConfigDict(arbitrary_types_allowed=True)
-                schema = TypeAdapter(p.annotation, config=config).json_schema(schema_generator=_Lenient)
-                schema |= {} if p.default is p.empty else {"default": json.loads(json.dumps(p.default))}
+                schema = TypeAdapter(p.annotation, config=config).json_schema(
+                    schema_generator=_Lenient
+                )
+                schema |= (
+                    {} if p.default is p.empty else {"default": json.loads(json.dumps(p.default))}
+                )
                 keys[p.name] = schema | {"description": comments.get(p.name, "")}
     return keys
 
@@ -97,7 +105,12 @@ def _object(path: str) -> dict[str, Any]:
                 "description": key["description"],
                 "anyOf": [*_forms(inner), *[{"type": "null"}] * (name not in required)],
             }
-    return {"type": "object", "properties": keys, "required": required, "additionalProperties": _SECTIONS[path].is_open}
+    return {
+        "type": "object",
+        "properties": keys,
+        "required": required,
+        "additionalProperties": _SECTIONS[path].is_open,
+    }
 
 
 def _forms(path: str) -> list[dict[str, Any]]:
@@ -106,7 +119,11 @@ def _forms(path: str) -> list[dict[str, Any]]:
         forms = [_object(path), *({"type": kind} for kind in _SECTIONS[path].short)]
         return [*forms, {"type": "array", "items": {"anyOf": forms}}] if path in _LISTS else forms
     names, dotted = list(SHORT_NAMES[_PARTS[path]]), {"type": "string", "pattern": r"\."}
-    forms = [{"enum": names}, dotted, {"type": "object", "properties": {"name": dotted}, "required": ["name"]}]
+    forms = [
+        {"enum": names},
+        dotted,
+        {"type": "object", "properties": {"name": dotted}, "required": ["name"]},
+    ]
     for name in names:
         forms.append(ours := _object(f"{path}: {name}"))
         ours["properties"]["name"] = {"const": name}
@@ -121,8 +138,14 @@ def json_schema() -> dict[str, Any]:
         "title": "diffusion_kit config",
     } | _object("")
     schema["properties"] |= {
-        "validation_args": {"anyOf": _forms("validation.prompts"), "description": "adds to validation.prompts"},
-        "optimizer_args": {"type": "object", "description": "adds to optimizer; target_modules are rules"},
+        "validation_args": {
+            "anyOf": _forms("validation.prompts"),
+            "description": "adds to validation.prompts",
+        },
+        "optimizer_args": {
+            "type": "object",
+            "description": "adds to optimizer; target_modules are rules",
+        },
         "versions": {"type": "object", "description": "a run's note of what it ran with"},
         "$schema": {"type": "string"},
     }
@@ -130,7 +153,13 @@ def json_schema() -> dict[str, Any]:
 
 # %% ../nbs/api/reference.ipynb #f1e28cef
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-_WORDS = {"string": "text", "boolean": "true or false", "object": "settings", "array": "list", "null": ""}
+_WORDS = {
+    "string": "text",
+    "boolean": "true or false",
+    "object": "settings",
+    "array": "list",
+    "null": "",
+}
 
 
 def _kind(schema: dict[str, Any]) -> str:
@@ -138,7 +167,9 @@ def _kind(schema: dict[str, Any]) -> str:
         return ", or ".join(dict.fromkeys(filter(None, map(_kind, schema["anyOf"]))))
     if "enum" in schema or "const" in schema:
         return ", ".join(f"`{value}`" for value in schema.get("enum") or [schema["const"]])
-    bounds = " and ".join(f"{sign} {schema[key]:g}" for key, sign in _BOUNDS.items() if key in schema)
+    bounds = " and ".join(
+        f"{sign} {schema[key]:g}" for key, sign in _BOUNDS.items() if key in schema
+    )
     return f"{_WORDS.get(kind := schema.get('type', 'null'), kind)} {bounds}".strip()
 
 

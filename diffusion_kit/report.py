@@ -24,12 +24,12 @@ from .evaluate.show import bucket_table
 from .evaluate.validate import Validate
 from .models.load import load
 from .optim.groups import ParamGroups
+from .parallel.mesh import devices_for
+from .train.checkpoint.state import State
 from .train.fit import fit
-from .train.layout import devices_for
 from .train.planning import plan_run
 from .train.run import Run
 from .train.settings import settings_of
-from .train.state import State
 
 # %% ../nbs/api/report.ipynb #d4ffa034
 def _skipped(part: Source) -> Iterator[str]:
@@ -39,17 +39,25 @@ def _skipped(part: Source) -> Iterator[str]:
             continue
         if row in index.faults:
             yield from [f"  skipped {key}: {index.faults[row]}"] * settings["skip_broken"]
-        elif settings["skip_uncaptioned"] and settings["default_caption"] is None and not index.captions[row]:
+        elif (
+            settings["skip_uncaptioned"]
+            and settings["default_caption"] is None
+            and not index.captions[row]
+        ):
             yield f"  skipped {key}: it has no caption"
 
 
 def _excused(part: Source) -> Source:
     "`part` as if its faults were skipped, so that the rest can be reported."
-    captions = replace(part.preparation.captions, default_caption=part.settings["default_caption"] or "")
+    captions = replace(
+        part.preparation.captions, default_caption=part.settings["default_caption"] or ""
+    )
     if not captions.caption_prefix:
         captions = replace(captions, trigger_word=captions.trigger_word or TRIGGER)
     return replace(
-        part, settings=part.settings | {"skip_broken": True}, preparation=replace(part.preparation, captions=captions)
+        part,
+        settings=part.settings | {"skip_broken": True},
+        preparation=replace(part.preparation, captions=captions),
     )
 
 
@@ -67,7 +75,10 @@ def _about(run: Run) -> Iterator[str]:
     yield f"\nModel\n{run.model!r}\n\nParameter groups"
     groups = (state := State(run, torch.device("cpu"))).optimizer.param_groups
     yield repr(
-        ParamGroups({key: group.get(key, "-") for key in ("name", "params", "lr", "weight_decay")} for group in groups)
+        ParamGroups(
+            {key: group.get(key, "-") for key in ("name", "params", "lr", "weight_decay")}
+            for group in groups
+        )
     )
     state.schedule.apply(0)  # a torch scheduler checks its settings only when it is built
 
@@ -88,7 +99,11 @@ def check_config(config: dict[str, Any]) -> Iterator[str]:
             yield from _about(run)
             gather(
                 *(partial(_try, part) for part in run.data.sources if part),
-                *(partial(c.before_fit, run) for c in run.settings.callbacks if type(c) is Validate),
+                *(
+                    partial(c.before_fit, run)
+                    for c in run.settings.callbacks
+                    if type(c) is Validate
+                ),
             )
     except UserError as error:
         faults.append(str(error))

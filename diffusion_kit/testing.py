@@ -25,9 +25,9 @@ from .core.family import Family
 from .core.parts import Callback
 from .core.seeds import generator_for, seeded
 from .core.types import Batch, Step
+from .models.encoders.text import TextEncoder
+from .models.encoders.vae import Vae
 from .models.load import load
-from .models.text import TextEncoder
-from .models.vae import Vae
 from .objectives.denoise import Denoise
 from .train.learner import Learner
 from .train.run import Run
@@ -41,16 +41,26 @@ def randomize(module: _M) -> _M:
     "Give every parameter random values, in place."
     generator = generator_for("randomize")
     for p in module.parameters():
-        p.copy_(torch.randn(p.shape, generator=generator) * (p[0].numel() ** -0.5 if p.ndim > 1 else 0.2))
+        p.copy_(
+            torch.randn(p.shape, generator=generator)
+            * (p[0].numel() ** -0.5 if p.ndim > 1 else 0.2)
+        )
     return module
 
 
-def tiny_table(count: int, classes: Sequence[str] = ("dark", "light"), mode: str = "L", size: int = 8) -> Any:
+def tiny_table(
+    count: int, classes: Sequence[str] = ("dark", "light"), mode: str = "L", size: int = 8
+) -> Any:
     "A `datasets.Dataset` of noisy squares, brighter for each class."
     rng, labels = np.random.default_rng(0), [i % len(classes) for i in range(count)]
-    levels = [rng.integers(0, 64, (size, size)) + 190 * label // max(1, len(classes) - 1) for label in labels]
+    levels = [
+        rng.integers(0, 64, (size, size)) + 190 * label // max(1, len(classes) - 1)
+        for label in labels
+    ]
     images = [Image.fromarray(level.astype(np.uint8)).convert(mode) for level in levels]
-    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=list(classes)))
+    features = datasets.Features(
+        image=datasets.Image(), label=datasets.ClassLabel(names=list(classes))
+    )
     return datasets.Dataset.from_dict({"image": images, "label": labels}, features)
 
 
@@ -64,14 +74,22 @@ def tiny_sit(**options: Any) -> Family:
 
 def tiny_unet(**options: Any) -> UNet2DModel:
     "A stock UNet for 8x8 colour pictures. `options` go to its constructor."
-    blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
+    blocks = {
+        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
+    }
     with seeded("unet"):
-        return UNet2DModel(8, block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=2, **blocks | options)
+        return UNet2DModel(
+            8, block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=2, **blocks | options
+        )
 
 
 def tiny_vae(seed: int = 0, **options: Any) -> Vae:
     "A stock VAE that halves each side. `options` go to its constructor."
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 2,
+        "up_block_types": ["UpDecoderBlock2D"] * 2,
+    }
     with seeded("vae", seed):
         return Vae(AutoencoderKL(block_out_channels=[8, 8], norm_num_groups=2, **blocks | options))
 
@@ -80,7 +98,10 @@ def tiny_text_encoder(max_length: int = 32) -> TextEncoder:
     "A stock T5 encoder that reads letter by letter."
     from transformers import T5Config, T5EncoderModel, T5Tokenizer
 
-    pieces = [(piece, -1.0) for piece in ["<pad>", "</s>", "<unk>", *"\u2581abcdefghijklmnopqrstuvwxyz0123456789,"]]
+    pieces = [
+        (piece, -1.0)
+        for piece in ["<pad>", "</s>", "<unk>", *"\u2581abcdefghijklmnopqrstuvwxyz0123456789,"]
+    ]
     with seeded("text"):
         module = T5EncoderModel(
             T5Config(vocab_size=len(pieces), d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
@@ -94,15 +115,26 @@ def tiny_dino() -> nn.Module:
 
     with seeded("dino"):
         return randomize(
-            Dinov2Model(Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=28))
+            Dinov2Model(
+                Dinov2Config(
+                    hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=28
+                )
+            )
         )
 
 
-def tiny_step(model: Family, count: int = 3, shape: Sequence[int] = (16, 16), seed: int = 0) -> Step:
+def tiny_step(
+    model: Family, count: int = 3, shape: Sequence[int] = (16, 16), seed: int = 0
+) -> Step:
     "A noised batch of random pixels, ready for `model.forward`."
     generator, numbers = generator_for("step", seed), range(count)
     pixels = torch.rand(count, model.channels or 3, *shape, generator=generator) * 2 - 1
-    batch = Batch(pixels, ["a fox"[: 1 + i] for i in numbers], [i % 2 for i in numbers], list(map(str, numbers)))
+    batch = Batch(
+        pixels,
+        ["a fox"[: 1 + i] for i in numbers],
+        [i % 2 for i in numbers],
+        list(map(str, numbers)),
+    )
     return Denoise(condition_dropout=0).prepare(model, batch, generator)
 
 
@@ -131,7 +163,11 @@ def wide_profile() -> bytes:
         return struct.pack(">4s4x3i", b"XYZ ", *(round(65536 * value) for value in values))
 
     white, gamma = xyz(0.9642, 1, 0.8249), struct.pack(">4s4xIH2x", b"curv", 1, round(256 * 1.8))
-    tags = {b"rXYZ": xyz(0.7977, 0.288, 0), b"gXYZ": xyz(0.1352, 0.7119, 0), b"bXYZ": xyz(0.0313, 0, 0.8249)}
+    tags = {
+        b"rXYZ": xyz(0.7977, 0.288, 0),
+        b"gXYZ": xyz(0.1352, 0.7119, 0),
+        b"bXYZ": xyz(0.0313, 0, 0.8249),
+    }
     tags |= {b"wtpt": white, b"rTRC": gamma, b"gTRC": gamma, b"bTRC": gamma}
     table, end = struct.pack(">I", len(tags)), 132 + 12 * len(tags)
     for name, value in tags.items():
@@ -154,8 +190,12 @@ class Interrupt(Callback):
 
 def assert_same(run: Run, other: Run) -> None:
     "Two runs have the same weights, EMA and log, bit for bit."
-    torch.testing.assert_close(Learner(run).state_dict(), Learner(other).state_dict(), atol=0, rtol=0)
-    torch.testing.assert_close(*(r.ema.weights if r.ema else {} for r in (run, other)), atol=0, rtol=0)
+    torch.testing.assert_close(
+        Learner(run).state_dict(), Learner(other).state_dict(), atol=0, rtol=0
+    )
+    torch.testing.assert_close(
+        *(r.ema.weights if r.ema else {} for r in (run, other)), atol=0, rtol=0
+    )
     assert run.history == other.history
 
 

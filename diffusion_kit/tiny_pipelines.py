@@ -24,9 +24,19 @@ from .testing import randomize, tiny_sit, tiny_text_encoder, tiny_vae
 # %% ../nbs/api/tiny_pipelines.ipynb #0093e91a
 def _clip(kind: Any, suffix: str = "", length: int = 16) -> dict[str, Any]:
     letters = [letter + end for letter in "abcdefghijklmnopqrstuvwxyz" for end in ("", "</w>")]
-    vocabulary = {piece: number for number, piece in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
-    sizes = dict(hidden_size=8, projection_dim=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2)
-    config = transformers.CLIPTextConfig(vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=1, **sizes)
+    vocabulary = {
+        piece: number for number, piece in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])
+    }
+    sizes = dict(
+        hidden_size=8,
+        projection_dim=8,
+        intermediate_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
+    config = transformers.CLIPTextConfig(
+        vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=1, **sizes
+    )
     tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=length)
     return {f"text_encoder{suffix}": kind(config).eval(), f"tokenizer{suffix}": tokenizer}
 
@@ -38,73 +48,127 @@ def _t5(suffix: str = "") -> dict[str, Any]:
 
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 8}
 _NORMAL = {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [0.5, 1.5, 2.0, 0.8]}
-_CAUSAL = dict(base_dim=4, z_dim=4, dim_mult=[1, 1, 1], num_res_blocks=1, temperal_downsample=[True, True])
+_CAUSAL = dict(
+    base_dim=4, z_dim=4, dim_mult=[1, 1, 1], num_res_blocks=1, temperal_downsample=[True, True]
+)
 _TEXT = {"joint_attention_dim": 16, **_HEADS}
 
 
 def _dit() -> Any:
-    transformer = diffusers.DiTTransformer2DModel(in_channels=4, out_channels=8, num_layers=4, sample_size=4, **_HEADS)
-    return diffusers.DiTPipeline(transformer, tiny_vae().module, diffusers.DDIMScheduler(clip_sample=False))
+    transformer = diffusers.DiTTransformer2DModel(
+        in_channels=4, out_channels=8, num_layers=4, sample_size=4, **_HEADS
+    )
+    return diffusers.DiTPipeline(
+        transformer, tiny_vae().module, diffusers.DDIMScheduler(clip_sample=False)
+    )
 
 
 def _sd3() -> Any:
-    sizes = dict(sample_size=4, in_channels=4, out_channels=4, caption_projection_dim=16, pooled_projection_dim=16)
-    transformer = diffusers.SD3Transformer2DModel(num_layers=4, pos_embed_max_size=16, **sizes, **_TEXT)
-    clip, scheduler = transformers.CLIPTextModelWithProjection, diffusers.FlowMatchEulerDiscreteScheduler(shift=3)
+    sizes = dict(
+        sample_size=4,
+        in_channels=4,
+        out_channels=4,
+        caption_projection_dim=16,
+        pooled_projection_dim=16,
+    )
+    transformer = diffusers.SD3Transformer2DModel(
+        num_layers=4, pos_embed_max_size=16, **sizes, **_TEXT
+    )
+    clip, scheduler = (
+        transformers.CLIPTextModelWithProjection,
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3),
+    )
     text = _clip(clip) | _clip(clip, "_2") | _t5("_3")
-    return diffusers.StableDiffusion3Pipeline(transformer, scheduler, tiny_vae(shift_factor=0.1).module, **text)
+    return diffusers.StableDiffusion3Pipeline(
+        transformer, scheduler, tiny_vae(shift_factor=0.1).module, **text
+    )
 
 
 def _flux() -> Any:
-    sizes = dict(in_channels=16, num_layers=2, num_single_layers=2, pooled_projection_dim=8, axes_dims_rope=(2, 2, 4))
+    sizes = dict(
+        in_channels=16,
+        num_layers=2,
+        num_single_layers=2,
+        pooled_projection_dim=8,
+        axes_dims_rope=(2, 2, 4),
+    )
     transformer = diffusers.FluxTransformer2DModel(guidance_embeds=True, **sizes, **_TEXT)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3, use_dynamic_shifting=True)
     text = _clip(transformers.CLIPTextModel) | _t5("_2")
-    return diffusers.FluxPipeline(scheduler, tiny_vae(shift_factor=0.1).module, transformer=transformer, **text)
+    return diffusers.FluxPipeline(
+        scheduler, tiny_vae(shift_factor=0.1).module, transformer=transformer, **text
+    )
 
 
 def _wan() -> Any:
-    sizes = dict(in_channels=4, out_channels=4, text_dim=16, freq_dim=16, ffn_dim=32, rope_max_seq_len=32)
+    sizes = dict(
+        in_channels=4, out_channels=4, text_dim=16, freq_dim=16, ffn_dim=32, rope_max_seq_len=32
+    )
     transformer = diffusers.WanTransformer3DModel(num_layers=4, **sizes, **_HEADS)
     vae = diffusers.AutoencoderKLWan(scale_factor_spatial=4, **_CAUSAL, **_NORMAL)
-    scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
-    return diffusers.WanPipeline(vae=vae.eval(), scheduler=scheduler, transformer=transformer, **_t5())
+    scheduler = diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3
+    )
+    return diffusers.WanPipeline(
+        vae=vae.eval(), scheduler=scheduler, transformer=transformer, **_t5()
+    )
 
 
 def _unet(width: int, **options: Any) -> Any:
     down, up = ("DownBlock2D", "CrossAttnDownBlock2D"), ("CrossAttnUpBlock2D", "UpBlock2D")
-    sizes = dict(block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=2, attention_head_dim=2)
+    sizes = dict(
+        block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=2, attention_head_dim=2
+    )
     return diffusers.UNet2DConditionModel(
         4, down_block_types=down, up_block_types=up, cross_attention_dim=width, **sizes, **options
     )
 
 
-_BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+_BETAS = {
+    "beta_start": 0.00085,
+    "beta_end": 0.012,
+    "beta_schedule": "scaled_linear",
+    "steps_offset": 1,
+}
 
 
 def _sd() -> Any:
     unused = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
     parts = {"unet": _unet(8), "scheduler": diffusers.PNDMScheduler(skip_prk_steps=True, **_BETAS)}
-    return diffusers.StableDiffusionPipeline(tiny_vae().module, **_clip(transformers.CLIPTextModel), **parts, **unused)
+    return diffusers.StableDiffusionPipeline(
+        tiny_vae().module, **_clip(transformers.CLIPTextModel), **parts, **unused
+    )
 
 
 def _sdxl() -> Any:
-    added = dict(addition_embed_type="text_time", addition_time_embed_dim=4, projection_class_embeddings_input_dim=32)
+    added = dict(
+        addition_embed_type="text_time",
+        addition_time_embed_dim=4,
+        projection_class_embeddings_input_dim=32,
+    )
     text = _clip(transformers.CLIPTextModel) | _clip(transformers.CLIPTextModelWithProjection, "_2")
     vae = tiny_vae(latents_mean=_NORMAL["latents_mean"], latents_std=_NORMAL["latents_std"]).module
     scheduler = diffusers.EulerDiscreteScheduler(timestep_spacing="leading", **_BETAS)
-    return diffusers.StableDiffusionXLPipeline(vae, unet=_unet(16, **added), scheduler=scheduler, **text)
+    return diffusers.StableDiffusionXLPipeline(
+        vae, unet=_unet(16, **added), scheduler=scheduler, **text
+    )
 
 
-_LLM = dict(vocab_size=16, hidden_size=16, intermediate_size=8, num_attention_heads=2, num_key_value_heads=2)
+_LLM = dict(
+    vocab_size=16, hidden_size=16, intermediate_size=8, num_attention_heads=2, num_key_value_heads=2
+)
 
 
 def _llm(module: Any) -> dict[str, Any]:
     "`module`, with a tokenizer that knows a few words."
-    words = {word: number for number, word in enumerate("<pad> <unk> a red big fox cat snow".split())}
+    words = {
+        word: number for number, word in enumerate("<pad> <unk> a red big fox cat snow".split())
+    }
     rules = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
     rules.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=rules, pad_token="<pad>", unk_token="<unk>")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=rules, pad_token="<pad>", unk_token="<unk>"
+    )
     tokenizer.chat_template = "{{ messages[-1].content }} ."
     return {"text_encoder": randomize(module).eval(), "tokenizer": tokenizer}
 
@@ -114,41 +178,69 @@ def _flow(**options: Any) -> Any:
 
 
 def _hunyuan_video() -> Any:
-    sizes = dict(in_channels=4, out_channels=4, text_embed_dim=16, pooled_projection_dim=8, rope_axes_dim=(2, 2, 4))
+    sizes = dict(
+        in_channels=4,
+        out_channels=4,
+        text_embed_dim=16,
+        pooled_projection_dim=8,
+        rope_axes_dim=(2, 2, 4),
+    )
     layers = dict(num_layers=2, num_single_layers=2, num_refiner_layers=1)
     transformer = diffusers.HunyuanVideoTransformer3DModel(**layers, **sizes, **_HEADS)
-    widths = dict(latent_channels=4, block_out_channels=(4,) * 4, layers_per_block=1, norm_num_groups=2)
+    widths = dict(
+        latent_channels=4, block_out_channels=(4,) * 4, layers_per_block=1, norm_num_groups=2
+    )
     vae = diffusers.AutoencoderKLHunyuanVideo(spatial_compression_ratio=4, **widths).eval()
     text = _llm(transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=3, **_LLM)))
     text |= _clip(transformers.CLIPTextModel, "_2", length=77)
-    return diffusers.HunyuanVideoPipeline(transformer=transformer, vae=vae, scheduler=_flow(shift=7), **text)
+    return diffusers.HunyuanVideoPipeline(
+        transformer=transformer, vae=vae, scheduler=_flow(shift=7), **text
+    )
 
 
 def _ltx() -> Any:
     sizes = dict(in_channels=4, out_channels=4, cross_attention_dim=16, caption_channels=16)
-    each = {"block_out_channels": (8,) * 4, "layers_per_block": (1,) * 5, "spatio_temporal_scaling": (1, 1, 0, 0)}
+    each = {
+        "block_out_channels": (8,) * 4,
+        "layers_per_block": (1,) * 5,
+        "spatio_temporal_scaling": (1, 1, 0, 0),
+    }
     each |= {f"decoder_{key}": value for key, value in each.items()}
-    vae = diffusers.AutoencoderKLLTXVideo(latent_channels=4, patch_size=2, scaling_factor=0.8, **each).eval()
+    vae = diffusers.AutoencoderKLLTXVideo(
+        latent_channels=4, patch_size=2, scaling_factor=0.8, **each
+    ).eval()
     vae.latents_mean, vae.latents_std = map(torch.tensor, _NORMAL.values())
-    scheduler = _flow(use_dynamic_shifting=True, base_shift=0.95, max_shift=2.05, shift_terminal=0.1)
+    scheduler = _flow(
+        use_dynamic_shifting=True, base_shift=0.95, max_shift=2.05, shift_terminal=0.1
+    )
     transformer = diffusers.LTXVideoTransformer3DModel(num_layers=4, **sizes, **_HEADS)
     return diffusers.LTXPipeline(scheduler, vae, transformer=transformer, **_t5())
 
 
 def _latte() -> Any:
-    sizes = dict(in_channels=4, out_channels=8, cross_attention_dim=16, caption_channels=16, sample_size=4)
-    kinds = dict(patch_size=2, video_length=3, norm_type="ada_norm_single", num_embeds_ada_norm=1000)
+    sizes = dict(
+        in_channels=4, out_channels=8, cross_attention_dim=16, caption_channels=16, sample_size=4
+    )
+    kinds = dict(
+        patch_size=2, video_length=3, norm_type="ada_norm_single", num_embeds_ada_norm=1000
+    )
     transformer = diffusers.LatteTransformer3DModel(num_layers=2, **sizes, **kinds, **_HEADS)
     scheduler = diffusers.DDIMScheduler(clip_sample=False)
-    return diffusers.LattePipeline(vae=tiny_vae().module, transformer=transformer, scheduler=scheduler, **_t5())
+    return diffusers.LattePipeline(
+        vae=tiny_vae().module, transformer=transformer, scheduler=scheduler, **_t5()
+    )
 
 
 def _qwen_image() -> Any:
     sizes = dict(in_channels=16, out_channels=4, axes_dims_rope=(2, 2, 4))
     rope = {"rope_type": "default", "mrope_section": [1, 1, 2]}
     config = transformers.Qwen2_5_VLConfig(
-        text_config=dict(num_hidden_layers=1, rope_parameters=rope, bos_token_id=0, eos_token_id=0, **_LLM),
-        vision_config=dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, out_hidden_size=16),
+        text_config=dict(
+            num_hidden_layers=1, rope_parameters=rope, bos_token_id=0, eos_token_id=0, **_LLM
+        ),
+        vision_config=dict(
+            depth=1, hidden_size=8, intermediate_size=8, num_heads=2, out_hidden_size=16
+        ),
     )
     return diffusers.QwenImagePipeline(
         _flow(use_dynamic_shifting=True, shift_terminal=0.02),
@@ -159,27 +251,62 @@ def _qwen_image() -> Any:
 
 
 def _flux2() -> Any:
-    sizes = dict(in_channels=16, joint_attention_dim=48, axes_dims_rope=(2, 2, 2, 2), timestep_guidance_channels=16)
-    transformer = diffusers.Flux2Transformer2DModel(num_layers=2, num_single_layers=2, **sizes, **_HEADS)
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    vae = diffusers.AutoencoderKLFlux2(block_out_channels=[8, 8], latent_channels=4, norm_num_groups=2, **blocks).eval()
+    sizes = dict(
+        in_channels=16,
+        joint_attention_dim=48,
+        axes_dims_rope=(2, 2, 2, 2),
+        timestep_guidance_channels=16,
+    )
+    transformer = diffusers.Flux2Transformer2DModel(
+        num_layers=2, num_single_layers=2, **sizes, **_HEADS
+    )
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 2,
+        "up_block_types": ["UpDecoderBlock2D"] * 2,
+    }
+    vae = diffusers.AutoencoderKLFlux2(
+        block_out_channels=[8, 8], latent_channels=4, norm_num_groups=2, **blocks
+    ).eval()
     vae.bn.running_mean, vae.bn.running_var = torch.randn(16), torch.rand(16) + 0.5
     config = transformers.Mistral3Config(
         text_config=dict(model_type="mistral", num_hidden_layers=30, head_dim=8, **_LLM),
-        vision_config=dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2),
+        vision_config=dict(
+            hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+        ),
     )
     text = _llm(transformers.Mistral3ForConditionalGeneration(config))
-    return diffusers.Flux2Pipeline(_flow(use_dynamic_shifting=True), vae, transformer=transformer, **text)
+    return diffusers.Flux2Pipeline(
+        _flow(use_dynamic_shifting=True), vae, transformer=transformer, **text
+    )
 
 
 def _z_image() -> Any:
-    sizes = dict(in_channels=4, dim=16, n_heads=2, n_kv_heads=2, cap_feat_dim=16, axes_dims=[2, 2, 4])
+    sizes = dict(
+        in_channels=4, dim=16, n_heads=2, n_kv_heads=2, cap_feat_dim=16, axes_dims=[2, 2, 4]
+    )
     transformer = diffusers.ZImageTransformer2DModel(n_layers=4, n_refiner_layers=1, **sizes)
-    text = _llm(transformers.Qwen3Model(transformers.Qwen3Config(num_hidden_layers=2, head_dim=8, **_LLM)))
-    return diffusers.ZImagePipeline(_flow(shift=3), tiny_vae(shift_factor=0.1).module, transformer=transformer, **text)
+    text = _llm(
+        transformers.Qwen3Model(transformers.Qwen3Config(num_hidden_layers=2, head_dim=8, **_LLM))
+    )
+    return diffusers.ZImagePipeline(
+        _flow(shift=3), tiny_vae(shift_factor=0.1).module, transformer=transformer, **text
+    )
 
 
-_BUILDERS = [_dit, _sd, _sdxl, _sd3, _flux, _flux2, _qwen_image, _z_image, _wan, _hunyuan_video, _ltx, _latte]
+_BUILDERS = [
+    _dit,
+    _sd,
+    _sdxl,
+    _sd3,
+    _flux,
+    _flux2,
+    _qwen_image,
+    _z_image,
+    _wan,
+    _hunyuan_video,
+    _ltx,
+    _latte,
+]
 PIPELINES = {build.__name__[1:]: build for build in _BUILDERS}
 
 
@@ -192,13 +319,28 @@ def tiny_pipeline(name: str) -> Any:
     return pipeline
 
 # %% ../nbs/api/tiny_pipelines.ipynb #10ff9eef
-FAMILIES = ("sit", "dit", "sd3", "flux", "flux2", "qwen_image", "z_image", "wan", "hunyuan_video", "ltx")
+FAMILIES = (
+    "sit",
+    "dit",
+    "sd3",
+    "flux",
+    "flux2",
+    "qwen_image",
+    "z_image",
+    "wan",
+    "hunyuan_video",
+    "ltx",
+)
 
 
 def tiny_model(name: str, **options: Any) -> Family:
     "A model of one of `FAMILIES`, in train mode. `options` go to `load`."
     if name == "sit":
-        options = dict.fromkeys(["rms_norm", "qk_norm", "rope", "value_residual"], True) | {"mixture": 2} | options
+        options = (
+            dict.fromkeys(["rms_norm", "qk_norm", "rope", "value_residual"], True)
+            | {"mixture": 2}
+            | options
+        )
         return tiny_sit(depth=4, width=16, channels=3, **options)
     options.setdefault("prediction", "flow")
     model: Any = load(tiny_pipeline(name), **options)
@@ -222,10 +364,15 @@ def tiny_clips(count: int, size: int = 8, frames: int | None = None) -> list[dic
     shape = (3, frames, size, size) if frames else (3, size, size)
     pixels = torch.rand(count, *shape, generator=generator_for("clips")) * 2 - 1
     key = "video" if frames else "image"
-    return [{key: one, "caption": ["fox", "a cat"][i % 2], "label": i % 2} for i, one in enumerate(pixels)]
+    return [
+        {key: one, "caption": ["fox", "a cat"][i % 2], "label": i % 2}
+        for i, one in enumerate(pixels)
+    ]
 
 # %% ../nbs/api/tiny_pipelines.ipynb #300facd8
-def assert_samples_alike(pipeline: Any, prompt: Mapping[str, Any], stock: Mapping[str, Any] | None = None) -> None:
+def assert_samples_alike(
+    pipeline: Any, prompt: Mapping[str, Any], stock: Mapping[str, Any] | None = None
+) -> None:
     "`stock` is the pipeline's spelling of `prompt`, if that differs."
     model, vae, options = load(pipeline), pipeline.vae, {"num_inference_steps": 3}
 
@@ -236,10 +383,18 @@ def assert_samples_alike(pipeline: Any, prompt: Mapping[str, Any], stock: Mappin
         return torch.cat(parts)
 
     change = {"label": 0} if model.classes else {"prompt": "a big cat"}  # which must matter
-    theirs = handed(pipeline, **(stock or prompt), **options, generator=torch.Generator().manual_seed(5))
-    ours, other = (handed(model.sample, {**told, **options, "seed": 5}) for told in (prompt, {**prompt, **change}))
+    theirs = handed(
+        pipeline, **(stock or prompt), **options, generator=torch.Generator().manual_seed(5)
+    )
+    ours, other = (
+        handed(model.sample, {**told, **options, "seed": 5})
+        for told in (prompt, {**prompt, **change})
+    )
     assert (ours - theirs).norm() < 1e-5 * theirs.norm() < 0.1 * (other - theirs).norm()
 
     pixels = torch.rand(1, 3, 16, 16, generator=generator_for("pixels"))
     given = pixels[:, :, None] if any(weight.ndim == 5 for weight in vae.parameters()) else pixels
-    assert_close(handed(model.decode, model.encode(pixels)), handed(vae.decode, vae.encode(given).latent_dist.mean))
+    assert_close(
+        handed(model.decode, model.encode(pixels)),
+        handed(vae.decode, vae.encode(given).latent_dist.mean),
+    )

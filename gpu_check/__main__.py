@@ -19,19 +19,32 @@ from typing import Any
 from .packages import ROOT, install_missing, missing
 
 # Each stage's module, and its share of the time.
-STAGES = {"a": ("soundness", 5), "b": ("throughput", 7), "c": ("large_models", 4), "d": ("quality", 4)}
+STAGES = {
+    "a": ("soundness", 5),
+    "b": ("throughput", 7),
+    "c": ("large_models", 4),
+    "d": ("quality", 4),
+}
 LONGEST_SHARE = 0.39  # of the whole time, for any one stage: under 8 of 20 minutes
 SPARE_SHARE = 0.01  # for stopping a stage and writing the report
 MARK = "diffusion_kit gpu-check"
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m gpu_check", description="Prove the toolkit on a GPU.")
-    parser.add_argument("--out", type=Path, required=True, help="the folder for the report and its pictures")
+    parser = argparse.ArgumentParser(
+        "python -m gpu_check", description="Prove the toolkit on a GPU."
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, help="the folder for the report and its pictures"
+    )
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     parser.add_argument("--data", type=Path, help="colour pictures in classes, for stage d")
-    parser.add_argument("--encoder", default="facebook/dinov2-small", help="a folder, or a Hub id that is cached")
-    parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="for packages that the machine lacks")
+    parser.add_argument(
+        "--encoder", default="facebook/dinov2-small", help="a folder, or a Hub id that is cached"
+    )
+    parser.add_argument(
+        "--wheels", type=Path, default=ROOT / "wheels", help="for packages that the machine lacks"
+    )
     parser.add_argument("--minutes", type=float, default=20, help="for all stages together")
     parser.add_argument("--rehearse", action="store_true", help="run at a tiny size, on the CPU")
     return parser.parse_args()
@@ -52,13 +65,17 @@ def open_report(out: Path, rehearsal: bool) -> dict[str, Any]:
         earlier = json.loads(path.read_text("utf-8"))
         if (earlier["report"], earlier["rehearsal"]) == (MARK, rehearsal):
             return earlier
-    sys.exit(f"{out} holds other files. Name a new folder, as in: make gpu-check OUT=runs/gpu-check-2")
+    sys.exit(
+        f"{out} holds other files. Name a new folder, as in: make gpu-check OUT=runs/gpu-check-2"
+    )
 
 
 def run_until(command: list[str], seconds: float, log: Path) -> int | None:
     """The exit code of `command`, or None if time ran out. None of its processes is left."""
     with log.open("ab") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+        )
     try:
         return process.wait(seconds)
     except subprocess.TimeoutExpired:
@@ -73,14 +90,24 @@ def run_stage(stage: str, options: dict[str, Any], seconds: float, scratch: Path
     """What the stage recorded, even if it crashed or was stopped part way."""
     began, name = time.monotonic(), STAGES[stage][0]
     (folder := scratch / name).mkdir()
-    command = [sys.executable, "-u", "-m", "gpu_check.stage", name, json.dumps(options | {"scratch": str(folder)})]
+    command = [
+        sys.executable,
+        "-u",
+        "-m",
+        "gpu_check.stage",
+        name,
+        json.dumps(options | {"scratch": str(folder)}),
+    ]
     code = run_until(command, seconds, Path(options["out"], "log.txt"))
 
     results = folder / "results.json"
     result = json.loads(results.read_text("utf-8")) if results.exists() else {"checks": {}}
     statuses = {check["status"] for check in result["checks"].values()}
     if code is None:
-        result |= {"status": "failed", "error": f"Stopped after {seconds:.0f} s. For more time, raise MINUTES."}
+        result |= {
+            "status": "failed",
+            "error": f"Stopped after {seconds:.0f} s. For more time, raise MINUTES.",
+        }
     elif code:
         result |= {"status": "failed", "error": f"The process ended with code {code}. See log.txt."}
     elif "failed" in statuses:
@@ -91,7 +118,9 @@ def run_stage(stage: str, options: dict[str, Any], seconds: float, scratch: Path
 
 
 def summary(stage: str, result: dict[str, Any]) -> str:
-    lines = [f"{stage}. {result['name']}: {result['status']} in {result['seconds']:.0f} s. {result.get('error', '')}"]
+    lines = [
+        f"{stage}. {result['name']}: {result['status']} in {result['seconds']:.0f} s. {result.get('error', '')}"
+    ]
     for name, check in result["checks"].items():
         facts = [
             f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
@@ -100,7 +129,9 @@ def summary(stage: str, result: dict[str, Any]) -> str:
         ]
         lines.append(f"   {name}: {check['status']}; {', '.join(facts)}")
     for name, target in result.get("targets", {}).items():
-        lines.append(f"   target, {name}: {target['value']:.3g}, {'met' if target['met'] else 'MISSED'}")
+        lines.append(
+            f"   target, {name}: {target['value']:.3g}, {'met' if target['met'] else 'MISSED'}"
+        )
     return "\n".join(lines)
 
 
@@ -112,11 +143,17 @@ def has_gpu() -> bool:
 def main() -> None:
     arguments = parse_arguments()
     deadline = time.monotonic() + 60 * arguments.minutes * (1 - SPARE_SHARE)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the stage in hand is ended too
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # so that the stage in hand is ended too
     if not find_spec("torch"):
-        sys.exit(f"Found no GPU, because {sys.executable} has no torch. Install it, or name another with PYTHON=.")
+        sys.exit(
+            f"Found no GPU, because {sys.executable} has no torch. Install it, or name another with PYTHON=."
+        )
     if not (arguments.rehearse or has_gpu()):
-        sys.exit("There is no GPU that torch can use here. To rehearse on the CPU: make gpu-check REHEARSE=1")
+        sys.exit(
+            "There is no GPU that torch can use here. To rehearse on the CPU: make gpu-check REHEARSE=1"
+        )
     if arguments.data and not arguments.data.expanduser().exists():
         sys.exit(f"There is no data at {arguments.data}. Check DATA, or leave it out.")
     out = arguments.out.expanduser().absolute()
@@ -152,9 +189,13 @@ def main() -> None:
 
         save()
         chosen = sorted(set(arguments.stages))
-        shares = [0.5 if stage == "d" and not arguments.data else STAGES[stage][1] for stage in chosen]
+        shares = [
+            0.5 if stage == "d" and not arguments.data else STAGES[stage][1] for stage in chosen
+        ]
         for place, stage in enumerate(chosen):
-            seconds = seconds_for(shares[place:], max(0, deadline - time.monotonic()), arguments.minutes)
+            seconds = seconds_for(
+                shares[place:], max(0, deadline - time.monotonic()), arguments.minutes
+            )
             report["stages"][stage] = run_stage(stage, options, seconds, scratch)
             save()
             print(summary(stage, report["stages"][stage]), flush=True)

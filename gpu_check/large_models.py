@@ -26,7 +26,9 @@ def random_denoiser(kind: Any, **config: Any) -> nn.Module:
     with torch.device("meta"):
         denoiser = kind(**config)
     denoiser = nn.Module.to(denoiser, torch.bfloat16).to_empty(device="cpu")
-    require(not list(denoiser.buffers()), f"{kind.__name__} has buffers, which would be left empty.")
+    require(
+        not list(denoiser.buffers()), f"{kind.__name__} has buffers, which would be left empty."
+    )
     block = torch.randn(2**22, dtype=torch.bfloat16)
     for name, weight in denoiser.named_parameters():
         if weight.ndim == 1:
@@ -45,11 +47,19 @@ def resized(module: Any, **changes: Any) -> Any:
 
 def thin_encoders(name: str) -> dict[str, Any]:
     """Encoders whose results have the released shapes. The cache keeps them off the card, so they can be shallow."""
-    tiny, thin = tiny_pipeline(name), {"layers_per_block": 1, "norm_num_groups": 2, "latent_channels": 16}
+    tiny, thin = (
+        tiny_pipeline(name),
+        {"layers_per_block": 1, "norm_num_groups": 2, "latent_channels": 16},
+    )
     if name == "flux":
-        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        blocks = {
+            "down_block_types": ["DownEncoderBlock2D"] * 4,
+            "up_block_types": ["UpDecoderBlock2D"] * 4,
+        }
         return tiny.components | {
-            "vae": diffusers.AutoencoderKL(block_out_channels=[8] * 4, shift_factor=0.1, **blocks, **thin),
+            "vae": diffusers.AutoencoderKL(
+                block_out_channels=[8] * 4, shift_factor=0.1, **blocks, **thin
+            ),
             "text_encoder": resized(tiny.text_encoder, hidden_size=768),
             "text_encoder_2": resized(tiny.text_encoder_2, d_model=4096),
         }
@@ -83,9 +93,16 @@ def train(stage: Stage, name: str, side: int | None = None, addons: Any = ()) ->
     if stage.tiny:
         side, frames = side // 256 * 16, frames and 5
     model, clock = model_of(name, stage.tiny), Clock(1, 1) if stage.tiny else Clock(2, 5)
-    settings = {key: value for key, value in settings.items() if key not in ("model", "data", "checkpoint")}
+    settings = {
+        key: value for key, value in settings.items() if key not in ("model", "data", "checkpoint")
+    }
     settings["cache"]["path"] = stage.scratch / "cache"
-    settings |= {"steps": clock.warmup + clock.steps, "addons": addons, "callbacks": [clock], "log": {"level": "error"}}
+    settings |= {
+        "steps": clock.warmup + clock.steps,
+        "addons": addons,
+        "callbacks": [clock],
+        "log": {"level": "error"},
+    }
     run = dk.fit(model, tiny_clips(2, side, frames), progress=False, **settings)
     require(not run.skipped, f"{run.skipped} updates were not finite.")
 
@@ -103,10 +120,14 @@ def train(stage: Stage, name: str, side: int | None = None, addons: Any = ()) ->
 def run(stage: Stage) -> None:
     transformers.logging.set_verbosity_error()
     if not stage.tiny:  # beyond the cap, torch raises as a smaller card would
-        torch.cuda.set_per_process_memory_fraction(min(1.0, CAP / torch.cuda.get_device_properties().total_memory))
+        torch.cuda.set_per_process_memory_fraction(
+            min(1.0, CAP / torch.cuda.get_device_properties().total_memory)
+        )
     stage.check("flux", train, "flux")
     plain = stage.check("flux at 1024 px", train, "flux", 1024)
-    routed = stage.check("flux at 1024 px with tread", train, "flux", 1024, [{"name": "tread"} | ROUTE])
+    routed = stage.check(
+        "flux at 1024 px with tread", train, "flux", 1024, [{"name": "tread"} | ROUTE]
+    )
     if plain and routed:
         gain = plain["step_seconds"] / routed["step_seconds"]
         stage.target("at least 1.5x from TREAD on Flux at 1024 px", gain, gain >= 1.5)

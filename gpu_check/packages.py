@@ -9,9 +9,24 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-UNUSED = {"av", "clevercsv", "ipywidgets", "protobuf", "sentencepiece"}  # requirements that no stage imports
+UNUSED = {
+    "av",
+    "clevercsv",
+    "ipywidgets",
+    "protobuf",
+    "sentencepiece",
+}  # requirements that no stage imports
 # What a usual GPU image lacks: one with torch, transformers, accelerate, peft, pandas, pyarrow, matplotlib and pytest.
-CARRIED = ["diffusers", "datasets", "pydantic", "bracex", "brotli", "platformdirs", "beautifulsoup4", "ruamel-yaml"]
+CARRIED = [
+    "diffusers",
+    "datasets",
+    "pydantic",
+    "bracex",
+    "brotli",
+    "platformdirs",
+    "beautifulsoup4",
+    "ruamel-yaml",
+]
 THEIR_NEEDS = {
     "annotated-types",
     "dill",
@@ -52,22 +67,40 @@ def missing() -> list[str]:
 def install_missing(wheels: Path, site: Path) -> None:
     """If a requirement is missing, install the `wheels` into the folder `site`. The environment is not changed."""
     if missing() and (files := sorted(wheels.glob("*.whl"))):
-        options = ["--quiet", "--no-index", "--no-deps", "--disable-pip-version-check", "--root-user-action=ignore"]
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, "--target", site, *files], check=True)
+        options = [
+            "--quiet",
+            "--no-index",
+            "--no-deps",
+            "--disable-pip-version-check",
+            "--root-user-action=ignore",
+        ]
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", *options, "--target", site, *files], check=True
+        )
 
 
 def download(folder: Path, python: str) -> None:
     """Wheels for x86-64 Linux. pip chooses versions that agree, and those that a GPU image has are dropped."""
     if any(folder.glob("*.whl")):
-        sys.exit(f"{folder} has wheels already, and two versions of one would clash. Empty it first.")
+        sys.exit(
+            f"{folder} has wheels already, and two versions of one would clash. Empty it first."
+        )
     platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "_2_17", "2014")]
     options = ["--quiet", "--only-binary=:all:", f"--python-version={python}", *platforms]
     pinned = ["--constraint", str(ROOT / "constraints.txt")]
-    subprocess.run([sys.executable, "-m", "pip", "download", *options, *pinned, "--dest", folder, *CARRIED], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", *options, *pinned, "--dest", folder, *CARRIED],
+        check=True,
+    )
     for wheel in folder.glob("*.whl"):
-        if wheel.name.partition("-")[0].replace("_", "-").replace(".", "-").lower() not in {*CARRIED, *THEIR_NEEDS}:
+        if wheel.name.partition("-")[0].replace("_", "-").replace(".", "-").lower() not in {
+            *CARRIED,
+            *THEIR_NEEDS,
+        }:
             wheel.unlink()
-    print(f"{folder} has {sum(wheel.stat().st_size for wheel in folder.glob('*.whl')) / 1e6:.1f} MB of wheels.")
+    print(
+        f"{folder} has {sum(wheel.stat().st_size for wheel in folder.glob('*.whl')) / 1e6:.1f} MB of wheels."
+    )
 
 
 if __name__ == "__main__":

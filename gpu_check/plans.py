@@ -22,14 +22,29 @@ def weights_of(model: dk.Family) -> Tensor:
 
 
 def trained(**options: Any) -> Tensor:
-    options |= {"steps": 4, "batch_size": 3, "optimizer": {"name": "sgd", "lr": 0.05}, "clip_norm": 0.5}
-    run = dk.fit(fresh_model(), tiny_table(29), addons=["tread", "sra"], tf32=False, progress=False, **options)
+    options |= {
+        "steps": 4,
+        "batch_size": 3,
+        "optimizer": {"name": "sgd", "lr": 0.05},
+        "clip_norm": 0.5,
+    }
+    run = dk.fit(
+        fresh_model(),
+        tiny_table(29),
+        addons=["tread", "sra"],
+        tf32=False,
+        progress=False,
+        **options,
+    )
     return weights_of(run.model)
 
 
 if __name__ == "__main__":
     for plan in PLANS:
-        result = {"weights": trained(parallel=plan), "backend": str(torch.distributed.get_backend())}
+        result = {
+            "weights": trained(parallel=plan),
+            "backend": str(torch.distributed.get_backend()),
+        }
         if torch.distributed.get_rank() == 0:
             torch.save(result, Path(sys.argv[1], f"{plan}.pt"))
     torch.distributed.destroy_process_group()

@@ -16,19 +16,29 @@ from .stage import Figures, Stage, require
 def is_here(encoder: str) -> bool:
     if Path(encoder).exists():
         return True
-    return encoder.count("/") == 1 and isinstance(try_to_load_from_cache(encoder, "model.safetensors"), str)
+    return encoder.count("/") == 1 and isinstance(
+        try_to_load_from_cache(encoder, "model.safetensors"), str
+    )
 
 
 def classifier_features(stage: Stage, data: Any) -> nn.Module:
     """A small classifier that is trained on the spot, less its last layer. A weak judge, for want of any other."""
     torch.manual_seed(0)
     widths = [(3, 32), (32, 64), (64, 128)]
-    layers = [(nn.Conv2d(i, o, 3, padding=1), nn.BatchNorm2d(o), nn.ReLU(), nn.MaxPool2d(2)) for i, o in widths]
-    features = nn.Sequential(*(nn.Sequential(*each) for each in layers), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    layers = [
+        (nn.Conv2d(i, o, 3, padding=1), nn.BatchNorm2d(o), nn.ReLU(), nn.MaxPool2d(2))
+        for i, o in widths
+    ]
+    features = nn.Sequential(
+        *(nn.Sequential(*each) for each in layers), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    )
     network = nn.Sequential(features, nn.Linear(128, len(data.classes))).to(stage.device)
     everything = dk.Batch.of([data[row] for row in torch.randperm(len(data))[:20_000].tolist()])
     assert everything.pixels is not None
-    pixels, labels = everything.pixels.to(stage.device), torch.tensor(everything.labels, device=stage.device)
+    pixels, labels = (
+        everything.pixels.to(stage.device),
+        torch.tensor(everything.labels, device=stage.device),
+    )
     optimizer = torch.optim.AdamW(network.parameters(), 2e-3)
     for _ in range(2 if stage.tiny else 1500):
         rows = torch.randint(len(labels), (128,), device=stage.device)
@@ -51,7 +61,9 @@ def stack(encoder: str | None) -> dict[str, Any]:
 
 def race(stage: Stage) -> Figures:
     data = dk.source(stage.data, resolution=(32, 32), flip=True, holdout=0.1)
-    require(data.classes and data.channels == 3, f"{stage.data} must hold colour pictures in classes.")
+    require(
+        data.classes and data.channels == 3, f"{stage.data} must hold colour pictures in classes."
+    )
     encoder = stage.encoder if is_here(stage.encoder) else None
     judge = dk.Quality(
         samples=8 if stage.tiny else 2000,
@@ -59,7 +71,10 @@ def race(stage: Stage) -> Figures:
         side=112,
         sampling={"guidance_scale": 1, "num_inference_steps": 2 if stage.tiny else 16},
     )
-    steps, tiny_model = 2 if stage.tiny else 1000, {"name": "sit-nano", "depth": 6, "width": 16, "heads": 2}
+    steps, tiny_model = (
+        2 if stage.tiny else 1000,
+        {"name": "sit-nano", "depth": 6, "width": 16, "heads": 2},
+    )
     result = dk.compare(
         {"baseline": {}, "speedrun": stack(encoder)},
         tiny_model if stage.tiny else "sit-s",
@@ -82,7 +97,10 @@ def race(stage: Stage) -> Figures:
     result.grid().save(stage.out / "quality-samples.png")
     result.plot().savefig(stage.out / "quality-curves.png")
 
-    figures: Figures = {"judge": Path(encoder).name if encoder else "a small classifier", "with_reg": bool(encoder)}
+    figures: Figures = {
+        "judge": Path(encoder).name if encoder else "a small classifier",
+        "with_reg": bool(encoder),
+    }
     for name, row in result.table.iterrows():
         figures[f"{name}_frechet_distance"] = float(row["quality"])
         figures[f"{name}_held_out_loss"] = float(row["held_out_loss"])
@@ -94,4 +112,6 @@ def run(stage: Stage) -> None:
     if stage.data:
         stage.check("baseline and speedrun", race)
     else:
-        stage.skip("baseline and speedrun", "It needs real pictures. Name a folder of classes with DATA=.")
+        stage.skip(
+            "baseline and speedrun", "It needs real pictures. Name a folder of classes with DATA=."
+        )

@@ -41,7 +41,9 @@ def timed(update: Callable[[], Any], warmup: int, steps: int) -> float:
     return (now() - began) / steps
 
 
-def bare_loop(sit: Any, data: TensorDataset, batch_size: int, compiled: bool, warmup: int, steps: int) -> float:
+def bare_loop(
+    sit: Any, data: TensorDataset, batch_size: int, compiled: bool, warmup: int, steps: int
+) -> float:
     """The ceiling: all the data lies on the device, nothing is logged, and the host never waits."""
     moments, labels = (tensor.to(sit.device) for tensor in data.tensors)
     optimizer = torch.optim.AdamW(sit.parameters(), RATE, weight_decay=0, fused=True)
@@ -60,15 +62,21 @@ def bare_loop(sit: Any, data: TensorDataset, batch_size: int, compiled: bool, wa
     return timed(update, warmup, steps)
 
 
-def accelerate_script(sit: Any, data: TensorDataset, batch_size: int, compiled: bool, warmup: int, steps: int) -> float:
+def accelerate_script(
+    sit: Any, data: TensorDataset, batch_size: int, compiled: bool, warmup: int, steps: int
+) -> float:
     """As people write it: a `DataLoader`, and a loss that is read at every step."""
     on_gpu = sit.device.type == "cuda"
     accelerator = Accelerator(mixed_precision="bf16", cpu=not on_gpu)
     reading: dict[str, Any] = {"num_workers": 4, "pin_memory": True} if on_gpu else {}
-    sampler = torch.utils.data.RandomSampler(data, num_samples=batch_size * (warmup + steps))  # one long epoch
+    sampler = torch.utils.data.RandomSampler(
+        data, num_samples=batch_size * (warmup + steps)
+    )  # one long epoch
     loader = DataLoader(data, batch_size, sampler=sampler, **reading)
     optimizer = torch.optim.AdamW(sit.parameters(), RATE, weight_decay=0, fused=True)
-    network, optimizer, loader = accelerator.prepare(torch.compile(sit) if compiled else sit, optimizer, loader)
+    network, optimizer, loader = accelerator.prepare(
+        torch.compile(sit) if compiled else sit, optimizer, loader
+    )
     batches, average, losses = iter(loader), averaging(sit), []
 
     def update() -> None:

@@ -22,10 +22,20 @@ from .stage import Figures, Stage, require
 
 def cuda_tests(stage: Stage) -> Figures:
     path = stage.scratch / "tests.xml"
-    command = [sys.executable, "-um", "pytest", "tests/test_cuda.py", "-p", "no:cacheprovider", f"--junitxml={path}"]
+    command = [
+        sys.executable,
+        "-um",
+        "pytest",
+        "tests/test_cuda.py",
+        "-p",
+        "no:cacheprovider",
+        f"--junitxml={path}",
+    ]
     code = subprocess.run([*command, "--verbose", "--durations=5"], cwd=ROOT).returncode
     cases = list(ElementTree.parse(path).iter("testcase"))
-    failed = [case.attrib["name"] for case in cases if case.findall("failure") or case.findall("error")]
+    failed = [
+        case.attrib["name"] for case in cases if case.findall("failure") or case.findall("error")
+    ]
     skipped = [case for case in cases if case.findall("skipped")]
     require(code == 0, f"{len(failed)} of {len(cases)} failed: {', '.join(failed)}")
     require(stage.tiny or len(skipped) < len(cases), "Every test was skipped.")
@@ -36,7 +46,13 @@ def demo(stage: Stage, precision: str) -> Figures:
     out = stage.scratch / precision
     overrides = [f"precision={precision}", f"out={out}", "progress=false"]
     if stage.tiny:
-        overrides += ["steps=3", "batch_size=2", "model.depth=1", "schedule=null", "validation.seeds=1"]
+        overrides += [
+            "steps=3",
+            "batch_size=2",
+            "model.depth=1",
+            "schedule=null",
+            "validation.seeds=1",
+        ]
     command_line(["demo", *overrides], standalone_mode=False)
     shutil.copy(max(out.glob("samples/*.png")), stage.out / f"demo-{precision}.png")
 
@@ -66,26 +82,53 @@ def parallel_plans(stage: Stage) -> Figures:
     """Every plan in one group of processes, against one process that accumulates."""
     cards = torch.cuda.device_count()
     count = max(2, cards)
-    group = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    group = {
+        "WORLD_SIZE": count,
+        "LOCAL_WORLD_SIZE": count,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+    }
     with ExitStack() as stack:
         ranks = []
         for rank in range(count):
-            variables = group | {"RANK": rank, "LOCAL_RANK": rank % max(1, cards), "GLOO_SOCKET_IFNAME": "lo"}
-            if cards == 1:  # NCCL refuses two ranks on one card of one host, so they meet as two hosts would
-                variables |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+            variables = group | {
+                "RANK": rank,
+                "LOCAL_RANK": rank % max(1, cards),
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+            if (
+                cards == 1
+            ):  # NCCL refuses two ranks on one card of one host, so they meet as two hosts would
+                variables |= {
+                    "NCCL_HOSTID": f"rank-{rank}",
+                    "NCCL_SOCKET_IFNAME": "lo",
+                    "NCCL_IB_DISABLE": 1,
+                }
             environment = os.environ | {key: str(value) for key, value in variables.items()}
-            ranks.append(subprocess.Popen([sys.executable, "-m", plans.__name__, stage.scratch], env=environment))
+            ranks.append(
+                subprocess.Popen(
+                    [sys.executable, "-m", plans.__name__, stage.scratch], env=environment
+                )
+            )
             stack.callback(ranks[-1].kill)
         start, alone = plans.weights_of(plans.fresh_model()), plans.trained(accumulate=count)
         codes = exit_codes(ranks, 600 if stage.tiny else 120)
-    require(codes == [0] * count, f"The ranks' exit codes are {codes}, where None is one that hung. See log.txt.")
+    require(
+        codes == [0] * count,
+        f"The ranks' exit codes are {codes}, where None is one that hung. See log.txt.",
+    )
 
     figures: Figures = {"ranks": count, "cards": cards}
     for plan in plans.PLANS:
         result = torch.load(stage.scratch / f"{plan}.pt")
         error = float((result["weights"] - alone).norm() / (alone - start).norm())
-        require(result["backend"] == ("gloo" if stage.tiny else "nccl"), f"{plan} ran over {result['backend']}.")
-        require(error < 1e-3, f"{plan} differs from one process by {error:.1e} of the weights' change.")
+        require(
+            result["backend"] == ("gloo" if stage.tiny else "nccl"),
+            f"{plan} ran over {result['backend']}.",
+        )
+        require(
+            error < 1e-3, f"{plan} differs from one process by {error:.1e} of the weights' change."
+        )
         figures |= {"backend": result["backend"], f"{plan}_error": error}
     return figures
 

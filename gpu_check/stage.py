@@ -20,7 +20,9 @@ Figures = dict[str, Any]
 
 
 def machine() -> dict[str, Any]:
-    cards = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
+    cards = [
+        torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())
+    ]
     packages = ("torch", "diffusers", "transformers", "accelerate", "peft")
     return {
         "cards": [f"{card.name}, {card.total_memory / 1e9:.0f} GB" for card in cards],
@@ -42,7 +44,9 @@ class Stage:
     tiny: bool  # whether this is a rehearsal, on the CPU
     data: str | None
     encoder: str
-    results: dict[str, Any] = field(default_factory=lambda: {"machine": machine(), "checks": {}, "targets": {}})
+    results: dict[str, Any] = field(
+        default_factory=lambda: {"machine": machine(), "checks": {}, "targets": {}}
+    )
 
     @property
     def device(self) -> torch.device:

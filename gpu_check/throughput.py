@@ -21,7 +21,15 @@ from .rivals import DECAY, RATE, accelerate_script, bare_loop, timed
 from .stage import Figures, Stage, require
 
 # Dense bf16 TFLOPs by the maker's data sheets. The first that is in the card's name counts.
-PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+}
 ADDONS = ("tread", "reg", "sprint")
 
 
@@ -32,7 +40,11 @@ def peak(stage: Stage) -> Figures:
     card = "" if stage.tiny else torch.cuda.get_device_name()
     stated = next((tflops for name, tflops in PEAKS.items() if name in card), None)
     source = "data sheet" if stated else "a matrix product"
-    return {"peak_tflops": float(stated or measured), "according_to": source, "matrix_product_tflops": measured}
+    return {
+        "peak_tflops": float(stated or measured),
+        "according_to": source,
+        "matrix_product_tflops": measured,
+    }
 
 
 class Flops(dk.Callback):
@@ -54,7 +66,9 @@ class Bench:
     def __init__(self, stage: Stage, peak_tflops: float) -> None:
         self.stage, self.peak_tflops = stage, peak_tflops
         self.flops: dict[str | None, int] = {}  # of one update, by add-on
-        self.reading: dict[tuple[str, ...], float] = {}  # seconds for one batch, by the encoders that it is from
+        self.reading: dict[
+            tuple[str, ...], float
+        ] = {}  # seconds for one batch, by the encoders that it is from
         self.worst_wait = 0.0
         self.cache = {"path": stage.scratch / "cache", "dtype": "fp16"}
         self.warmup, self.steps = (2, 1) if stage.tiny else (20, 40)
@@ -63,11 +77,18 @@ class Bench:
         pictures = tiny_table(self.count, list(map(str, range(1000))), "RGB", 16)
         self.data = dk.source(pictures, resolution=(self.side, self.side))
         # The encoders only fill the cache, so just the shapes of their results matter.
-        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        blocks = {
+            "down_block_types": ["DownEncoderBlock2D"] * 4,
+            "up_block_types": ["UpDecoderBlock2D"] * 4,
+        }
         vae = AutoencoderKL(block_out_channels=[8] * 4, norm_num_groups=2, **blocks)
         self.dino = tiny_dino() if stage.tiny else Dinov2Model(Dinov2Config(num_hidden_layers=1))
-        self.fresh = dk.load("sit-nano" if self.shape else "sit-b", self.data, vae=vae, patch_size=2, **self.shape)
-        randomize(self.fresh.denoiser)  # a fresh SiT is mostly zeros, which a card multiplies faster
+        self.fresh = dk.load(
+            "sit-nano" if self.shape else "sit-b", self.data, vae=vae, patch_size=2, **self.shape
+        )
+        randomize(
+            self.fresh.denoiser
+        )  # a fresh SiT is mostly zeros, which a card multiplies faster
 
     def model(self) -> dk.Family:
         return copy.deepcopy(self.fresh)
@@ -110,8 +131,15 @@ class Bench:
         reading = self.seconds_to_read(run)
         waiting = max(clock.waiting, 1 - clock.seconds / reading)
         self.worst_wait = max(self.worst_wait, waiting)
-        stage.target("under 2% of the time waiting for data, at worst", self.worst_wait, self.worst_wait < 0.02)
-        return self.figures(clock.seconds, addon) | {"read_ms": 1000 * reading, "waiting_for_data": waiting}
+        stage.target(
+            "under 2% of the time waiting for data, at worst",
+            self.worst_wait,
+            self.worst_wait < 0.02,
+        )
+        return self.figures(clock.seconds, addon) | {
+            "read_ms": 1000 * reading,
+            "waiting_for_data": waiting,
+        }
 
     def seconds_to_read(self, run: dk.Run) -> float:
         """The time for one batch, from a reader that is set up as that of `run` was, with nothing else to do."""
@@ -139,7 +167,9 @@ def compare_loops(stage: Stage, bench: Bench, compiled: bool) -> None:
         ratio = ours["step_ms"] / bare["step_ms"]
         stage.target(f"at most 1.02x the bare loop's time, {mode}", ratio, ratio <= 1.02)
     if compiled and "share_of_peak" in ours:
-        stage.target("at least 40% of peak, compiled", ours["share_of_peak"], ours["share_of_peak"] >= 0.4)
+        stage.target(
+            "at least 40% of peak, compiled", ours["share_of_peak"], ours["share_of_peak"] >= 0.4
+        )
 
 
 def run(stage: Stage) -> None:
@@ -150,4 +180,9 @@ def run(stage: Stage) -> None:
     for compiled in (False, True):
         compare_loops(stage, bench, compiled)
         for addon in ADDONS:
-            stage.check(f"fit with {addon}, {'compiled' if compiled else 'eager'}", bench.fit, addon, compiled)
+            stage.check(
+                f"fit with {addon}, {'compiled' if compiled else 'eager'}",
+                bench.fit,
+                addon,
+                compiled,
+            )

@@ -40,13 +40,32 @@ website:
       - reference.qmd
       - section: API
         contents:
-          - {section: Core, contents: "api/core/*"}
-          - {section: Data, contents: "api/data/*"}
-          - {section: Models, contents: "api/models/*"}
+          - section: Core
+            contents:
+              - auto: "api/core/*.ipynb"
+              - {section: Files and text, contents: "api/core/io/*"}
+          - section: Data
+            contents:
+              - auto: "api/data/*.ipynb"
+              - {section: Readers, contents: "api/data/readers/*"}
+              - {section: Media, contents: "api/data/media/*"}
+              - {section: The cache, contents: "api/data/cache/*"}
+          - section: Models
+            contents:
+              - auto: "api/models/*.ipynb"
+              - {section: Families, contents: "api/models/families/*"}
+              - {section: Encoders, contents: "api/models/encoders/*"}
+              - {section: Adapters, contents: "api/models/adapters/*"}
+              - {section: Sampling, contents: "api/models/sampling/*"}
           - {section: Optimisation, contents: "api/optim/*"}
           - {section: Objectives, contents: "api/objectives/*"}
           - {section: Add-ons, contents: "api/addons/*"}
-          - {section: Training, contents: "api/train/*"}
+          - {section: Parallel plans, contents: "api/parallel/*"}
+          - section: Training
+            contents:
+              - auto: "api/train/*.ipynb"
+              - {section: Checkpoints, contents: "api/train/checkpoint/*"}
+              - {section: Monitoring, contents: "api/train/monitor/*"}
           - {section: Evaluation, contents: "api/evaluate/*"}
           - {section: Files and flags, contents: "api/*.ipynb"}
       - auto: benchmarks

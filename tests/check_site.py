@@ -23,9 +23,15 @@ def broken(site):
     if not pages:
         yield f"{site} has no pages"
     for path, page in pages.items():
-        for link in (link for link in map(urlsplit, page.links) if not (link.scheme or link.netloc)):
+        for link in (
+            link for link in map(urlsplit, page.links) if not (link.scheme or link.netloc)
+        ):
             target = (path.parent / unquote(link.path)).resolve() if link.path else path
-            lost = link.fragment and target in pages and unquote(link.fragment) not in pages[target].ids
+            lost = (
+                link.fragment
+                and target in pages
+                and unquote(link.fragment) not in pages[target].ids
+            )
             if lost or not target.exists() or target.suffix in (".ipynb", ".qmd"):
                 yield f"{path.relative_to(site.resolve())}: {link.geturl()}"
 

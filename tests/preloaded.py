@@ -7,6 +7,6 @@ import nbdev.test  # noqa: F401
 
 import diffusion_kit.config
 import diffusion_kit.tiny_pipelines
-import diffusion_kit.train.plot  # noqa: F401
+import diffusion_kit.train.monitor.plot  # noqa: F401
 
 gc.freeze()  # or each of them would search, and so copy, all of these objects

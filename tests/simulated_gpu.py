@@ -20,7 +20,17 @@ from torch.utils._pytree import tree_leaves
 CUDA = torch.device("cuda", 0)
 MOVES = {"to", "cpu", "cuda", "type_as"}
 # These give the host a value, or a tensor whose shape depends on values.
-READS = {"item", "tolist", "equal", "allclose", "nonzero", "unique", "masked_select", "argwhere", "bincount"}
+READS = {
+    "item",
+    "tolist",
+    "equal",
+    "allclose",
+    "nonzero",
+    "unique",
+    "masked_select",
+    "argwhere",
+    "bincount",
+}
 READS |= {"__bool__", "__float__", "__int__", "__index__", "__format__", "__contains__"}
 # These take tensors of any two devices, and their result lies where their first argument does.
 LENIENT = {"__set__", "_has_compatible_shallow_copy_type", "expand_as", "view_as", "reshape_as"}
@@ -65,7 +75,9 @@ class SimulatedGpu(TorchFunctionMode):
     def _move(self, name, tensor, args, kwargs):
         if name == "type_as":
             args = args[:1]
-        options = {key: value for key, value in kwargs.items() if key not in ("copy", "memory_format")}
+        options = {
+            key: value for key, value in kwargs.items() if key not in ("copy", "memory_format")
+        }
         if name in ("cpu", "cuda"):
             device, dtype, non_blocking = torch.device(name), None, options.get("non_blocking")
         elif args and isinstance(args[0], Tensor):
@@ -91,7 +103,9 @@ class SimulatedGpu(TorchFunctionMode):
             if is_read or is_sent:
                 self._wait()
         parts = index if isinstance(index, tuple) else (index,)
-        if self.holds(tensor) and any(isinstance(part, list) for part in parts):  # torch makes a tensor of it
+        if self.holds(tensor) and any(
+            isinstance(part, list) for part in parts
+        ):  # torch makes a tensor of it
             self._wait()
 
     def _compute(self, function, args, kwargs):
@@ -135,7 +149,9 @@ class SimulatedGpu(TorchFunctionMode):
             return result
         if name in ("__getitem__", "__setitem__"):
             self._check_index(*args[:2])
-            if self.holds(args[0]) and any(value.ndim and not self.holds(value) for value in tensors_in(args[2:])):
+            if self.holds(args[0]) and any(
+                value.ndim and not self.holds(value) for value in tensors_in(args[2:])
+            ):
                 self._wait()
             result = function(*args)
             return self._place(result) if self.holds(args[0]) else result
@@ -152,9 +168,21 @@ def simulated_gpu():
     autocast, scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
     with ExitStack() as stack:
         for owner, name, value in [
-            (accelerate.Accelerator, "device", torch.device("cuda")),  # with no index, as on one card
-            (torch.autocast, "__init__", lambda self, device_type, *args, **kw: autocast(self, "cpu", *args, **kw)),
-            (torch.amp.GradScaler, "__init__", lambda self, device, *args, **kw: scaler(self, "cpu", *args, **kw)),
+            (
+                accelerate.Accelerator,
+                "device",
+                torch.device("cuda"),
+            ),  # with no index, as on one card
+            (
+                torch.autocast,
+                "__init__",
+                lambda self, device_type, *args, **kw: autocast(self, "cpu", *args, **kw),
+            ),
+            (
+                torch.amp.GradScaler,
+                "__init__",
+                lambda self, device, *args, **kw: scaler(self, "cpu", *args, **kw),
+            ),
             (torch.cuda, "get_rng_state", lambda device: None),
             (torch.cuda, "set_rng_state", lambda state, device: None),
             (torch.accelerator, "reset_peak_memory_stats", lambda device: None),

@@ -28,7 +28,12 @@ print(f"went on for {again.step - run.step}, leaving {hooks} hooks")""",
     "dk.browse(again)",
     """dk.browse(dk.source(data.add_column("text", ["<b>bold</b> costs $5 or $6"] * 8), columns={"label": None}))""",
 ]
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+]
 
 
 @pytest.fixture
@@ -37,16 +42,37 @@ def page(tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    notebook.metadata.kernelspec = {
+        "name": "python3",
+        "display_name": "Python 3",
+        "language": "python",
+    }
     nbformat.write(notebook, tmp_path / "bench.ipynb")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, token = free.getsockname()[1], secrets.token_hex()
-    lab = [sys.executable, "-m", "jupyterlab", "--allow-root", "--no-browser", "--ip=127.0.0.1", f"--port={port}"]
-    lab += ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly", "--ServerApp.port_retries=0"]
+    lab = [
+        sys.executable,
+        "-m",
+        "jupyterlab",
+        "--allow-root",
+        "--no-browser",
+        "--ip=127.0.0.1",
+        f"--port={port}",
+    ]
+    lab += [
+        "--LabApp.news_url=None",
+        "--LabApp.extension_manager=readonly",
+        "--ServerApp.port_retries=0",
+    ]
     lab += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    private = {f"JUPYTER_{name}_DIR": str(tmp_path / ".jupyter") for name in ("CONFIG", "DATA", "RUNTIME")}
+    private = {
+        f"JUPYTER_{name}_DIR": str(tmp_path / ".jupyter") for name in ("CONFIG", "DATA", "RUNTIME")
+    }
     environment = os.environ | private | {"JUPYTER_TOKEN": token}
-    with subprocess.Popen(lab, cwd=tmp_path, env=environment) as server, playwright.sync_playwright() as driver:
+    with (
+        subprocess.Popen(lab, cwd=tmp_path, env=environment) as server,
+        playwright.sync_playwright() as driver,
+    ):
         try:
             for _ in range(600):
                 with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
@@ -79,12 +105,16 @@ def test_the_panel_updates_the_run_stops_and_the_slider_moves(page, tmp_path):
     expect(numbers).to_contain_text(re.compile(r"step\s\d+.*lr\s0.003"))
     expect(numbers).not_to_have_text(numbers.inner_text())
     expect(training.locator(".widget-html img")).to_be_visible()  # the curve
-    expect(training.locator(".jp-RenderedImage img")).to_have_count(2)  # the latest grid, and those before it
+    expect(training.locator(".jp-RenderedImage img")).to_have_count(
+        2
+    )  # the latest grid, and those before it
     page.screenshot(path=tmp_path / "panel.png")
 
     page.locator("[data-command='notebook:interrupt-kernel']").first.click()
     expect(training).to_contain_text(", interrupted")
-    expect(training.locator(".jp-RenderedHTML img")).to_be_visible()  # the panel stays, as a picture
+    expect(
+        training.locator(".jp-RenderedHTML img")
+    ).to_be_visible()  # the panel stays, as a picture
     expect(run(2)).to_contain_text("went on for 2, leaving 0 hooks")
 
     browser = run(3)

@@ -20,19 +20,30 @@ from diffusion_kit.testing import Interrupt, assert_same, tiny_dino, tiny_step, 
 from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model, tiny_pipeline
 from diffusion_kit.train.learner import Learner
 
-SPRINT, REG, VIDEO = ("sit", "dit", "wan", "ltx"), ("sit", "dit", "sd3"), ("wan", "hunyuan_video", "ltx")
+SPRINT, REG, VIDEO = (
+    ("sit", "dit", "wan", "ltx"),
+    ("sit", "dit", "sd3"),
+    ("wan", "hunyuan_video", "ltx"),
+)
 OPTIONS = dict(batch_size=2, optimizer={"name": "sgd", "lr": 0.02}, cpu=True, progress=False)
 
 
 def families(*quick, others=pytest.mark.slow):
-    return pytest.mark.parametrize("family", [pytest.param(f, marks=[others] * (f not in quick)) for f in FAMILIES])
+    return pytest.mark.parametrize(
+        "family", [pytest.param(f, marks=[others] * (f not in quick)) for f in FAMILIES]
+    )
 
 
 def everything(family):
     """All that the family takes, with each loss reading a routed block."""
     aligned = dict(encoder=tiny_dino(), block=1, head_width=8, max_side=28)
     addons = [dk.Tread(0.5, 1, 1 if family in SPRINT else 2), dk.Repa(**aligned, variant="irepa")]
-    addons += [dk.Sra(block=1, target=3), dk.LayerSync(block=1, target=2), dk.Contrastive(), dk.Dispersive(block=1)]
+    addons += [
+        dk.Sra(block=1, target=3),
+        dk.LayerSync(block=1, target=2),
+        dk.Contrastive(),
+        dk.Dispersive(block=1),
+    ]
     addons += [dk.Sprint(0.5, 2, 2)] if family in SPRINT else []
     return [*addons, dk.Reg(**aligned) if family in REG else dk.Repa(**aligned)]
 
@@ -57,8 +68,13 @@ def test_every_subset_trains_and_leaves_the_other_terms_alone():
                 terms |= addon.losses(model, step)
         (gradient,) = torch.autograd.grad(sum(terms.values()), model.blocks[0].attn.to_q.weight)
         assert gradient.isfinite().all()
-        setting = tuple(on for on, only_a_loss in zip(chosen, passive, strict=True) if not only_a_loss)
-        assert all(found.setdefault((setting, name), term.item()) == term.item() for name, term in terms.items())
+        setting = tuple(
+            on for on, only_a_loss in zip(chosen, passive, strict=True) if not only_a_loss
+        )
+        assert all(
+            found.setdefault((setting, name), term.item()) == term.item()
+            for name, term in terms.items()
+        )
     assert len({value for (_, name), value in found.items() if name == "denoise"}) == 8
 
 
@@ -66,7 +82,9 @@ def test_every_subset_trains_and_leaves_the_other_terms_alone():
 def test_all_at_once_resume_exactly_with_lora_bf16_ema_and_validation(family, tmp_path):
     def train(**more):
         model = dk.load(tiny_model(family), lora={"rank": 2})
-        options = OPTIONS | dict(steps=4, optimizer={"lr": 0.01}, precision="bf16", ema=0.4, addons=everything(family))
+        options = OPTIONS | dict(
+            steps=4, optimizer={"lr": 0.01}, precision="bf16", ema=0.4, addons=everything(family)
+        )
         return dk.fit(model, data(family), **options, **more)
 
     kept = dict(out=tmp_path, resume=True, gradient_checkpointing=True)
@@ -76,7 +94,9 @@ def test_all_at_once_resume_exactly_with_lora_bf16_ema_and_validation(family, tm
     assert not run.skipped and sum(key.startswith("loss/") for key in run.history[-1]) >= 7
 
     needed = [type(addon) for addon in dk.load(tmp_path).addons]
-    assert needed == [type(addon) for addon in run.settings.addons if type(addon) in (dk.Sprint, dk.Reg)]
+    assert needed == [
+        type(addon) for addon in run.settings.addons if type(addon) in (dk.Sprint, dk.Reg)
+    ]
     assert (tmp_path / "final/addons.safetensors").exists() == bool(needed)
 
 
@@ -84,7 +104,9 @@ def moved(family, **options):
     """How far each weight, heads included, has moved after a few steps."""
 
     def weights(**options):
-        run = dk.fit(tiny_model(family), data(family), addons=everything(family), **OPTIONS | options)
+        run = dk.fit(
+            tiny_model(family), data(family), addons=everything(family), **OPTIONS | options
+        )
         return {name: p.detach() for name, p in Learner(run).named_parameters()}
 
     start = weights(steps=1, optimizer={"name": "sgd", "lr": 0})
@@ -94,7 +116,9 @@ def moved(family, **options):
 @families("flux", others=pytest.mark.sweep)
 def test_compiled_blocks_have_no_graph_breaks_and_train_alike(family):
     torch.compiler.reset()
-    compiled = moved(family, compile={"backend": "aot_eager", "fullgraph": True}, gradient_checkpointing=True)
+    compiled = moved(
+        family, compile={"backend": "aot_eager", "fullgraph": True}, gradient_checkpointing=True
+    )
     assert_close(compiled, moved(family), atol=2e-6, rtol=1e-3)
 
 
@@ -106,7 +130,9 @@ def test_two_processes_train_the_heads_as_one_does(family):
     assert_close(two, one, atol=2e-6, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["tread", "sprint", "repa", "reg", "sra", "layersync", "dispersive"])
+@pytest.mark.parametrize(
+    "name", ["tread", "sprint", "repa", "reg", "sra", "layersync", "dispersive"]
+)
 def test_a_unet_is_refused_before_any_encoder_loads(name):
     with pytest.raises(dk.UserError, match="UNet2DModel has no"):
         dk.fit(tiny_unet(), tiny_clips(2), steps=1, addons=[name])
@@ -115,7 +141,14 @@ def test_a_unet_is_refused_before_any_encoder_loads(name):
 def test_overlapping_routes_are_refused_by_check():
     with pytest.raises(dk.UserError, match="overlap"):
         list(
-            check_config({"model": "sit-nano", "data": "demo:fashion-mnist", "addons": ["tread", "sprint"], "steps": 1})
+            check_config(
+                {
+                    "model": "sit-nano",
+                    "data": "demo:fashion-mnist",
+                    "addons": ["tread", "sprint"],
+                    "steps": 1,
+                }
+            )
         )
 
 
@@ -123,10 +156,20 @@ def test_overlapping_routes_are_refused_by_check():
 def test_reg_on_the_stock_dit_samples_in_a_new_process_with_no_encoder(tmp_path):
     tiny_dino().save_pretrained(tmp_path / "dino")
     reg, prompt = dk.Reg(tmp_path / "dino", head_width=8), {"label": 1, "num_inference_steps": 3}
-    run = dk.fit(tiny_pipeline("dit"), tiny_clips(4), steps=3, addons=[reg], out=tmp_path / "run", **OPTIONS)
+    run = dk.fit(
+        tiny_pipeline("dit"), tiny_clips(4), steps=3, addons=[reg], out=tmp_path / "run", **OPTIONS
+    )
     shutil.rmtree(tmp_path / "dino")
     (tmp_path / "prompts.json").write_text(json.dumps(prompt))
-    command = [sys.executable, "-m", "diffusion_kit", "sample", "run", "--prompts=prompts.json", "--out=new"]
+    command = [
+        sys.executable,
+        "-m",
+        "diffusion_kit",
+        "sample",
+        "run",
+        "--prompts=prompts.json",
+        "--out=new",
+    ]
     subprocess.run(command, cwd=tmp_path, check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 
     drawn = np.array(Image.open(tmp_path / "new/00000.png"), int)
@@ -146,12 +189,19 @@ def test_the_released_dinov2_gives_its_own_features_in_place():
     (encoder,) = dk.Repa("facebook/dinov2-small").encoders(tiny_model("sit")).values()
     ours, mirrored = encoder(torch.cat([pixels, pixels.flip(-1)]), torch.device("cpu"))
 
-    large = (np.array(picture.resize((224, 112), Image.BICUBIC)) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    large = (np.array(picture.resize((224, 112), Image.BICUBIC)) / 255 - [0.485, 0.456, 0.406]) / [
+        0.229,
+        0.224,
+        0.225,
+    ]
     stock = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")
     tokens = stock(torch.tensor(large).permute(2, 0, 1)[None].float()).last_hidden_state[0]
     assert ours["patches"].shape == (1, 8, 16, 384)
     assert (
-        torch.cosine_similarity(torch.cat([ours["summary"][None], ours["patches"].flatten(0, 2)]), tokens).mean() > 0.98
+        torch.cosine_similarity(
+            torch.cat([ours["summary"][None], ours["patches"].flatten(0, 2)]), tokens
+        ).mean()
+        > 0.98
     )
     disc = torch.cosine_similarity(mirrored["patches"][0, 4], ours["patches"][0, 4, 3])
     assert disc.argmax() in (11, 12, 13)

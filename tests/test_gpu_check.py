@@ -65,7 +65,11 @@ def test_a_check_that_raises_is_recorded_and_stops_no_other(tmp_path):
     with pytest.raises(SystemExit):
         stage.check("third", lambda stage: sys.exit(1))
     first, second, third = json.loads((tmp_path / "results.json").read_text())["checks"].values()
-    assert (first["status"], second["status"], third["status"]) == ("failed", "passed", "unfinished")
+    assert (first["status"], second["status"], third["status"]) == (
+        "failed",
+        "passed",
+        "unfinished",
+    )
     assert first["error"] == "ZeroDivisionError: division by zero" and second["size"] == 3
 
 
@@ -73,33 +77,43 @@ def test_a_stage_that_runs_out_of_time_leaves_no_process(tmp_path):
     assert run_until(["sh", "-c", "sleep 60 & echo $!; wait"], 1, tmp_path / "log") is None
     child = int((tmp_path / "log").read_text())
     running = [process for process in psutil.process_iter() if process.pid == child]
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(running, 2)[1])
+    assert all(
+        process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(running, 2)[1]
+    )
 
 
 def test_a_failed_stage_stops_no_other_and_a_later_call_adds_to_the_report(tmp_path):
     for stages in ("a c", "d"):
         assert make(tmp_path, "REHEARSE=1", f"STAGES={stages}", "MINUTES=0.001").returncode
-    assert {stage: result["error"][:13] for stage, result in stages_in(tmp_path).items()} == dict.fromkeys(
-        "acd", "Stopped after"
-    )
+    assert {
+        stage: result["error"][:13] for stage, result in stages_in(tmp_path).items()
+    } == dict.fromkeys("acd", "Stopped after")
 
 
 def test_versions_are_held_to_their_floors():
     assert packages.release("2.11.0+cu130") == (2, 11, 0) and packages.has("torch", "2.11")
-    assert not packages.has("torch", "99") and not packages.has("no-such-package") and not packages.missing()
+    assert (
+        not packages.has("torch", "99")
+        and not packages.has("no-such-package")
+        and not packages.missing()
+    )
 
 
 @pytest.mark.slow
 def test_stage_a(tmp_path):
     checks = rehearsed("a", tmp_path)["checks"]
     assert checks["ddp and fsdp"]["ranks"] == 2 and checks["tests/test_cuda.py"]["skipped"] > 20
-    assert Image.open(tmp_path / "demo-bf16.png").size == Image.open(tmp_path / "demo-fp16.png").size
+    assert (
+        Image.open(tmp_path / "demo-bf16.png").size == Image.open(tmp_path / "demo-fp16.png").size
+    )
 
 
 @pytest.mark.slow
 def test_stage_b(tmp_path):
     stage = rehearsed("b", tmp_path)
-    flops = {name: 1e9 * check.get("gflops_per_sample", 0) for name, check in stage["checks"].items()}
+    flops = {
+        name: 1e9 * check.get("gflops_per_sample", 0) for name, check in stage["checks"].items()
+    }
     assert len(flops) == 13 and len(stage["targets"]) == 4
 
     # Three blocks of width 16 on four tokens. Forward and backward take six operations for each weight and token.
@@ -111,7 +125,9 @@ def test_stage_b(tmp_path):
 @pytest.mark.slow
 def test_stage_c(tmp_path):
     stage = rehearsed("c", tmp_path)
-    assert [len(check["size"]) for check in stage["checks"].values()] == [2, 2, 2, 3] and len(stage["targets"]) == 1
+    assert [len(check["size"]) for check in stage["checks"].values()] == [2, 2, 2, 3] and len(
+        stage["targets"]
+    ) == 1
 
 
 @pytest.mark.slow

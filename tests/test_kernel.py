@@ -48,7 +48,9 @@ def test_one_process_then_two_then_an_interrupt(tmp_path):
         CHECK,
         INTERRUPTED,
     ]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(source) for source in sources]
+    )
     NotebookClient(notebook, timeout=300, kernel_name="python3").execute(cwd=tmp_path)
 
     def shown(cell, kind):
@@ -56,9 +58,16 @@ def test_one_process_then_two_then_an_interrupt(tmp_path):
 
     for cell in notebook.cells[1:3]:
         assert len(shown(cell, "application/vnd.jupyter.widget-view+json")) == 1
-        assert len(shown(cell, "image/png")) == 2  # the latest grid, in place of the first, and prompts by steps
+        assert (
+            len(shown(cell, "image/png")) == 2
+        )  # the latest grid, in place of the first, and prompts by steps
     assert len(shown(notebook.cells[3], "image/png")) == 1
     (player,) = shown(notebook.cells[4], "text/html")
     assert '<video src="data:video/mp4' in player and "&lt;b&gt;fox" in player
-    widgets = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"].values()
-    assert [w["state"]["value"] for w in widgets if w["model_name"] == "FloatProgressModel"] == [4, 4]
+    widgets = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"][
+        "state"
+    ].values()
+    assert [w["state"]["value"] for w in widgets if w["model_name"] == "FloatProgressModel"] == [
+        4,
+        4,
+    ]

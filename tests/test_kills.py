@@ -8,8 +8,8 @@ import pytest
 
 import diffusion_kit as dk
 from diffusion_kit.testing import assert_same, tiny_sit, tiny_table
-from diffusion_kit.train.checkpoints import checkpoints_in, step_of
-from diffusion_kit.train.storage import damage
+from diffusion_kit.train.checkpoint.saving import checkpoints_in, step_of
+from diffusion_kit.train.checkpoint.storage import damage
 
 
 class Start(dk.Callback):
@@ -44,7 +44,9 @@ def train(out, *callbacks):
 
 def results(out):
     files = ["metrics.jsonl", "samples.png", "samples/*", "final/*", "raw/*"]
-    return {path.relative_to(out): path.read_bytes() for pattern in files for path in out.glob(pattern)}
+    return {
+        path.relative_to(out): path.read_bytes() for pattern in files for path in out.glob(pattern)
+    }
 
 
 def started(processes, out):
@@ -60,17 +62,25 @@ def saving(out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "while_saving"), [(8, 3), pytest.param(24, 8, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    ("count", "while_saving"), [(8, 3), pytest.param(24, 8, marks=pytest.mark.sweep)]
+)
 def test_killed_runs_end_as_an_unbroken_one(count, while_saving, processes, tmp_path):
     process, began = started(processes, tmp_path / "timed"), time.monotonic()
     process.join()
-    seconds, unbroken, rng = time.monotonic() - began, train(tmp_path / "unbroken"), random.Random(0)
+    seconds, unbroken, rng = (
+        time.monotonic() - began,
+        train(tmp_path / "unbroken"),
+        random.Random(0),
+    )
 
     kills = []
     for attempt in range(10 * count):
         process = started(processes, out := tmp_path / str(attempt))
         time.sleep(rng.uniform(0, seconds))
-        while sum(torn for _, torn in kills) < while_saving and process.is_alive() and not saving(out):
+        while (
+            sum(torn for _, torn in kills) < while_saving and process.is_alive() and not saving(out)
+        ):
             pass
         process.kill()
         process.join()
@@ -80,7 +90,10 @@ def test_killed_runs_end_as_an_unbroken_one(count, while_saving, processes, tmp_
 
         found, logged = checkpoints_in(out), out / "metrics.jsonl"
         last = step_of(found[-1]) if found else 0
-        assert not any(map(damage, found)) and last >= (logged.exists() and logged.read_text().count("\n")) - 2
+        assert (
+            not any(map(damage, found))
+            and last >= (logged.exists() and logged.read_text().count("\n")) - 2
+        )
         kills.append((last, saving(out)))
 
         assert_same(train(out, start := Start()), unbroken)
@@ -89,4 +102,8 @@ def test_killed_runs_end_as_an_unbroken_one(count, while_saving, processes, tmp_
         if len(kills) >= count and len(set(kills)) > 3:
             break
     print("Last checkpoint, and whether one was half written:", kills)
-    assert len(kills) >= count and sum(torn for _, torn in kills) >= while_saving and len(set(kills)) > 3
+    assert (
+        len(kills) >= count
+        and sum(torn for _, torn in kills) >= while_saving
+        and len(set(kills)) > 3
+    )

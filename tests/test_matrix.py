@@ -26,9 +26,23 @@ ADDONS = {
     "Contrastive": (dk.Contrastive, ["contrastive"]),
     "Dispersive": (dk.Dispersive, ["dispersive"]),
 }
-TITLES = ["SiT", "DiT", "SD3", "Flux", "Flux 2", "Qwen-Image", "Z-Image", "Wan", "HunyuanVideo", "LTX-Video"]
+TITLES = [
+    "SiT",
+    "DiT",
+    "SD3",
+    "Flux",
+    "Flux 2",
+    "Qwen-Image",
+    "Z-Image",
+    "Wan",
+    "HunyuanVideo",
+    "LTX-Video",
+]
 ONLY = {"Sprint": ("sit", "dit", "wan", "ltx"), "Reg": ("sit", "dit", "sd3")}
-REFUSALS = {"Sprint": "Sprint cannot drop a path that also rewrites", "Reg": "has no place for an extra token"}
+REFUSALS = {
+    "Sprint": "Sprint cannot drop a path that also rewrites",
+    "Reg": "has no place for an extra token",
+}
 QUICK = ("sit", "dit", "sd3", "flux", "wan")
 
 
@@ -51,11 +65,16 @@ def gradients(model, addon):
         for step in steps:
             addon.before_forward(model, step)
             loss += sum((dk.Denoise().losses(model, step) | addon.losses(model, step)).values())
-        return torch.autograd.grad(loss, [*model.denoiser.parameters(), *addon.parameters()], allow_unused=True)
+        return torch.autograd.grad(
+            loss, [*model.denoiser.parameters(), *addon.parameters()], allow_unused=True
+        )
 
 
 def traces(module):
-    return [(sorted(vars(part)), len(part._forward_hooks), len(part._forward_pre_hooks)) for part in module.modules()]
+    return [
+        (sorted(vars(part)), len(part._forward_hooks), len(part._forward_pre_hooks))
+        for part in module.modules()
+    ]
 
 
 def works(name, family):
@@ -63,7 +82,9 @@ def works(name, family):
 
 
 @pytest.mark.parametrize("name", ADDONS)
-@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in QUICK)) for f in FAMILIES])
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in QUICK)) for f in FAMILIES]
+)
 def test_an_addon_works_on_a_family_or_is_refused(name, family):
     make, terms = ADDONS[name]
     if not works(name, family):
@@ -73,11 +94,18 @@ def test_an_addon_works_on_a_family_or_is_refused(name, family):
 
     run = train(family, addon := make())
     model = run.model
-    assert [key[5:] for key in run.history[-1] if key.startswith("loss/")] == ["denoise", *terms] and not run.skipped
-    assert (torch.nn.utils.parameters_to_vector(model.denoiser.parameters()) - baseline(family)).abs().max() > 1e-6
+    assert [key[5:] for key in run.history[-1] if key.startswith("loss/")] == [
+        "denoise",
+        *terms,
+    ] and not run.skipped
+    assert (
+        torch.nn.utils.parameters_to_vector(model.denoiser.parameters()) - baseline(family)
+    ).abs().max() > 1e-6
 
     plain = gradients(model, addon)
-    assert all(each.abs().sum() > 0 for each in plain[len(list(model.denoiser.parameters())) :]), "an idle head"
+    assert all(each.abs().sum() > 0 for each in plain[len(list(model.denoiser.parameters())) :]), (
+        "an idle head"
+    )
     with blockwise(model, checkpointing=True):
         assert_close(gradients(model, addon), plain)
     if family != "sit":  # diffusers' own switch, as someone's loop would set it

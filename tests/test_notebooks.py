@@ -13,7 +13,9 @@ from nbdev.test import test_nb as run_notebook
 from diffusion_kit.reference import reference_page
 
 ROOT = Path(__file__).parent.parent
-NOTEBOOKS = sorted(path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+NOTEBOOKS = sorted(
+    path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts
+)
 BY_HAND = {"__init__.py", "__main__.py"}
 
 
@@ -46,12 +48,18 @@ def test_stored_outputs_hold_no_local_paths():
 
 
 def test_the_config_reference_is_current():
-    assert (ROOT / "nbs/reference.qmd").read_text("utf-8") == reference_page() + "\n", "Run `make export`."
+    assert (ROOT / "nbs/reference.qmd").read_text("utf-8") == reference_page() + "\n", (
+        "Run `make export`."
+    )
 
 
 def _modules(root):
     files = (root / "diffusion_kit").rglob("*.py")
-    return {path.relative_to(root).as_posix(): path.read_text("utf-8") for path in files if path.name not in BY_HAND}
+    return {
+        path.relative_to(root).as_posix(): path.read_text("utf-8")
+        for path in files
+        if path.name not in BY_HAND
+    }
 
 
 def test_package_is_the_export_of_the_notebooks(tmp_path):
@@ -61,4 +69,6 @@ def test_package_is_the_export_of_the_notebooks(tmp_path):
     (tmp_path / "diffusion_kit").mkdir()
     shutil.copy(ROOT / "diffusion_kit/__init__.py", tmp_path / "diffusion_kit")
     subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, check=True)
-    assert _modules(tmp_path) == _modules(ROOT), "Run `make export`, and delete modules that have no notebook."
+    assert _modules(tmp_path) == _modules(ROOT), (
+        "Run `make export`, and delete modules that have no notebook."
+    )

@@ -32,7 +32,11 @@ MAY_IMPORT = {
 
 def signature(function):
     plain = inspect.signature(function)
-    parameters = [p.replace(annotation=p.empty) for p in plain.parameters.values() if not p.name.startswith("_")]
+    parameters = [
+        p.replace(annotation=p.empty)
+        for p in plain.parameters.values()
+        if not p.name.startswith("_")
+    ]
     return str(plain.replace(parameters=parameters, return_annotation=plain.empty))
 
 
@@ -42,11 +46,20 @@ def public_api():
         yield name if item is dk.UserError else name + signature(item)
         for key, member in vars(item).items() if inspect.isclass(item) else ():
             member = getattr(member, "__func__", member)
-            if key[0] != "_" and (inspect.isfunction(member) or isinstance(member, property | cached_property)):
+            if key[0] != "_" and (
+                inspect.isfunction(member) or isinstance(member, property | cached_property)
+            ):
                 yield f"{name}.{key}{signature(member) if callable(member) else ''}"
     data = dk.source("demo:fashion-mnist")
-    for name, item in [("source", data), ("chain", dk.chain(data))]:  # of what these return, only this much is kept
-        yield from (f"{name}(...).{key}" for key in ("classes", "channels", "shapes", "held_out") if hasattr(item, key))
+    for name, item in [
+        ("source", data),
+        ("chain", dk.chain(data)),
+    ]:  # of what these return, only this much is kept
+        yield from (
+            f"{name}(...).{key}"
+            for key in ("classes", "channels", "shapes", "held_out")
+            if hasattr(item, key)
+        )
         yield f"{name}(...).show{signature(item.show)}"
 
 
@@ -58,19 +71,29 @@ def test_public_names_and_signatures_are_pinned():
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_a_part_imports_only_those_below_it(package):
     for file in (ROOT / "diffusion_kit" / package).glob("*.py"):
-        body = [node for node in ast.parse(file.read_text("utf-8")).body if "TYPE_CHECKING:" not in ast.unparse(node)]
-        imports = [node for top in body for node in ast.walk(top) if isinstance(node, ast.ImportFrom)]
-        paths = [
-            resolve_name("." * node.level + node.module, f"diffusion_kit.{package}").split(".") for node in imports
+        body = [
+            node
+            for node in ast.parse(file.read_text("utf-8")).body
+            if "TYPE_CHECKING:" not in ast.unparse(node)
         ]
-        assert {path[1] for path in paths if path[0] == "diffusion_kit"} <= MAY_IMPORT[package] | {"core", package}, (
-            file
-        )
+        imports = [
+            node for top in body for node in ast.walk(top) if isinstance(node, ast.ImportFrom)
+        ]
+        paths = [
+            resolve_name("." * node.level + node.module, f"diffusion_kit.{package}").split(".")
+            for node in imports
+        ]
+        assert {path[1] for path in paths if path[0] == "diffusion_kit"} <= MAY_IMPORT[package] | {
+            "core",
+            package,
+        }, file
 
 
 def test_importing_and_help_leave_torch_alone():
     program = "import sys, diffusion_kit, diffusion_kit.cli; assert 'fit' in dir(diffusion_kit); print(*sys.modules)"
-    assert "torch" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert (
+        "torch" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    )
 
 
 @pytest.mark.slow
@@ -82,18 +105,23 @@ def test_validation_and_comparison_need_neither_pyav_nor_widgets():
 def test_names_complete_in_editors():
     """Editors read the imports under TYPE_CHECKING, as jedi does."""
     project = jedi.Project(ROOT)
-    assert {found.name for found in jedi.Script("import diffusion_kit as dk\ndk.", project=project).complete()} >= {
-        *dk.__all__
-    }
+    assert {
+        found.name
+        for found in jedi.Script("import diffusion_kit as dk\ndk.", project=project).complete()
+    } >= {*dk.__all__}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
 def test_the_demo_runs_when_installed_elsewhere(origin, tmp_path):
     def shell(*command, cwd=tmp_path):
-        return subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.run(
+            list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
 
-    litter = shutil.ignore_patterns(".*", "runs", "build", "_proc", "_docs", "*.egg-info", "__pycache__")
+    litter = shutil.ignore_patterns(
+        ".*", "runs", "build", "_proc", "_docs", "*.egg-info", "__pycache__"
+    )
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=litter)
     if origin == "wheel":  # by way of the sdist
         shell(sys.executable, "-m", "build", "-o", tmp_path, source)
@@ -107,16 +135,22 @@ def test_the_demo_runs_when_installed_elsewhere(origin, tmp_path):
     shell(tmp_path / "venv/bin/pip", "install", "--quiet", "--no-deps", package)
     shutil.rmtree(source)
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # the dependencies, and not the checkout
+    (site / "borrowed.pth").write_text(
+        sysconfig.get_path("purelib")
+    )  # the dependencies, and not the checkout
 
-    assert str(site) in shell(tmp_path / "venv/bin/python", "-c", "import diffusion_kit; print(diffusion_kit.__file__)")
+    assert str(site) in shell(
+        tmp_path / "venv/bin/python", "-c", "import diffusion_kit; print(diffusion_kit.__file__)"
+    )
     shell(tmp_path / "venv/bin/diffusion-kit", "demo", "steps=2", "validation.seeds=1", "cpu=true")
     assert (tmp_path / "runs/demo/samples/step-000002.png").exists()
     for name in ["py.typed", "data/fashion-mnist.LICENSE", "recipes/speedrun.yaml"]:
         assert (site / "diffusion_kit" / name).exists()
 
 
-def test_training_on_a_folder_imports_no_tables_or_plots_and_leaves_the_collector_as_it_was(tmp_path):
+def test_training_on_a_folder_imports_no_tables_or_plots_and_leaves_the_collector_as_it_was(
+    tmp_path,
+):
     Image.new("L", (8, 8)).save(tmp_path / "black.png")
     program = (
         "import gc, sys, diffusion_kit as dk; "

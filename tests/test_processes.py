@@ -68,21 +68,34 @@ def lora_unet():
 def test_two_ranks_that_accumulate_equal_one(tmp_path, capsys):
     """With LoRA, dropout layers, an EMA, a schedule, workers and uneven buckets."""
     data = [dk.source(tiny_table(5)), dk.source(tiny_table(2), resolution=(4, 8), repeats=2)]
-    options = dict(epochs=3, batch_size=3, optimizer=SGD, schedule="cosine", ema={"decay": 0.5}, cpu=True)
+    options = dict(
+        epochs=3, batch_size=3, optimizer=SGD, schedule="cosine", ema={"decay": 0.5}, cpu=True
+    )
     one = dk.fit(lora_unet(), data, accumulate=4, **options)
     two = dk.fit(
-        lora_unet(), data, accumulate=2, devices=2, workers=1, callbacks=[Witness(tmp_path)], out=tmp_path, **options
+        lora_unet(),
+        data,
+        accumulate=2,
+        devices=2,
+        workers=1,
+        callbacks=[Witness(tmp_path)],
+        out=tmp_path,
+        **options,
     )
 
     start, ours = lora_unet().denoiser.state_dict(), two.model.denoiser.state_dict()
     for name, weight in one.model.denoiser.state_dict().items():
         change = (weight - start[name]).norm()
-        assert (change > 0) == ("lora_" in name) and (ours[name] - weight).norm() <= 1e-3 * change, name
+        assert (change > 0) == ("lora_" in name) and (
+            ours[name] - weight
+        ).norm() <= 1e-3 * change, name
     for rank in (0, 1):
         assert_close(torch.load(tmp_path / f"{rank}.pt"), ours, atol=0, rtol=0)
     assert_close(two.ema.weights, one.ema.weights)
     assert two.step == 3 and two.history == [pytest.approx(row, rel=1e-5) for row in one.history]
-    assert [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()] == two.history
+    assert [
+        json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()
+    ] == two.history
     assert len({*pids(tmp_path), os.getpid()}) == 3 and "rank 1 of 2" in capsys.readouterr().out
     prompt = {"num_inference_steps": 2}
     assert dk.load(tmp_path).sample(prompt) == two.sample(prompt)
@@ -95,7 +108,9 @@ class Poison(dk.Addon):
 
 @pytest.mark.slow
 def test_ranks_skip_together_and_one_process_goes_on_from_their_checkpoint(tmp_path):
-    options = dict(steps=8, batch_size=1, optimizer=SGD, schedule="cosine", clip_norm=0.5, ema=0.5, cpu=True)
+    options = dict(
+        steps=8, batch_size=1, optimizer=SGD, schedule="cosine", clip_norm=0.5, ema=0.5, cpu=True
+    )
     options |= dict(addons=[Poison()], gradient_checkpointing=True, log={"gradients": True})
     kept, callbacks = dict(out=tmp_path / "run", resume=True), [Witness(tmp_path), Interrupt(4)]
     two = dk.fit(tiny_sit(), tiny_table(8), devices=2, callbacks=callbacks, **kept, **options)
@@ -115,8 +130,15 @@ def test_ranks_skip_together_and_one_process_goes_on_from_their_checkpoint(tmp_p
     ("fail", "kind", "message"),
     [
         (lambda: 1 / 0, RuntimeError, "(?s)Process 1 failed.*ZeroDivisionError"),
-        pytest.param(lambda: dk.source("nowhere"), dk.UserError, "^There is no data at", marks=pytest.mark.slow),
-        pytest.param(lambda: psutil.Process().kill(), RuntimeError, "Process 1 died", marks=pytest.mark.sweep),
+        pytest.param(
+            lambda: dk.source("nowhere"),
+            dk.UserError,
+            "^There is no data at",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda: psutil.Process().kill(), RuntimeError, "Process 1 died", marks=pytest.mark.sweep
+        ),
     ],
     ids=["bug", "mistake", "killed"],
 )
@@ -127,7 +149,14 @@ def test_one_failing_rank_stops_all_with_its_error(tmp_path, fail, kind, message
                 fail()
 
     with pytest.raises(kind, match=message):
-        dk.fit(tiny_sit(), tiny_table(4), steps=10**6, devices=2, cpu=True, callbacks=[Witness(tmp_path), Fail()])
+        dk.fit(
+            tiny_sit(),
+            tiny_table(4),
+            steps=10**6,
+            devices=2,
+            cpu=True,
+            callbacks=[Witness(tmp_path), Fail()],
+        )
     assert len(pids(tmp_path)) == 2 and not any(map(alive, pids(tmp_path)))
 
 
@@ -145,11 +174,22 @@ def test_a_killed_shard_stops_all_and_leaves_a_checkpoint(tmp_path, parallel, ac
     kept = dict(out=tmp_path / "run", resume=True, checkpoint={"every": 2})
     with pytest.raises(RuntimeError, match="Process 1 died"):
         callbacks = [Witness(tmp_path), Kill()]
-        dk.fit(tiny_sit(), tiny_table(5), devices=2, parallel=parallel, callbacks=callbacks, **kept, **options)
+        dk.fit(
+            tiny_sit(),
+            tiny_table(5),
+            devices=2,
+            parallel=parallel,
+            callbacks=callbacks,
+            **kept,
+            **options,
+        )
     assert len(pids(tmp_path)) == 2 and not any(map(alive, pids(tmp_path)))
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-000002"]
 
-    runs = [dk.fit(tiny_sit(), tiny_table(5), accumulate=accumulate, **more, **options) for more in (kept, {})]
+    runs = [
+        dk.fit(tiny_sit(), tiny_table(5), accumulate=accumulate, **more, **options)
+        for more in (kept, {})
+    ]
     assert_close(*(run.model.denoiser.state_dict() for run in runs))
 
 
@@ -169,12 +209,22 @@ def test_a_picture_that_one_rank_cannot_read_leaves_a_checkpoint(tmp_path):
     options = dict(steps=8, batch_size=1, optimizer=SGD, cpu=True, progress=False)
     kept = dict(out=tmp_path / "run", resume=True)
     with pytest.raises(dk.UserError, match=r"Cannot read .*3\.png"):
-        dk.fit(tiny_sit(classes=0), data, devices=2, parallel="fsdp", callbacks=[Vanish()], **kept, **options)
+        dk.fit(
+            tiny_sit(classes=0),
+            data,
+            devices=2,
+            parallel="fsdp",
+            callbacks=[Vanish()],
+            **kept,
+            **options,
+        )
     (checkpoint,) = tmp_path.glob("run/checkpoints/*")
     assert checkpoint.name >= "step-000002"
 
     (tmp_path / "3.png").rename(photos / "3.png")
-    resumed, unbroken = (dk.fit(tiny_sit(classes=0), data, accumulate=2, **more, **options) for more in (kept, {}))
+    resumed, unbroken = (
+        dk.fit(tiny_sit(classes=0), data, accumulate=2, **more, **options) for more in (kept, {})
+    )
     assert resumed.history == [pytest.approx(row, rel=1e-5) for row in unbroken.history]
 
 
@@ -185,21 +235,35 @@ def test_ddp_synchronises_once_for_each_update_and_allows_unused_weights():
             self.scale = torch.nn.Parameter(torch.ones(1))
 
         def losses(self, model, step):
-            return {"odd": (self.scale * step.prediction).square().mean()} if "dataset[0]" in step.batch.keys else {}
+            return (
+                {"odd": (self.scale * step.prediction).square().mean()}
+                if "dataset[0]" in step.batch.keys
+                else {}
+            )
 
     class Count(dk.Callback):
         def before_fit(self, run):
             self.before, self.calls = None, []
-            for name in ("all_reduce", "all_gather_object") if run.world_size > 1 else ():  # DDP's own bypass these
-                setattr(torch.distributed, name, partial(self.noted, name, getattr(torch.distributed, name)))
+            for name in (
+                ("all_reduce", "all_gather_object") if run.world_size > 1 else ()
+            ):  # DDP's own bypass these
+                setattr(
+                    torch.distributed,
+                    name,
+                    partial(self.noted, name, getattr(torch.distributed, name)),
+                )
 
         def noted(self, name, collective, *args):
-            self.calls.append("vote" if args[2:] and args[2] else name)  # a vote names the hosts' own group
+            self.calls.append(
+                "vote" if args[2:] and args[2] else name
+            )  # a vote names the hosts' own group
             return collective(*args)
 
         def after_step(self, run):
             if run.world_size > 1:
-                now = torch.distributed.group.WORLD._get_sequence_number_for_group()  # counts every collective
+                now = (
+                    torch.distributed.group.WORLD._get_sequence_number_for_group()
+                )  # counts every collective
                 run.log(collectives=now - (self.before or now))
                 run.log(**Counter(self.calls))
                 self.before, self.calls = now, []
@@ -222,7 +286,14 @@ def test_ddp_synchronises_once_for_each_update_and_allows_unused_weights():
 
 def test_a_run_that_cannot_be_sent_says_why(tmp_path):
     with pytest.raises(dk.UserError, match="before_fit"):
-        dk.fit(tiny_sit(), tiny_table(4), steps=1, devices=2, cpu=True, callbacks=[Witness(threading.Lock())])
+        dk.fit(
+            tiny_sit(),
+            tiny_table(4),
+            steps=1,
+            devices=2,
+            cpu=True,
+            callbacks=[Witness(threading.Lock())],
+        )
 
 
 @pytest.mark.slow
@@ -257,7 +328,9 @@ def project(tmp_path):
         "    def __init__(self, scale): self.doubled = 2 * scale\n"
         "    def after_step(self, run): run.log(ranks=run.world_size * self.doubled)\n"
     )
-    (tmp_path / "prompts.csv").write_text("prompt,height,width,num_inference_steps\nnoise,10,18,2\nmore,,,2\n")
+    (tmp_path / "prompts.csv").write_text(
+        "prompt,height,width,num_inference_steps\nnoise,10,18,2\nmore,,,2\n"
+    )
     (tmp_path / "run.yaml").write_text(
         "model: {name: sit-nano, depth: 2}\n"
         "data: [{path: photos, resolution: 16}]\n"
@@ -270,7 +343,9 @@ def project(tmp_path):
 
 
 def shell(*command, code=0, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=300, **options
+    )
     assert result.returncode == code and "Traceback" not in result.stderr, result.stderr
     return result
 
@@ -286,39 +361,101 @@ def test_train_then_sample_from_the_shell(project):
     assert last_row(project / "run")["ranks"] == 2
     assert "scale: 0.5" in (project / "run/config.yaml").read_text()
 
-    shell(sys.executable, "-m", "diffusion_kit", "sample", "run", "--prompts=prompts.csv", "--out=new", cwd=project)
-    assert [Image.open(file).size for file in sorted((project / "new").iterdir())] == [(18, 10), (24, 12)]
-    assert "accumulate times devices was 2" in shell(COMMAND, "train", project / "run.yaml", code=2).stderr
+    shell(
+        sys.executable,
+        "-m",
+        "diffusion_kit",
+        "sample",
+        "run",
+        "--prompts=prompts.csv",
+        "--out=new",
+        cwd=project,
+    )
+    assert [Image.open(file).size for file in sorted((project / "new").iterdir())] == [
+        (18, 10),
+        (24, 12),
+    ]
+    assert (
+        "accumulate times devices was 2"
+        in shell(COMMAND, "train", project / "run.yaml", code=2).stderr
+    )
 
 
 @pytest.mark.sweep  # in CI, the next test and test_parallel.py use torchrun
 def test_ranks_under_torchrun_train_together(project):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    shell(COMMAND, "train", "run.yaml", "accumulate=2", "out=alone", "checkpoint.every=1", cwd=project)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    shell(
+        COMMAND, "train", "run.yaml", "accumulate=2", "out=alone", "checkpoint.every=1", cwd=project
+    )
     branch = "resume_from=alone/checkpoints/step-000001"
-    shell(*torchrun, "--nproc-per-node=2", "-m", "diffusion_kit", "train", "run.yaml", branch, cwd=project)
-    assert [json.loads(line)["ranks"] for line in (project / "run/metrics.jsonl").read_text().splitlines()] == [1, 2, 2]
-    assert_close(*(load_file(project / run / "final/diffusion_pytorch_model.safetensors") for run in ("run", "alone")))
+    shell(
+        *torchrun,
+        "--nproc-per-node=2",
+        "-m",
+        "diffusion_kit",
+        "train",
+        "run.yaml",
+        branch,
+        cwd=project,
+    )
+    assert [
+        json.loads(line)["ranks"]
+        for line in (project / "run/metrics.jsonl").read_text().splitlines()
+    ] == [1, 2, 2]
+    assert_close(
+        *(
+            load_file(project / run / "final/diffusion_pytorch_model.safetensors")
+            for run in ("run", "alone")
+        )
+    )
 
 
 @pytest.mark.slow
 def test_two_nodes_train_together(project):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+    ]
     train = [f"--master-port={port}", "-m", "diffusion_kit", "train", "run.yaml", "parallel=fsdp"]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda node: shell(*torchrun, f"--node-rank={node}", *train, cwd=project), range(2)))
+        list(
+            pool.map(
+                lambda node: shell(*torchrun, f"--node-rank={node}", *train, cwd=project), range(2)
+            )
+        )
     shell(COMMAND, "train", "run.yaml", "accumulate=2", "out=alone", cwd=project)
-    assert last_row(project / "run")["ranks"] == 2 and list(project.glob("run/checkpoints/*/shard-*"))
-    assert_close(*(load_file(project / run / "final/diffusion_pytorch_model.safetensors") for run in ("run", "alone")))
+    assert last_row(project / "run")["ranks"] == 2 and list(
+        project.glob("run/checkpoints/*/shard-*")
+    )
+    assert_close(
+        *(
+            load_file(project / run / "final/diffusion_pytorch_model.safetensors")
+            for run in ("run", "alone")
+        )
+    )
 
 
 @pytest.mark.slow
 def test_accelerate_launch_forms_a_group_or_is_stopped(project):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = [COMMAND.with_name("accelerate"), "launch", "--num_processes=2", f"--main_process_port={port}"]
+    launch = [
+        COMMAND.with_name("accelerate"),
+        "launch",
+        "--num_processes=2",
+        f"--main_process_port={port}",
+    ]
     train = ["-m", "diffusion_kit", "train", "run.yaml"]
     alone = subprocess.run([*launch, "--cpu", *train], cwd=project, capture_output=True, text=True)
     assert alone.returncode and "started one" in alone.stderr

@@ -53,8 +53,12 @@ def assert_trains_and_reopens(folder):
 def test_a_byte_level_vocabulary_gives_the_tokens_that_its_file_does(family, stated, tmp_path):
     pipeline, rules = tiny_pipeline(family), tokenizers.ByteLevelBPETokenizer()
     texts = [CAPTION, "a fox", SYSTEM_MESSAGE, DEFAULT_PROMPT_TEMPLATE["template"]]
-    rules.train_from_iterator(texts, 400, min_frequency=1, special_tokens=["<|endoftext|>"], show_progress=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=rules._tokenizer, pad_token="<|endoftext|>")
+    rules.train_from_iterator(
+        texts, 400, min_frequency=1, special_tokens=["<|endoftext|>"], show_progress=False
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=rules._tokenizer, pad_token="<|endoftext|>"
+    )
     tokenizer.chat_template = pipeline.tokenizer.chat_template
     pipeline.text_encoder.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     pipeline.register_modules(tokenizer=tokenizer)
@@ -69,7 +73,9 @@ def test_ltx_has_only_a_sentencepiece_model(tmp_path):
     pipeline, file = tiny_pipeline("ltx"), io.BytesIO()
     specials = dict(pad_id=0, eos_id=1, unk_id=2, bos_id=-1, minloglevel=2)
     texts = iter([CAPTION, string.ascii_lowercase] * 9)
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=texts, model_writer=file, vocab_size=32, **specials)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=texts, model_writer=file, vocab_size=32, **specials
+    )
     pipeline.save_pretrained(tmp_path)
     shutil.rmtree(tmp_path / "tokenizer")
     (tmp_path / "tokenizer").mkdir()
@@ -77,19 +83,30 @@ def test_ltx_has_only_a_sentencepiece_model(tmp_path):
     (tmp_path / "tokenizer/tokenizer_config.json").write_text('{"extra_ids": 0}')
     state_tokenizer(tmp_path, "T5Tokenizer")
 
-    expected = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue()).encode(CAPTION, add_eos=True)
+    expected = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue()).encode(
+        CAPTION, add_eos=True
+    )
     assert assert_trains_and_reopens(tmp_path).pipeline.tokenizer(CAPTION).input_ids == expected
 
 
 def test_wan_gets_the_embeddings_of_its_umt5(tmp_path):
     """The released file has them once, as `shared`, though its config says that they are not tied."""
-    pipeline, sizes = tiny_pipeline("wan"), dict(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
-    encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(vocab_size=len(pipeline.tokenizer), **sizes))
+    pipeline, sizes = (
+        tiny_pipeline("wan"),
+        dict(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2),
+    )
+    encoder = transformers.UMT5EncoderModel(
+        transformers.UMT5Config(vocab_size=len(pipeline.tokenizer), **sizes)
+    )
     pipeline.register_modules(text_encoder=encoder)
     pipeline.save_pretrained(tmp_path)
     state_tokenizer(tmp_path, "T5TokenizerFast")
     edit_json(tmp_path / "text_encoder/config.json", tie_word_embeddings=False)
-    weights = {key: value.clone() for key, value in encoder.state_dict().items() if "embed_tokens" not in key}
+    weights = {
+        key: value.clone()
+        for key, value in encoder.state_dict().items()
+        if "embed_tokens" not in key
+    }
     save_file(weights, tmp_path / "text_encoder/model.safetensors", {"format": "pt"})
 
     loaded = assert_trains_and_reopens(tmp_path).pipeline.text_encoder

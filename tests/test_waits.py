@@ -10,12 +10,21 @@ from simulated_gpu import simulated_gpu
 import diffusion_kit as dk
 from diffusion_kit.core.parts import encoders_of
 from diffusion_kit.core.registry import SHORT_NAMES
-from diffusion_kit.data.cache import feed_of
-from diffusion_kit.data.meeting import for_model
-from diffusion_kit.testing import tiny_dino, tiny_sit, tiny_table, tiny_text_encoder, tiny_unet, tiny_vae
+from diffusion_kit.data.cache.cache import feed_of
+from diffusion_kit.data.matching import for_model
+from diffusion_kit.testing import (
+    tiny_dino,
+    tiny_sit,
+    tiny_table,
+    tiny_text_encoder,
+    tiny_unet,
+    tiny_vae,
+)
 from diffusion_kit.tiny_pipelines import PIPELINES, tiny_clips, tiny_model, tiny_pipeline
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the simulation needs a machine with no GPU")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the simulation needs a machine with no GPU"
+)
 
 THE_READ = "diffusion_kit/transfer.py:numbers_of"
 FRAMES = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3}
@@ -47,7 +56,10 @@ def watched(model, data, **options):
 def test_the_simulation_notices_what_cuda_would():
     with simulated_gpu() as gpu:
         there = torch.ones(2, device="cuda")
-        for mixed in [lambda: there + torch.ones(2), lambda: torch.stack([there.sum(), torch.tensor(1.0)])]:
+        for mixed in [
+            lambda: there + torch.ones(2),
+            lambda: torch.stack([there.sum(), torch.tensor(1.0)]),
+        ]:
             with pytest.raises(RuntimeError, match="both cuda:0 and the CPU"):
                 mixed()
         assert (there * torch.tensor(2.0)).is_cuda and not gpu.waits
@@ -69,13 +81,19 @@ def test_the_simulation_notices_what_cuda_would():
 @pytest.mark.parametrize("family", PIPELINES)
 def test_a_family_on_its_cache(family, tmp_path):
     model = dk.load(tiny_model(family, prediction=None), lora={"rank": 2}, dtype="bf16")
-    options = dict(gradient_checkpointing=True, addons=["tread"] * model.has_tokens, objective={"min_snr": 5})
-    assert watched(model, tiny_clips(2, 16, FRAMES.get(family)), cache=tmp_path, **options).waits == {THE_READ: 1}
+    options = dict(
+        gradient_checkpointing=True, addons=["tread"] * model.has_tokens, objective={"min_snr": 5}
+    )
+    assert watched(
+        model, tiny_clips(2, 16, FRAMES.get(family)), cache=tmp_path, **options
+    ).waits == {THE_READ: 1}
 
 
 def test_the_stock_qwen_image_waits_too_if_a_caption_is_padded(tmp_path):
     stock = "diffusers/transformer_qwenimage.py:compute_text_seq_len_from_mask"
-    assert watched(dk.load(tiny_pipeline("qwen_image")), tiny_clips(2, 16), cache=tmp_path).waits == {
+    assert watched(
+        dk.load(tiny_pipeline("qwen_image")), tiny_clips(2, 16), cache=tmp_path
+    ).waits == {
         THE_READ: 1,
         stock: 1,
     }
@@ -84,17 +102,30 @@ def test_the_stock_qwen_image_waits_too_if_a_caption_is_padded(tmp_path):
 @pytest.mark.parametrize("family", PIPELINES)
 def test_a_family_with_no_cache_adds_no_wait_to_those_of_its_stock_encoders(family):
     watch = watched(tiny_model(family), tiny_clips(4, 16, FRAMES.get(family)))
-    assert {place: count for place, count in watch.waits.items() if place.startswith("diffusion_kit")} == {THE_READ: 1}
+    assert {
+        place: count for place, count in watch.waits.items() if place.startswith("diffusion_kit")
+    } == {THE_READ: 1}
 
 
 def latent_sit(**options):
-    return dk.load("sit-nano", tiny_table(2), vae=tiny_vae(), depth=3, width=16, heads=2, patch_size=2, **options)
+    return dk.load(
+        "sit-nano",
+        tiny_table(2),
+        vae=tiny_vae(),
+        depth=3,
+        width=16,
+        heads=2,
+        patch_size=2,
+        **options,
+    )
 
 
 @pytest.mark.parametrize("name", SHORT_NAMES["addon"])
 def test_an_addon(name):
     settings = {"encoder": tiny_dino(), "head_width": 8} if name in ("repa", "reg") else {}
-    assert watched(latent_sit(), tiny_table(4), addons=[{"name": name} | settings]).waits == {THE_READ: 1}
+    assert watched(latent_sit(), tiny_table(4), addons=[{"name": name} | settings]).waits == {
+        THE_READ: 1
+    }
 
 
 @pytest.mark.parametrize("name", SHORT_NAMES["objective"])
@@ -114,7 +145,13 @@ def test_a_controlnet(family, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"log": {"gradients": True}, "accumulate": 3, "clip_norm": 0.01, "clip_value": 0.01, "ema": 0.1},
+        {
+            "log": {"gradients": True},
+            "accumulate": 3,
+            "clip_norm": 0.01,
+            "clip_value": 0.01,
+            "ema": 0.1,
+        },
         {"optimizer": "muon", "addons": [dk.Repa(tiny_dino(), variant="irepa")]},
         {"precision": "fp16", "steps": 6},
     ],
@@ -130,18 +167,29 @@ def test_a_ddpm():
 
 def test_a_sit_that_reads_text_from_the_cache_and_encodes_random_crops(tmp_path):
     data = dk.source(tiny_clips(4, 16), resolution=(8, 16), crop="random")
-    assert watched(latent_sit(text_encoder=tiny_text_encoder()), data, cache=tmp_path).waits == {THE_READ: 1}
+    assert watched(latent_sit(text_encoder=tiny_text_encoder()), data, cache=tmp_path).waits == {
+        THE_READ: 1
+    }
 
 
 def test_by_default_workers_read_ahead_and_the_cache_travels_in_its_own_dtype(tmp_path):
     before = len(multiprocessing.active_children())
-    watch = watched(latent_sit(), tiny_table(4), workers=None, cache={"path": tmp_path, "dtype": "fp16"})
+    watch = watched(
+        latent_sit(), tiny_table(4), workers=None, cache={"path": tmp_path, "dtype": "fp16"}
+    )
     assert watch.workers > before and watch.waits == {THE_READ: 1}
-    assert max(watch.sent, key=lambda copy: copy[1]) == (torch.float16, 2 * 2 * 4 * 4 * 4)  # means and deviations
+    assert max(watch.sent, key=lambda copy: copy[1]) == (
+        torch.float16,
+        2 * 2 * 4 * 4 * 4,
+    )  # means and deviations
 
 
 def test_what_the_loader_pins_is_all_that_is_copied(tmp_path):
-    model, data, cache = latent_sit(text_encoder=tiny_text_encoder()), dk.source(tiny_clips(2)), dk.Cache(tmp_path)
+    model, data, cache = (
+        latent_sit(text_encoder=tiny_text_encoder()),
+        dk.source(tiny_clips(2)),
+        dk.Cache(tmp_path),
+    )
     cache.fill(model, data)
     feed = feed_of(for_model(data, model), encoders_of(model), cache, needs_pixels=True)
     with simulated_gpu() as gpu:
@@ -160,7 +208,9 @@ def test_an_encoder_that_overflows_in_mid_run_is_named_and_the_run_resumes(tmp_p
 
     def train():
         torch.manual_seed(0)
-        return dk.fit(latent_sit(), tiny_table(4), steps=4, out=tmp_path, resume=True, callbacks=[Overflow()])
+        return dk.fit(
+            latent_sit(), tiny_table(4), steps=4, out=tmp_path, resume=True, callbacks=[Overflow()]
+        )
 
     with pytest.raises(dk.UserError, match="The Vae gives values that are not finite"):
         train()

@@ -20,10 +20,14 @@ from ..core.types import Step
 # %% ../../nbs/api/addons/alignment.ipynb #2faf7b5d
 def block_at(model: Family, index: int | None, share: float) -> int:
     "Block `index`; or by default the one that ends `share` of the way through the model."
-    return block_index(model, max(0, round(share * len(model.blocks)) - 1) if index is None else index)
+    return block_index(
+        model, max(0, round(share * len(model.blocks)) - 1) if index is None else index
+    )
 
 
-def block_pair(model: Family, block: int | None, target: int | None, share: float) -> tuple[int, int]:
+def block_pair(
+    model: Family, block: int | None, target: int | None, share: float
+) -> tuple[int, int]:
     "An early block, and the one at `share` of the depth that it learns from."
     first = block_at(model, block, 0.28)
     usual = min(max(first + 1, block_at(model, None, share)), len(model.blocks) - 1)

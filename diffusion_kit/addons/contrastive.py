@@ -11,11 +11,11 @@ from torch.nn import functional as F
 
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.loss_weights import Weight, scheduled
 from ..core.noising import prediction_of
 from ..core.parts import Addon
 from ..core.settings import checked
 from ..core.types import Step
-from ..core.weights import Weight, scheduled
 
 # %% ../../nbs/api/addons/contrastive.ipynb #5b5d25ff
 class Contrastive(Addon):
@@ -36,7 +36,9 @@ class Contrastive(Addon):
 
     def _weight_at(self, progress: float | None) -> float:
         if (weight := scheduled(self.weight, progress)) >= 1:
-            raise UserError(f"Contrastive's weight is {weight}, so the loss has no minimum. Keep it under 1.")
+            raise UserError(
+                f"Contrastive's weight is {weight}, so the loss has no minimum. Keep it under 1."
+            )
         return weight
 
     def setup(self, model: Family) -> None:
@@ -48,8 +50,13 @@ class Contrastive(Addon):
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         if step.prediction is None or step.target is None:
-            raise UserError("Contrastive reads the target. Call latest_loss(prediction=..., target=...).")
+            raise UserError(
+                "Contrastive reads the target. Call latest_loss(prediction=..., target=...)."
+            )
         if len(step.target) < 2 or not (weight := self._weight_at(step.progress)):
             return {}
         measure = step.measure or F.mse_loss
-        return {"contrastive": -weight * measure(step.prediction.float(), step.target.roll(1, 0).float())}
+        return {
+            "contrastive": -weight
+            * measure(step.prediction.float(), step.target.roll(1, 0).float())
+        }

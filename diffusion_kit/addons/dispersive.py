@@ -16,10 +16,10 @@ from torch.utils.hooks import RemovableHandle
 from .alignment import block_at, learning
 from ..core.family import Family
 from ..core.hooks import tap
+from ..core.loss_weights import Weight, scheduled
 from ..core.parts import Addon
 from ..core.settings import checked
 from ..core.types import Step
-from ..core.weights import Weight, scheduled
 
 # %% ../../nbs/api/addons/dispersive.ipynb #33c2a0f5
 class Dispersive(Addon):
@@ -48,12 +48,18 @@ class Dispersive(Addon):
         tokens, seen = step.spread(self._block, learning(self, step, self._block))
         if len(tokens) < 2 or not (weight := scheduled(self.weight, step.progress)):
             return {}
-        with torch.autocast(tokens.device.type, enabled=False):  # these are small differences of large sums
+        with torch.autocast(
+            tokens.device.type, enabled=False
+        ):  # these are small differences of large sums
             has = seen.float()[..., None]
-            tokens = (tokens - tokens.detach().sum(0) / has.sum(0).clamp(min=1)) * has  # which centring keeps small
+            tokens = (
+                tokens - tokens.detach().sum(0) / has.sum(0).clamp(min=1)
+            ) * has  # which centring keeps small
             flat, has = tokens.flatten(1), has[..., 0]
             squares, shared = tokens.square().sum(-1) @ has.T, has @ has.T
-            distances = (squares + squares.T - 2 * flat @ flat.T) / (shared.clamp(min=1) * tokens.shape[-1])
+            distances = (squares + squares.T - 2 * flat @ flat.T) / (
+                shared.clamp(min=1) * tokens.shape[-1]
+            )
             scores = -distances.clamp(min=0).fill_diagonal_(0) / self.temperature
             total = scores.masked_fill(shared == 0, -torch.inf).logsumexp((0, 1))
         return {"dispersive": weight * (total - (shared > 0).sum().log())}

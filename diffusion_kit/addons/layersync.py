@@ -16,10 +16,10 @@ from .alignment import block_pair, learning, mean_seen
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.hooks import tap
+from ..core.loss_weights import Weight, scheduled
 from ..core.parts import Addon
 from ..core.settings import checked
 from ..core.types import Step
-from ..core.weights import Weight, scheduled
 
 # %% ../../nbs/api/addons/layersync.ipynb #4894774e
 class LayerSync(Addon):
@@ -40,7 +40,9 @@ class LayerSync(Addon):
     def setup(self, model: Family) -> None:
         self._blocks = early, late = block_pair(model, self.block, self.target, 0.57)
         if early >= late:
-            raise UserError(f"LayerSync would align block {early} with block {late}. Make `target` the later one.")
+            raise UserError(
+                f"LayerSync would align block {early} with block {late}. Make `target` the later one."
+            )
 
     def hooks(self, model: Family) -> Iterator[RemovableHandle]:
         return (tap(model, block) for block in self._blocks)
@@ -51,4 +53,7 @@ class LayerSync(Addon):
         if not (weight := scheduled(self.weight, step.progress)):
             return {}
         (ours, seen), (theirs, also) = step.spread(early, tokens), step.spread(late)
-        return {"layersync": -weight * mean_seen(F.cosine_similarity(ours, theirs.detach().float(), -1), seen & also)}
+        return {
+            "layersync": -weight
+            * mean_seen(F.cosine_similarity(ours, theirs.detach().float(), -1), seen & also)
+        }

@@ -20,10 +20,10 @@ from .repa import Repa, VisionSpec
 from ..core.encoders import Encoder
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.loss_weights import Weight, scheduled
 from ..core.noising import add_noise
 from ..core.settings import checked
 from ..core.types import Step, Stream
-from ..core.weights import Weight, scheduled
 
 # %% ../../nbs/api/addons/reg.ipynb #850b7d8e
 class Reg(Repa):
@@ -41,20 +41,29 @@ class Reg(Repa):
         token_weight: Weight = 0.03,  # of the class token's loss
         head_width: PositiveInt = 2048,  # of the alignment's hidden layers
         max_side: PositiveInt = 448,  # the longest side that the encoder is shown
-        features: PositiveInt | None = None,  # the encoder's width; an export notes it, to load with no encoder
+        features: PositiveInt
+        | None = None,  # the encoder's width; an export notes it, to load with no encoder
     ) -> None:
         super().__init__(weight=weight, block=block, head_width=head_width, max_side=max_side)
         vars(self)["encoder"], self.token_weight, self.features = encoder, token_weight, features
 
     def encoders(self, model: Family) -> dict[str, Encoder]:
         if self.encoder is None:
-            raise UserError("This Reg's encoder was an object, and was not saved. Set model.addons[0].encoder to it.")
+            raise UserError(
+                "This Reg's encoder was an object, and was not saved. Set model.addons[0].encoder to it."
+            )
         return super().encoders(model)
 
     def exported(self) -> dict[str, Any]:
         name = str(self.encoder) if isinstance(self.encoder, str | Path) else None
-        settings = super().exported() | {"encoder": name, "features": self._width, "block": self._block}
-        return {key: value for key, value in settings.items() if not callable(value)}  # sampling reads no weight
+        settings = super().exported() | {
+            "encoder": name,
+            "features": self._width,
+            "block": self._block,
+        }
+        return {
+            key: value for key, value in settings.items() if not callable(value)
+        }  # sampling reads no weight
 
     def _feature_width(self, model: Family) -> int:
         return self.features or super()._feature_width(model)
@@ -62,7 +71,9 @@ class Reg(Repa):
     def setup(self, model: Family) -> None:
         _ = model.token_layers  # refuse a family now, before its encoder loads
         super().setup(model)
-        self.embed = nn.Sequential(nn.Linear(self._width, model.token_width), nn.LayerNorm(model.token_width, 1e-6))
+        self.embed = nn.Sequential(
+            nn.Linear(self._width, model.token_width), nn.LayerNorm(model.token_width, 1e-6)
+        )
         self.out = nn.Linear(model.token_width, self._width)
         for weight in self.out.parameters():
             nn.init.zeros_(weight)
@@ -73,14 +84,20 @@ class Reg(Repa):
     def before_forward(self, model: Family, step: Step) -> None:
         token = self._features(model, step).get("summary")
         if token is None or token.shape[1:] != (self._width,):
-            raise UserError(f"Reg's encoder must return a `summary` as (batch, {self._width}). Change the encoder.")
+            raise UserError(
+                f"Reg's encoder must return a `summary` as (batch, {self._width}). Change the encoder."
+            )
         token, noise = token.float(), step.randn_like(token.float())
-        step.streams["reg"] = Stream(*add_noise(model.scheduler, token, noise, step.t), clean=token, noise=noise)
+        step.streams["reg"] = Stream(
+            *add_noise(model.scheduler, token, noise, step.t), clean=token, noise=noise
+        )
 
     def hooks(self, model: Family) -> Iterator[RemovableHandle]:
         def own(extra_tokens: int) -> tuple[Step, Stream]:
             if not (step := model.step) or "reg" not in step.streams:
-                raise UserError("Reg's token is missing. Call its before_forward on a step, then model.forward(step).")
+                raise UserError(
+                    "Reg's token is missing. Call its before_forward on a step, then model.forward(step)."
+                )
             if step.extra_tokens != extra_tokens:
                 raise UserError("Reg's must be the only extra token. Leave the other add-on out.")
             return step, step.streams["reg"]
@@ -109,4 +126,8 @@ class Reg(Repa):
         terms = {"reg_align": aligned["repa"]} if aligned else {}
         assert stream.prediction is not None and stream.target is not None
         weight = scheduled(self.token_weight, step.progress)
-        return terms | ({"reg_token": weight * F.mse_loss(stream.prediction.float(), stream.target)} if weight else {})
+        return terms | (
+            {"reg_token": weight * F.mse_loss(stream.prediction.float(), stream.target)}
+            if weight
+            else {}
+        )

@@ -22,11 +22,11 @@ from ..core.encoders import Encoder, Fields
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.hooks import tap
+from ..core.loss_weights import Share, Weight, scheduled
 from ..core.parts import Addon
 from ..core.settings import checked
 from ..core.types import Step
-from ..core.weights import Share, Weight, scheduled
-from ..models.vision import vision_encoder
+from ..models.encoders.vision import vision_encoder
 
 # %% ../../nbs/api/addons/repa.ipynb #c2b56a6a
 VisionSpec = str | Path | nn.Module | Encoder
@@ -42,7 +42,8 @@ class Repa(Addon):
     def __init__(
         self,
         encoder: VisionSpec = "facebook/dinov2-base",  # a Hub id, folder, module or Encoder
-        weight: Weight | None = None,  # a number, or (progress, weight) points; 0.5 by default, and 1 for irepa
+        weight: Weight
+        | None = None,  # a number, or (progress, weight) points; 0.5 by default, and 1 for irepa
         block: int | None = None,  # by default 30% of the way in: block 3 of 12, or 7 of 28
         variant: Literal["repa", "irepa"] = "repa",
         head_width: PositiveInt = 2048,  # of repa's hidden layers
@@ -58,7 +59,9 @@ class Repa(Addon):
     def encoders(self, model: Family) -> dict[str, Encoder]:
         if not self._loaded:
             encoder = vision_encoder(self.encoder, model, self.max_side)
-            self._loaded = {f"features-{encoder.identity[:8]}": encoder}  # so that add-ons share equal ones
+            self._loaded = {
+                f"features-{encoder.identity[:8]}": encoder
+            }  # so that add-ons share equal ones
         return self._loaded
 
     def _feature_width(self, model: Family) -> int:
@@ -66,7 +69,9 @@ class Repa(Addon):
         blank = torch.zeros(1, model.channels or 3, *[1] * bool(model.frames), side, side)
         patches = encoder(blank, encoder.device)[0].get("patches")
         if patches is None or patches.ndim not in (3, 4):
-            raise UserError(f"{type(encoder).__name__}.encode must return `patches` as (batch, rows, columns, width).")
+            raise UserError(
+                f"{type(encoder).__name__}.encode must return `patches` as (batch, rows, columns, width)."
+            )
         return patches.shape[-1]
 
     def setup(self, model: Family) -> None:
@@ -84,7 +89,9 @@ class Repa(Addon):
     def _features(self, model: Family, step: Step) -> Fields:
         ((name, encoder),), batch = self.encoders(model).items(), step.batch
         if batch is None or (name not in batch.encoded and batch.pixels is None):
-            raise UserError(f"{type(self).__name__} needs the pictures. Prepare a step from batches(..., addons=[it]).")
+            raise UserError(
+                f"{type(self).__name__} needs the pictures. Prepare a step from batches(..., addons=[it])."
+            )
         if name not in batch.encoded:
             rows = encoder(batch.pixels, step.noisy.device)  # type: ignore[arg-type]
             return {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
@@ -92,12 +99,17 @@ class Repa(Addon):
 
     def _targets(self, model: Family, step: Step) -> Tensor:
         "A feature for each of the last tokens."
-        patches, grid = self._features(model, step)["patches"].float(), model.token_grid(step.noisy.shape[1:])
+        patches, grid = (
+            self._features(model, step)["patches"].float(),
+            model.token_grid(step.noisy.shape[1:]),
+        )
         patches = patches if patches.ndim == 5 else patches[:, None]
         if patches.shape[1:4] != grid:
             patches = F.interpolate(patches.movedim(-1, 1), grid, mode="trilinear").movedim(1, -1)
         if self.variant == "irepa":
-            std, mean = torch.std_mean(patches, (2, 3), correction=int(grid[1] * grid[2] > 1), keepdim=True)
+            std, mean = torch.std_mean(
+                patches, (2, 3), correction=int(grid[1] * grid[2] > 1), keepdim=True
+            )
             patches = (patches - self.alpha * mean) / (std + 1e-6)
         return patches.flatten(1, 3)
 
@@ -105,8 +117,13 @@ class Repa(Addon):
         tokens = step.taps[self._block].float()
         if self.variant == "repa":
             return step.spread(self._block, self.head(tokens))
-        (tokens, seen), (_, h, w) = step.spread(self._block, tokens), model.token_grid(step.noisy.shape[1:])
-        maps = self.head(rearrange(tokens[:, step.extra_tokens :], "b (f h w) d -> (b f) d h w", h=h, w=w))
+        (tokens, seen), (_, h, w) = (
+            step.spread(self._block, tokens),
+            model.token_grid(step.noisy.shape[1:]),
+        )
+        maps = self.head(
+            rearrange(tokens[:, step.extra_tokens :], "b (f h w) d -> (b f) d h w", h=h, w=w)
+        )
         return rearrange(maps, "(b f) d h w -> b (f h w) d", b=len(tokens)), seen
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
@@ -116,4 +133,7 @@ class Repa(Addon):
             return {}
         targets = self._targets(model, step)
         ours, seen = (part[:, -targets.shape[1] :] for part in self._projected(model, step))
-        return {self.variant: -weight * mean_seen(F.cosine_similarity(ours.float(), targets, dim=-1), seen)}
+        return {
+            self.variant: -weight
+            * mean_seen(F.cosine_similarity(ours.float(), targets, dim=-1), seen)
+        }

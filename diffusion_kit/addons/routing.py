@@ -18,21 +18,27 @@ from torch.utils.hooks import RemovableHandle
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.hooks import after_block, before_block, block_index, block_inputs, take
+from ..core.loss_weights import scheduled
 from ..core.transfer import to_device
-from ..core.weights import scheduled
 
 # %% ../../nbs/api/addons/routing.ipynb #70fbde34
-_routed: OrderedDict[int, nn.Module] = OrderedDict()  # the blocks that are inside a route now, by handle
+_routed: OrderedDict[int, nn.Module] = (
+    OrderedDict()
+)  # the blocks that are inside a route now, by handle
 
 
-_Rank = Callable[[Tensor], Tensor]  # from a random score for each token to the order in which they are kept
+_Rank = Callable[
+    [Tensor], Tensor
+]  # from a random score for each token to the order in which they are kept
 
 
 def route_between(model: Family, start: int, end: int) -> range:
     "The blocks from `start` to `end`, both included, checked against `model`."
     start, end = block_index(model, start), block_index(model, end)
     if start > end:
-        raise UserError(f"This route starts at block {start} and ends at {end}. Make start the earlier one.")
+        raise UserError(
+            f"This route starts at block {start} and ends at {end}. Make start the earlier one."
+        )
     model.check_route(route := range(start, end + 1))
     return route
 
@@ -40,15 +46,23 @@ def route_between(model: Family, start: int, end: int) -> range:
 def training_until(model: Family, until: float) -> bool:
     "Whether this is a training pass within the first share `until` of the run."
     switch: Any = 1.0 if until == 1 else [(until, 1.0), (until, 0.0)]
-    return model.denoiser.training and bool(scheduled(switch, model.step.progress if model.step else None))
+    return model.denoiser.training and bool(
+        scheduled(switch, model.step.progress if model.step else None)
+    )
 
 
 def put_back(everyone: Tensor, few: Tensor, kept: Tensor | None) -> Tensor:
     "`everyone`, with `few` at the places `kept`."
-    return few if kept is None else everyone.scatter(1, kept[..., None].expand_as(few), few.to(everyone.dtype))
+    return (
+        few
+        if kept is None
+        else everyone.scatter(1, kept[..., None].expand_as(few), few.to(everyone.dtype))
+    )
 
 
-def _choose(model: Family, tokens: Tensor, keep: Callable[[int], int], rank: _Rank | None) -> Tensor | None:
+def _choose(
+    model: Family, tokens: Tensor, keep: Callable[[int], int], rank: _Rank | None
+) -> Tensor | None:
     step, (batch, count, _) = model.step, tokens.shape
     extra = step.extra_tokens if step else 0
     if (staying := extra + keep(count - extra)) == count:
@@ -58,7 +72,9 @@ def _choose(model: Family, tokens: Tensor, keep: Callable[[int], int], rank: _Ra
     if rank:
         scores[:, extra:] = rank(scores[:, extra:])
     scores[:, :extra] = -1
-    order = to_device(scores, tokens.device).argsort()  # sorted there, so that the host does not hold up the pass
+    order = to_device(
+        scores, tokens.device
+    ).argsort()  # sorted there, so that the host does not hold up the pass
     return order[:, :staying].sort().values
 
 
@@ -70,7 +86,10 @@ def routing(
     rank: _Rank | None = None,
 ) -> Iterator[RemovableHandle]:
     "The hooks of one route."
-    depth, waiting = len(model.blocks), list[Any]()  # all tokens, and the places of those that went on
+    depth, waiting = (
+        len(model.blocks),
+        list[Any](),
+    )  # all tokens, and the places of those that went on
 
     def enter(tokens: Tensor) -> Tensor:
         waiting[:] = tokens, (kept := _choose(model, tokens, keep, rank))
@@ -78,7 +97,9 @@ def routing(
 
     def follow(number: int, inputs: dict[str, Any]) -> dict[str, Any]:
         if torch._C._current_graph_task_id() != -1:  # called again, by a backward pass
-            raise UserError("A routed block is checkpointed together with its hooks. Checkpoint block.forward instead.")
+            raise UserError(
+                "A routed block is checkpointed together with its hooks. Checkpoint block.forward instead."
+            )
         everyone, kept = waiting
         if kept is None:
             return {}
@@ -94,12 +115,16 @@ def routing(
 
     def refuse_residuals(denoiser: nn.Module, args: Any, kwargs: Any) -> None:
         if denoiser.training and any(kwargs.get(name) is not None for name in model.residuals):
-            raise UserError("A ControlNet's residuals cannot follow routed tokens. Train it with no routing.")
+            raise UserError(
+                "A ControlNet's residuals cannot follow routed tokens. Train it with no routing."
+            )
 
     yield before_block(model, route[0], enter)
     for number in route:
         if model.blocks[number] in _routed.values():
-            raise UserError(f"Two routes overlap at block {number}. Give each its own `start` and `end`.")
+            raise UserError(
+                f"Two routes overlap at block {number}. Give each its own `start` and `end`."
+            )
         handle = RemovableHandle(_routed)
         _routed[handle.id] = model.blocks[number]
         yield handle

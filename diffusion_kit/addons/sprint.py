@@ -20,15 +20,17 @@ from torch.utils.hooks import RemovableHandle
 from .routing import put_back, route_between, routing, training_until
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.loss_weights import Share
 from ..core.parts import Addon
 from ..core.settings import checked
 from ..core.transfer import to_device
-from ..core.weights import Share
 
 # %% ../../nbs/api/addons/sprint.ipynb #81ddf8bb
 def _by_groups(scores: Tensor, frames: int, rows: int, columns: int) -> Tensor:
     "`scores` from 0 to 1, raised so that each 2x2 group's lowest comes before any group's second."
-    grid = F.pad(scores.reshape(-1, frames, rows, columns), (0, columns % 2, 0, rows % 2), value=math.inf)
+    grid = F.pad(
+        scores.reshape(-1, frames, rows, columns), (0, columns % 2, 0, rows % 2), value=math.inf
+    )
     places = rearrange(grid, "b f (h p) (w q) -> b f h w (p q)", p=2, q=2).argsort().argsort()
     places = rearrange(places, "b f h w (p q) -> b f (h p) (w q)", p=2)[..., :rows, :columns]
     return scores + places.flatten(1)
@@ -44,33 +46,50 @@ class Sprint(Addon):
     def __init__(
         self,
         ratio: Annotated[float, Field(ge=0, lt=1)] = 0.75,  # the share that skips
-        start: int | None = None,  # by default after two dense blocks, or one in a model of under six
+        start: int
+        | None = None,  # by default after two dense blocks, or one in a model of under six
         end: int | None = None,  # by default as many before the end
-        path_drop: Annotated[float, Field(ge=0, lt=1)] = 0.1,  # the share of samples; at 0, guidance is the usual one
+        path_drop: Annotated[
+            float, Field(ge=0, lt=1)
+        ] = 0.1,  # the share of samples; at 0, guidance is the usual one
         until: Share = 1.0,  # the share of the run after which the middle sees every token
         grouped: bool = True,  # keep tokens evenly from each 2x2 group, and not anywhere at random
     ) -> None:
         super().__init__()
-        self.ratio, self.start, self.end, self.path_drop, self.until = ratio, start, end, path_drop, until
+        self.ratio, self.start, self.end, self.path_drop, self.until = (
+            ratio,
+            start,
+            end,
+            path_drop,
+            until,
+        )
         self.grouped = grouped
 
     def _blocks(self, model: Family) -> range:
         "The sparse blocks."
         dense = 2 if len(model.blocks) >= 6 else 1
-        start, end = dense if self.start is None else self.start, -1 - dense if self.end is None else self.end
+        start, end = (
+            dense if self.start is None else self.start,
+            -1 - dense if self.end is None else self.end,
+        )
         return route_between(model, start, end)
 
     def setup(self, model: Family) -> None:
         self._route = self._blocks(model)
         if model.joint:
-            raise UserError("Sprint cannot drop a path that also rewrites the text's tokens. Use Tread.")
+            raise UserError(
+                "Sprint cannot drop a path that also rewrites the text's tokens. Use Tread."
+            )
         self.mask = nn.Buffer(0.02 * torch.randn(model.token_width))
         self.fuse = nn.Linear(2 * model.token_width, model.token_width)
         nn.init.xavier_uniform_(self.fuse.weight)
         nn.init.zeros_(self.fuse.bias)
 
     def exported(self) -> dict[str, Any]:
-        return super().exported() | {"start": self._route[0], "end": self._route[-1]}  # whatever later defaults are
+        return super().exported() | {
+            "start": self._route[0],
+            "end": self._route[-1],
+        }  # whatever later defaults are
 
     def hooks(self, model: Family) -> Iterator[RemovableHandle]:
         def weakened() -> bool:
@@ -79,16 +98,26 @@ class Sprint(Addon):
         def grid(count: int) -> tuple[int, ...]:
             sides = model.token_grid(model.step.noisy.shape[1:]) if model.step else ()
             if math.prod(sides) != count:
-                raise UserError("Sprint cannot tell where these tokens lie. Use model.forward(step), or grouped=False.")
+                raise UserError(
+                    "Sprint cannot tell where these tokens lie. Use model.forward(step), or grouped=False."
+                )
             return sides
 
         def rank(scores: Tensor) -> Tensor:
-            return _by_groups(scores, *grid(scores.shape[1])) if self.grouped and model.denoiser.training else scores
+            return (
+                _by_groups(scores, *grid(scores.shape[1]))
+                if self.grouped and model.denoiser.training
+                else scores
+            )
 
         def keep(count: int) -> int:
             if training_until(model, self.until):
-                frames, rows, columns = grid(count) if self.grouped and self.ratio <= 0.75 else (1, 1, 1)
-                groups = frames * math.ceil(rows / 2) * math.ceil(columns / 2)  # an odd side has smaller ones
+                frames, rows, columns = (
+                    grid(count) if self.grouped and self.ratio <= 0.75 else (1, 1, 1)
+                )
+                groups = (
+                    frames * math.ceil(rows / 2) * math.ceil(columns / 2)
+                )  # an odd side has smaller ones
                 return max(groups, int((1 - self.ratio) * count))
             return 1 if weakened() else count
 
@@ -96,8 +125,12 @@ class Sprint(Addon):
             masks = self.mask.to(dense.dtype).expand_as(dense)
             sparse = masks if weakened() else put_back(masks, few, kept)
             if model.denoiser.training:
-                chances = torch.rand(len(dense), 1, 1, generator=model.step.generator if model.step else None)
-                sparse = torch.where(to_device(chances, dense.device) < self.path_drop, masks, sparse)
+                chances = torch.rand(
+                    len(dense), 1, 1, generator=model.step.generator if model.step else None
+                )
+                sparse = torch.where(
+                    to_device(chances, dense.device) < self.path_drop, masks, sparse
+                )
             return self.fuse(torch.cat([dense, sparse], dim=-1).to(self.mask.dtype)).to(dense.dtype)
 
         return routing(model, self._route, keep, rejoin, rank)

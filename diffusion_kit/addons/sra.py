@@ -22,13 +22,13 @@ from .alignment import block_pair, learning, mean_seen, mlp
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.hooks import after_block, tap
+from ..core.loss_weights import Share, Weight, scheduled
 from ..core.noising import add_noise
 from ..core.parts import Addon
 from ..core.passes import as_teacher
 from ..core.settings import checked
 from ..core.transfer import to_device
 from ..core.types import Step, Stream
-from ..core.weights import Share, Weight, scheduled
 from ..optim.ema import Ema
 
 # %% ../../nbs/api/addons/sra.ipynb #bf6e770f
@@ -42,11 +42,17 @@ def _stop(tokens: Tensor) -> Tensor:
 
 def _cleaner(model: Family, step: Step, gap: float) -> Step:
     "`step` with less of the same noise."
-    shares = to_device(torch.rand(len(step.t), generator=step.generator), step.t.device, step.t.dtype)
+    shares = to_device(
+        torch.rand(len(step.t), generator=step.generator), step.t.device, step.t.dtype
+    )
     t = (step.t - gap * shares).clamp(min=0)
 
     def noisy(part: Any) -> Tensor:
-        return part.noisy if part.clean is None else add_noise(model.scheduler, part.clean, part.noise, t)[0]
+        return (
+            part.noisy
+            if part.clean is None
+            else add_noise(model.scheduler, part.clean, part.noise, t)[0]
+        )
 
     streams = {name: Stream(noisy(stream)) for name, stream in step.streams.items()}
     return replace(step, noisy=noisy(step), t=t, streams=streams)
@@ -60,7 +66,8 @@ class Sra(Addon):
     @checked
     def __init__(
         self,
-        weight: Weight | None = None,  # a number, or (progress, weight) points; 0.5, or 0.2 for smooth_l1
+        weight: Weight
+        | None = None,  # a number, or (progress, weight) points; 0.5, or 0.2 for smooth_l1
         block: int | None = None,  # by default 28% of the way in: block 7 of 28
         target: int | None = None,  # by default 70%: block 19 of 28
         gap: Share = 0.2,  # the most by which the teacher's t is lower
@@ -86,7 +93,9 @@ class Sra(Addon):
         if self._ema is None:
             self._ema = Ema(model.denoiser, self.decay, self.warmup)
             if self._saved:
-                self._ema.load_state_dict(self._saved | {"weights": self._ema.weights | self._saved["weights"]})
+                self._ema.load_state_dict(
+                    self._saved | {"weights": self._ema.weights | self._saved["weights"]}
+                )
                 self._saved = {}
         return self._ema
 
@@ -104,7 +113,9 @@ class Sra(Addon):
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         if step.clean is None:
-            raise UserError("Sra noises the picture again. Make a step with Denoise().prepare, and run model.forward.")
+            raise UserError(
+                "Sra noises the picture again. Make a step with Denoise().prepare, and run model.forward."
+            )
         (early, late), average = self._blocks, self._average(model)
         tokens = learning(self, step, early)
         if not (weight := scheduled(self.weight, step.progress)):
@@ -112,10 +123,16 @@ class Sra(Addon):
         ours, seen = step.spread(early, self.head(tokens).float())
         cleaner = _cleaner(model, step, self.gap)
         must_finish = isinstance(model.denoiser, FSDPModule)  # FSDP tidies up at the end of a pass
-        with tap(model, late), nullcontext() if must_finish else after_block(model, late, _stop), suppress(_FarEnough):
+        with (
+            tap(model, late),
+            nullcontext() if must_finish else after_block(model, late, _stop),
+            suppress(_FarEnough),
+        ):
             as_teacher(model, average.weights, cleaner)
         if self.loss == "cosine":
             errors = 1 - F.cosine_similarity(ours, cleaner.taps[late].float(), dim=-1)
         else:
-            errors = F.smooth_l1_loss(ours, cleaner.taps[late].float(), reduction="none", beta=0.05).mean(-1)
+            errors = F.smooth_l1_loss(
+                ours, cleaner.taps[late].float(), reduction="none", beta=0.05
+            ).mean(-1)
         return {"sra": weight * mean_seen(errors, seen)}

@@ -15,9 +15,9 @@ from torch.utils.hooks import RemovableHandle
 
 from .routing import route_between, routing, training_until
 from ..core.family import Family
+from ..core.loss_weights import Share
 from ..core.parts import Addon
 from ..core.settings import checked
-from ..core.weights import Share
 
 # %% ../../nbs/api/addons/tread.ipynb #2533b0a1
 class Tread(Addon):
@@ -40,7 +40,9 @@ class Tread(Addon):
         "The blocks that are skipped."
         depth = len(model.blocks)
         start = max(depth // 6, int(depth > 2)) if self.start is None else self.start
-        return route_between(model, start, -1 - max(1, depth // 4) if self.end is None else self.end)
+        return route_between(
+            model, start, -1 - max(1, depth // 4) if self.end is None else self.end
+        )
 
     def setup(self, model: Family) -> None:
         self._blocks(model)
@@ -48,7 +50,9 @@ class Tread(Addon):
     def hooks(self, model: Family) -> Iterator[RemovableHandle]:
         def keep(count: int) -> int:
             if not model.denoiser.training and torch.is_grad_enabled():
-                model.say_once("Tread routes nothing in eval mode. To train with it, call train() on the model.")
+                model.say_once(
+                    "Tread routes nothing in eval mode. To train with it, call train() on the model."
+                )
             return count - int(self.ratio * count) if training_until(model, self.until) else count
 
         return routing(model, self._blocks(model), keep)

@@ -38,7 +38,10 @@ def cast(parameters: Iterable[nn.Parameter], dtype: str) -> None:
 
 
 def _methods(classes: Iterable[type]) -> Any:
-    return [{name: value for name, value in vars(kind).items() if not name.startswith("__")} for kind in classes]
+    return [
+        {name: value for name, value in vars(kind).items() if not name.startswith("__")}
+        for kind in classes
+    ]
 
 
 class Encoder:
@@ -49,7 +52,9 @@ class Encoder:
     def __init__(self, module: nn.Module) -> None:
         self.module = module.eval().requires_grad_(False)
         self._known: dict[str, Fields] = {}  # the captions of the batch in hand, from the cache
-        self._unchecked: list[Tensor] | None = None  # under `checking_later`, whether each result was finite
+        self._unchecked: list[Tensor] | None = (
+            None  # under `checking_later`, whether each result was finite
+        )
 
     def encode(self, inputs: Any) -> Mapping[str, Tensor | Sequence[Tensor]]:
         "Named tensors with one row for each input. Rows of unequal length may come as a list."
@@ -59,15 +64,24 @@ class Encoder:
         "All but the weights that decides what `encode` returns: by default, the attributes and the methods."
         classes = [kind for kind in type(self).__mro__[:-1] if kind is not Encoder]
         attributes = {
-            name: value for name, value in vars(self).items() if name not in ("module", "_known", "_unchecked")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("module", "_known", "_unchecked")
         }
         return {"attributes": attributes, "layers": repr(self.module), "code": _methods(classes)}
 
     @property
     def identity(self) -> str:
         "A digest of the weights, their dtype and the settings."
-        later = takewhile(lambda kind: "settings" not in vars(kind), type(self).__mro__)  # which it cannot speak for
-        facts = (weights_id(self.module.state_dict().values()), str(self.dtype), self.settings(), _methods(later))
+        later = takewhile(
+            lambda kind: "settings" not in vars(kind), type(self).__mro__
+        )  # which it cannot speak for
+        facts = (
+            weights_id(self.module.state_dict().values()),
+            str(self.dtype),
+            self.settings(),
+            _methods(later),
+        )
         return digest_of(facts)
 
     @property
@@ -81,7 +95,9 @@ class Encoder:
     @contextmanager
     def _running(self, device: torch.device) -> Iterator[None]:
         "On `device`, with no gradients, and in its own precision whatever the run's is."
-        if self.device != torch.empty(0, device=device).device:  # which gives a bare "cuda" its index
+        if (
+            self.device != torch.empty(0, device=device).device
+        ):  # which gives a bare "cuda" its index
             self.module.to(device)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
@@ -91,11 +107,23 @@ class Encoder:
         if not isinstance(inputs, Tensor) and all(text in self._known for text in inputs):
             return [self._known[text] for text in inputs]
         with self._running(device):
-            fields = self.encode(to_device(inputs, device, self.dtype) if isinstance(inputs, Tensor) else list(inputs))
+            fields = self.encode(
+                to_device(inputs, device, self.dtype)
+                if isinstance(inputs, Tensor)
+                else list(inputs)
+            )
         name = type(self).__name__
-        if not (isinstance(fields, Mapping) and fields and all(len(rows) == len(inputs) for rows in fields.values())):
-            raise UserError(f"{name}.encode must return a dict of tensors, each with one row for each input.")
-        tensors = [t for rows in fields.values() for t in ([rows] if isinstance(rows, Tensor) else rows)]
+        if not (
+            isinstance(fields, Mapping)
+            and fields
+            and all(len(rows) == len(inputs) for rows in fields.values())
+        ):
+            raise UserError(
+                f"{name}.encode must return a dict of tensors, each with one row for each input."
+            )
+        tensors = [
+            t for rows in fields.values() for t in ([rows] if isinstance(rows, Tensor) else rows)
+        ]
         finite = [tensor.isfinite().all() for tensor in tensors]
         if self._unchecked is None:
             self._require(finite)
@@ -106,7 +134,9 @@ class Encoder:
     def _require(self, finite: Iterable[Tensor]) -> None:
         if not all(finite):
             name = type(self).__name__
-            raise UserError(f"The {name} gives values that are not finite in {self.dtype}. Load it in fp32 or bf16.")
+            raise UserError(
+                f"The {name} gives values that are not finite in {self.dtype}. Load it in fp32 or bf16."
+            )
 
 
 @contextmanager

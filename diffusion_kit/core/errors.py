@@ -37,7 +37,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     "A sentence with the choice nearest to `word`, or with all of them if none is near."
     known = list(choices)
     near = difflib.get_close_matches(str(word), known, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {listing(known, 30) or '(none)'}."
+    return (
+        f"Did you mean {near[0]!r}?" if near else f"Choose from: {listing(known, 30) or '(none)'}."
+    )
 
 # %% ../../nbs/api/core/errors.ipynb #17a0d98f
 def gather(*checks: Callable[[], Any]) -> list[Any]:
@@ -54,9 +56,13 @@ def gather(*checks: Callable[[], Any]) -> list[Any]:
 
 # %% ../../nbs/api/core/errors.ipynb #e0522f88
 @contextmanager
-def writing(path: object, cure: str = "Free some space, or choose another place.") -> Iterator[None]:
+def writing(
+    path: object, cure: str = "Free some space, or choose another place."
+) -> Iterator[None]:
     "Turn a failure to write `path` into a `UserError`."
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write to {path}: {getattr(error, 'strerror', None) or error}. {cure}") from error
+        raise UserError(
+            f"Cannot write to {path}: {getattr(error, 'strerror', None) or error}. {cure}"
+        ) from error

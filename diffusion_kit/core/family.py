@@ -33,8 +33,12 @@ if TYPE_CHECKING:
     from diffusion_kit.core.parts import Addon
 
 # %% ../../nbs/api/core/family.ipynb #a53a4208
-_steps: WeakKeyDictionary[nn.Module, Step | None] = WeakKeyDictionary()  # by denoiser, which adapters may share
-owned: WeakKeyDictionary[nn.Module, list["Addon"]] = WeakKeyDictionary()  # so that a new adapter finds them too
+_steps: WeakKeyDictionary[nn.Module, Step | None] = (
+    WeakKeyDictionary()
+)  # by denoiser, which adapters may share
+owned: WeakKeyDictionary[nn.Module, list["Addon"]] = (
+    WeakKeyDictionary()
+)  # so that a new adapter finds them too
 
 
 class _Loaded(NamedTuple):
@@ -50,7 +54,9 @@ class _Loaded(NamedTuple):
 def _scheduler_settings(scheduler: Any) -> dict[str, Any]:
     config = json.loads(scheduler.to_json_string())
     own = inspect.signature(type(scheduler)).parameters
-    return {"name": type(scheduler).__name__} | {key: value for key, value in config.items() if key in own}
+    return {"name": type(scheduler).__name__} | {
+        key: value for key, value in config.items() if key in own
+    }
 
 
 def _patterns(chosen: set[str], names: list[str]) -> list[str]:
@@ -60,7 +66,11 @@ def _patterns(chosen: set[str], names: list[str]) -> list[str]:
         return accumulate(name.split("."), "{}.{}".format)
 
     mixed = {start for name in names if name not in chosen for start in starts(name)}
-    widest = (next(start for start in starts(name) if start not in mixed) for name in names if name in chosen)
+    widest = (
+        next(start for start in starts(name) if start not in mixed)
+        for name in names
+        if name in chosen
+    )
     return [f"^{re.escape(start)}" for start in dict.fromkeys(widest)]
 
 
@@ -69,7 +79,9 @@ class Family:
 
     size_multiple = 1  # pictures are resized to multiples of this
     any_size = True  # whether the denoiser takes other sizes too
-    frame_multiple: int | None = 1  # clips get this many times k, plus 1, frames; None: it takes only stills
+    frame_multiple: int | None = (
+        1  # clips get this many times k, plus 1, frames; None: it takes only stills
+    )
     reads_text = False
     ragged_text = False  # whether its text is as long as each batch's longest caption, and not of a fixed length
     is_decoder = False  # whether it turns latents into pictures, and denoises nothing
@@ -90,9 +102,15 @@ class Family:
     joint = False  # whether blocks rewrite the text's tokens too
     residuals: Sequence[str] = ()  # arguments that the denoiser adds to the tokens between blocks
 
-    unsharded_blocks: Sequence[int] = ()  # those whose weights are also used outside them, which FSDP must know
-    tensor_plan: Mapping[str, str] = {}  # for tensor parallel: patterns of layers, and how each is split
-    can_pipeline = False  # whether all that passes from block to block is the tokens that each returns
+    unsharded_blocks: Sequence[
+        int
+    ] = ()  # those whose weights are also used outside them, which FSDP must know
+    tensor_plan: Mapping[
+        str, str
+    ] = {}  # for tensor parallel: patterns of layers, and how each is split
+    can_pipeline = (
+        False  # whether all that passes from block to block is the tokens that each returns
+    )
 
     def __init__(self, denoiser: nn.Module, scheduler: Any = None) -> None:
         self.denoiser = denoiser
@@ -108,10 +126,14 @@ class Family:
         )
         self.vae: Any = None  # an `Encoder` with `latents`, `decode`, `channels` and `scale`, for a latent model
         self.text_encoder: Encoder | None = None
-        self.addons: list[Addon] = list(owned.get(denoiser, ()))  # those that it cannot be sampled without
+        self.addons: list[Addon] = list(
+            owned.get(denoiser, ())
+        )  # those that it cannot be sampled without
         self.pipeline: Any = None  # the stock pipeline that its encoders belong to
         self._origin: _Loaded | None = None  # how `load` made it
-        self._average: tuple[Any, str] | None = None  # the EMA of its latest run, and the weights that run left
+        self._average: tuple[Any, str] | None = (
+            None  # the EMA of its latest run, and the weights that run left
+        )
         self._base: dict[str, Any] | None = None  # where a frozen base is stored, and its digest
         self._seeds: frozenset[int] = frozenset()  # those that it has been trained with
         self._is_shard = False  # whether it is the copy that a sharded run trains
@@ -123,7 +145,12 @@ class Family:
 
     def _encoders_mark(self) -> str:
         "Enough to notice that an encoder was swapped, trained or given more words, without reading gigabytes."
-        weights = [p for encoder in (self.vae, self.text_encoder) if encoder for p in encoder.module.parameters()]
+        weights = [
+            p
+            for encoder in (self.vae, self.text_encoder)
+            if encoder
+            for p in encoder.module.parameters()
+        ]
         return f"{weights_id(p.flatten()[:256] for p in weights)} {sum(p.numel() for p in weights)}"
 
     @property
@@ -141,7 +168,10 @@ class Family:
     @property
     def _recipe(self) -> dict[str, Any] | None:
         "The arguments of `load` that give this model, unless its weights, layers, encoders or code have changed since."
-        if not (loaded := self._origin) or (loaded.state, loaded.encoders) != (self._state(), self._encoders_mark()):
+        if not (loaded := self._origin) or (loaded.state, loaded.encoders) != (
+            self._state(),
+            self._encoders_mark(),
+        ):
             return None
         arguments = dict(loaded.arguments)
         if (scheduler := _scheduler_settings(self.scheduler)) != loaded.scheduler:
@@ -154,7 +184,9 @@ class Family:
     @_recipe.setter
     def _recipe(self, arguments: dict[str, Any]) -> None:
         scheduler = _scheduler_settings(self.scheduler)
-        self._origin = _Loaded(arguments, self._state(), scheduler, self._trainable, self._encoders_mark())
+        self._origin = _Loaded(
+            arguments, self._state(), scheduler, self._trainable, self._encoders_mark()
+        )
 
     @property
     def step(self) -> Step | None:
@@ -177,7 +209,12 @@ class Family:
     @property
     def blocks(self) -> list[nn.Module]:
         "The repeated blocks, in forward order."
-        return [block for child in self.denoiser.children() if isinstance(child, nn.ModuleList) for block in child]
+        return [
+            block
+            for child in self.denoiser.children()
+            if isinstance(child, nn.ModuleList)
+            for block in child
+        ]
 
     @property
     def all_blocks(self) -> list[nn.Module]:
@@ -187,11 +224,16 @@ class Family:
     @property
     def token_layers(self) -> tuple[nn.Module, nn.Module]:
         "The layer whose output is the first tokens, and the one whose input is the last. More may join in between."
-        raise UserError(f"{type(self.denoiser).__name__} has no place for an extra token. Use a SiT, DiT or SD3.")
+        raise UserError(
+            f"{type(self.denoiser).__name__} has no place for an extra token. Use a SiT, DiT or SD3."
+        )
 
     def token_grid(self, shape: Sequence[int]) -> tuple[int, ...]:
         "The frames, rows and columns of tokens for one input of `shape`. They follow one another in that order."
-        return tuple(math.ceil(side / patch) for side, patch in zip([1, *shape[1:]][-3:], self.patch, strict=True))
+        return tuple(
+            math.ceil(side / patch)
+            for side, patch in zip([1, *shape[1:]][-3:], self.patch, strict=True)
+        )
 
     def margins(self, number: int, inputs: dict[str, Any]) -> tuple[int, int]:
         "How many other tokens lie before and after the picture's in a block, for these `inputs` of the denoiser."
@@ -235,7 +277,9 @@ class Family:
         assert batch.pixels is not None
         if self.vae is None or batch.precomputed:
             return batch.pixels if batch.precomputed else self.encode(batch.pixels)
-        return torch.stack([self.vae.latents(fields, generator) for fields in self.vae(batch.pixels, self.device)])
+        return torch.stack(
+            [self.vae.latents(fields, generator) for fields in self.vae(batch.pixels, self.device)]
+        )
 
     def decode(self, clean: Tensor) -> Tensor:
         "The inverse of `encode`."
@@ -312,7 +356,9 @@ class Family:
     def _notice(self, texts: Sequence[str]) -> None:
         "Say, once, if text that the user gave has no effect."
         if not self.reads_text and any(texts):
-            self.say_once("This model has no text encoder, so it ignores captions and the text of prompts.")
+            self.say_once(
+                "This model has no text encoder, so it ignores captions and the text of prompts."
+            )
 
     def sample(self, *prompts: Any, batch_size: int = 32) -> list[Any]:
         "A PIL image, or a `Video`, for each prompt, given as `read_prompts` takes them."

@@ -29,7 +29,9 @@ def block_index(model: Family, index: int) -> int:
             "know of. Leave the add-on out, use another model, or describe its blocks in a Family."
         )
     if not -depth <= index < depth:
-        raise UserError(f"There is no block {index}. Choose from 0 to {depth - 1}, or from -1 to -{depth}.")
+        raise UserError(
+            f"There is no block {index}. Choose from 0 to {depth - 1}, or from -1 to -{depth}."
+        )
     return index % depth
 
 
@@ -38,11 +40,15 @@ def _names(module: nn.Module) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def block_inputs(model: Family, index: int, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> RemovableHandle:
+def block_inputs(
+    model: Family, index: int, edit: Callable[[dict[str, Any]], dict[str, Any]]
+) -> RemovableHandle:
     "Show `edit` a block's arguments by name, the tokens first. It returns those that it changes."
     names = _names(block := model.blocks[block_index(model, index)])
 
-    def hook(_: nn.Module, args: Any, kwargs: Any) -> Any:  # stock models call blocks by position or by keyword
+    def hook(
+        _: nn.Module, args: Any, kwargs: Any
+    ) -> Any:  # stock models call blocks by position or by keyword
         given = dict(zip(names, args, strict=False)) | kwargs
         given |= edit({names[0]: given[names[0]]} | given)
         return (*(given.pop(name) for name in names[: len(args)]), *args[len(names) :]), given
@@ -54,7 +60,11 @@ class _Picture(RemovableHandle):
     "A hook's handle, which also finds the picture where a block holds it in one tensor with the text."
 
     def __init__(self, model: Family, index: int) -> None:
-        self.number, self.margins, self.handles = block_index(model, index), (0, 0), list[RemovableHandle]()
+        self.number, self.margins, self.handles = (
+            block_index(model, index),
+            (0, 0),
+            list[RemovableHandle](),
+        )
         names = _names(model.denoiser)
 
         def note(_: nn.Module, args: Any, kwargs: Any) -> None:
@@ -69,7 +79,11 @@ class _Picture(RemovableHandle):
 
     def edited(self, tokens: Tensor, edit: Callable[[Tensor], Tensor]) -> Tensor:
         (before, after), new = self.margins, edit(self.within(tokens))
-        return torch.cat([tokens[:, :before], new, tokens[:, tokens.shape[1] - after :]], 1) if before or after else new
+        return (
+            torch.cat([tokens[:, :before], new, tokens[:, tokens.shape[1] - after :]], 1)
+            if before or after
+            else new
+        )
 
     def holding(self, handle: RemovableHandle) -> Self:
         self.handles.append(handle)
@@ -98,7 +112,9 @@ def after_block(model: Family, index: int, edit: Callable[[Tensor], Tensor]) -> 
     def hook(_: nn.Module, args: Any, result: Any) -> Any:
         if isinstance(result, Tensor):
             return picture.edited(result, edit)
-        return tuple(edit(item) if place == model.tokens_out else item for place, item in enumerate(result))
+        return tuple(
+            edit(item) if place == model.tokens_out else item for place, item in enumerate(result)
+        )
 
     return picture.holding(model.blocks[picture.number].register_forward_hook(hook))
 
@@ -109,7 +125,9 @@ def tap(model: Family, index: int) -> RemovableHandle:
 
     def keep(_: nn.Module, args: Any, result: Any) -> None:
         if step := model.step:
-            tokens = picture.within(result) if isinstance(result, Tensor) else result[model.tokens_out]
+            tokens = (
+                picture.within(result) if isinstance(result, Tensor) else result[model.tokens_out]
+            )
             step.taps[index] = step.taps[picture.number] = tokens
 
     return picture.holding(model.blocks[picture.number].register_forward_hook(keep, prepend=True))

@@ -27,34 +27,62 @@ def plain_parts(tensor: Any) -> list[Tensor]:
     "The tensors that hold the values of `tensor`, which has several if it is quantised."
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
-    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
+    return [
+        part
+        for name in tensor.__tensor_flatten__()[0]
+        for part in plain_parts(getattr(tensor, name))
+    ]
 
 
 def weights_id(tensors: Iterable[Tensor]) -> str:
     "A digest of these values. Their names and order play no part, since libraries change those between versions."
     parts = (part for tensor in tensors for part in plain_parts(tensor))
     raw = (part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy() for part in parts)
-    return xxhash.xxh3_128_hexdigest(b"".join(sorted(xxhash.xxh3_128_digest(values.data) for values in raw)))
+    return xxhash.xxh3_128_hexdigest(
+        b"".join(sorted(xxhash.xxh3_128_digest(values.data) for values in raw))
+    )
 
 # %% ../../nbs/api/core/identity.ipynb #6b4269f1
 def _named(code: CodeType) -> list[str]:
     return [
         *code.co_names,
-        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _named(inner)),
+        *(
+            name
+            for inner in code.co_consts
+            if isinstance(inner, CodeType)
+            for name in _named(inner)
+        ),
     ]
 
 
 def _logs(code: CodeType) -> set[str]:
     "The names of what `code` adds to."
     pairs = pairwise(each.argval for each in dis.get_instructions(code))
-    own = {name for name, method in pairs if method in ("append", "extend", "add", "update", "setdefault")}
+    own = {
+        name
+        for name, method in pairs
+        if method in ("append", "extend", "add", "update", "setdefault")
+    }
     return own.union(*(_logs(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _is_setting(value: Any, is_log: bool) -> bool:
     if isinstance(value, Mapping | list | set):
         return not is_log
-    plain = (str, bytes, int, float, tuple, frozenset, Path, Namespace, SimpleNamespace, Tensor, np.ndarray, nn.Module)
+    plain = (
+        str,
+        bytes,
+        int,
+        float,
+        tuple,
+        frozenset,
+        Path,
+        Namespace,
+        SimpleNamespace,
+        Tensor,
+        np.ndarray,
+        nn.Module,
+    )
     return isinstance(value, plain) or (is_dataclass(value) and not isinstance(value, type))
 
 
@@ -68,7 +96,8 @@ def _of_function(function: FunctionType, seen: tuple[int, ...]) -> Any:
     used = {
         name: value
         for name in _named(code)
-        if _is_setting(value := module.get(name), name in logs) or getattr(value, "__globals__", None) is module
+        if _is_setting(value := module.get(name), name in logs)
+        or getattr(value, "__globals__", None) is module
     }
     return essence([code, function.__defaults__, function.__kwdefaults__, cells, used], seen)
 
@@ -87,14 +116,24 @@ def essence(value: Any, seen: tuple[int, ...] = ()) -> Any:
     if isinstance(value, nn.Module):
         return repr(value), weights_id(value.state_dict().values())
     if isinstance(value, Mapping):
-        return sorted(((str(key), inner(item)) for key, item in value.items()), key=lambda pair: pair[0])
+        return sorted(
+            ((str(key), inner(item)) for key, item in value.items()), key=lambda pair: pair[0]
+        )
     if isinstance(value, list | tuple | set | frozenset):
-        return list(map(inner, value)) if isinstance(value, list | tuple) else sorted(map(ascii, map(inner, value)))
+        return (
+            list(map(inner, value))
+            if isinstance(value, list | tuple)
+            else sorted(map(ascii, map(inner, value)))
+        )
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, inner(value.co_consts)
     if isinstance(value, property | partial):
-        return inner(value.fget if isinstance(value, property) else [value.func, value.args, value.keywords])
-    if callable(value) and isinstance(function := inspect.unwrap(getattr(value, "__func__", value)), FunctionType):
+        return inner(
+            value.fget if isinstance(value, property) else [value.func, value.args, value.keywords]
+        )
+    if callable(value) and isinstance(
+        function := inspect.unwrap(getattr(value, "__func__", value)), FunctionType
+    ):
         return _of_function(function, (*seen, id(value)))
     if inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value):
         return value.__name__

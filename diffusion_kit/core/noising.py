@@ -39,7 +39,11 @@ def prediction_of(scheduler: Any) -> str:
 def make_scheduler(prediction: str, like: Any = None) -> Any:
     "A scheduler for `prediction`, with the noise levels of `like` where it has any."
     if prediction == "flow":
-        return like if isinstance(like, FlowMatchEulerDiscreteScheduler) else FlowMatchEulerDiscreteScheduler()
+        return (
+            like
+            if isinstance(like, FlowMatchEulerDiscreteScheduler)
+            else FlowMatchEulerDiscreteScheduler()
+        )
     template = like if like and prediction_of(like) != "flow" else DDPMScheduler()
     config = {key: value for key, value in template.config.items() if not key.startswith("_")}
     return type(template).from_config(config | {"prediction_type": _DDPM_TYPES[prediction]})
@@ -48,7 +52,11 @@ def make_scheduler(prediction: str, like: Any = None) -> Any:
 def timestep(scheduler: Any, t: Tensor) -> Tensor:
     "`t` on the scheduler's own scale, which is what stock models take."
     levels = scheduler.config.num_train_timesteps
-    return t * levels if prediction_of(scheduler) == "flow" else (t * levels).long().clamp(max=levels - 1)
+    return (
+        t * levels
+        if prediction_of(scheduler) == "flow"
+        else (t * levels).long().clamp(max=levels - 1)
+    )
 
 
 def add_noise(scheduler: Any, clean: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +66,10 @@ def add_noise(scheduler: Any, clean: Tensor, noise: Tensor, t: Tensor) -> tuple[
         return (1 - t) * clean + t * noise, noise - clean
     signal = to_device(scheduler.alphas_cumprod, clean.device)[timestep(scheduler, t)]
     alpha, sigma = signal.sqrt(), (1 - signal).sqrt()
-    return alpha * clean + sigma * noise, noise if prediction == "epsilon" else alpha * noise - sigma * clean
+    return (
+        alpha * clean + sigma * noise,
+        noise if prediction == "epsilon" else alpha * noise - sigma * clean,
+    )
 
 # %% ../../nbs/api/core/noising.ipynb #15dbc9e2
 Shift = Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["resolution", "flux"]

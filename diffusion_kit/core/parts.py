@@ -29,19 +29,26 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/api/core/parts.ipynb #dfe4b41c
 class _Part(nn.Module):
-    plans: Sequence[str] = ("fsdp",)  # the sharded plans that it is known to work under; also "tensor" and "pipeline"
+    plans: Sequence[str] = (
+        "fsdp",
+    )  # the sharded plans that it is known to work under; also "tensor" and "pipeline"
     _given: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         part = super().__new__(cls)
-        vars(part)["_given"] = args, kwargs  # a run's identity covers them, even those that are not kept
+        vars(part)["_given"] = (
+            args,
+            kwargs,
+        )  # a run's identity covers them, even those that are not kept
         return part
 
 
 class Objective(_Part):
     "The main loss. A module, so that what it holds follows the model's device, and trains if it is trainable."
 
-    needs_pixels = False  # whether it reads `batch.pixels`, which a full cache would otherwise leave undecoded
+    needs_pixels = (
+        False  # whether it reads `batch.pixels`, which a full cache would otherwise leave undecoded
+    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,13 +65,17 @@ class Objective(_Part):
         raise NotImplementedError
 
 # %% ../../nbs/api/core/parts.ipynb #1175cda7
-_made_for: WeakKeyDictionary[nn.Module, ref[nn.Module]] = WeakKeyDictionary()  # the denoiser of each one's heads
+_made_for: WeakKeyDictionary[nn.Module, ref[nn.Module]] = (
+    WeakKeyDictionary()
+)  # the denoiser of each one's heads
 
 
 class Addon(_Part):
     "A change to the forward pass, an extra loss term, or both."
 
-    needed_to_sample = False  # if so, it stays with the model after training, and is exported with it
+    needed_to_sample = (
+        False  # if so, it stays with the model after training, and is exported with it
+    )
     training_only: Sequence[str] = ()  # the heads that are left out of that export
     needs_pixels = False  # as for an `Objective`
     compares_samples = False  # if so, a batch size of 1 is refused
@@ -72,11 +83,16 @@ class Addon(_Part):
 
     def __init__(self) -> None:
         super().__init__()
-        self._host: int | None = None  # id of the denoiser; the module itself would become a child of this one
+        self._host: int | None = (
+            None  # id of the denoiser; the module itself would become a child of this one
+        )
         self._latest: tuple[Family, Step, bool] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_host": None, "_latest": None}  # a copy is attached to nothing
+        return super().__getstate__() | {
+            "_host": None,
+            "_latest": None,
+        }  # a copy is attached to nothing
 
     def setup(self, model: Family) -> None:
         "Refuse a model that cannot work, and build fresh heads."
@@ -123,7 +139,9 @@ class Addon(_Part):
         "Keep the hooks on for the length of a block. Entering again for the same model changes nothing."
         outer = self._host
         if outer not in (None, id(model.denoiser)):
-            raise UserError(f"This {type(self).__name__} is attached to another model. Make one for each.")
+            raise UserError(
+                f"This {type(self).__name__} is attached to another model. Make one for each."
+            )
 
         def note(step: Step) -> None:
             step.progress = self.progress if step.progress is None else step.progress
@@ -156,9 +174,13 @@ def set_up(addon: Addon, model: Family) -> None:
     "`addon.setup`, unless that would take layers from a model that needs them."
     name = type(addon).__name__
     if any(addon in addons for denoiser, addons in owned.items() if denoiser is not model.denoiser):
-        raise UserError(f"This {name} belongs to another model, which needs its layers. Make a new {name}.")
+        raise UserError(
+            f"This {name} belongs to another model, which needs its layers. Make a new {name}."
+        )
     if type(addon) in map(type, model.addons):
-        raise UserError(f"The model has its own {name} already, which trains with it. Leave it out.")
+        raise UserError(
+            f"The model has its own {name} already, which trains with it. Leave it out."
+        )
     addon.setup(model)
     _made_for[addon] = ref(model.denoiser)
 
@@ -169,7 +191,9 @@ def encoders_of(model: Family, addons: Iterable[Addon] = ()) -> dict[str, Encode
     for addon in [*model.addons, *addons]:
         for name, encoder in addon.encoders(model).items():
             first = found.setdefault(name, encoder)
-            clashes = name in ("latents", "text") or (first is not encoder and first.identity != encoder.identity)
+            clashes = name in ("latents", "text") or (
+                first is not encoder and first.identity != encoder.identity
+            )
             if clashes or encoder.reads != "pixels":
                 raise UserError(
                     f"{type(addon).__name__}'s encoder {name!r} must read pixels, and have a name of its own."

@@ -70,7 +70,9 @@ class _Pass(nn.Module):
         return self.model.forward(step)
 
 
-def _lending(slots: list[tuple[Any, str, Tensor]], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _lending(
+    slots: list[tuple[Any, str, Tensor]], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     with ExitStack() as stack:
         for own, name, value in slots:
             stack.callback(own.__setitem__, name, own[name])
@@ -80,7 +82,9 @@ def _lending(slots: list[tuple[Any, str, Tensor]], forward: Callable[..., Any], 
 
 def _as_sharded_teacher(model: Family, weights: Mapping[str, Tensor], step: Step) -> Tensor:
     "FSDP puts a block's weights in place as it is called, so ours go in after that, a block at a time."
-    units = {name: unit for name, unit in model.denoiser.named_modules() if isinstance(unit, FSDPModule)}
+    units = {
+        name: unit for name, unit in model.denoiser.named_modules() if isinstance(unit, FSDPModule)
+    }
     slots: dict[str, list[Any]] = {name: [] for name in units}
     for name, value in weights.items():
         path, _, key = name.rpartition(".")
@@ -88,7 +92,9 @@ def _as_sharded_teacher(model: Family, weights: Mapping[str, Tensor], step: Step
         slots[unit].append((model.denoiser.get_submodule(path)._parameters, key, value))
     with ExitStack() as stack:
         for name, module in units.items():
-            stack.enter_context(replaced(module, "forward", partial(_lending, slots[name], module.forward)))
+            stack.enter_context(
+                replaced(module, "forward", partial(_lending, slots[name], module.forward))
+            )
         return model.forward(step)
 
 
@@ -99,5 +105,7 @@ def as_teacher(model: Family, weights: Mapping[str, Tensor], step: Step) -> Tens
         if isinstance(model.denoiser, FSDPModule):
             return _as_sharded_teacher(model, weights, step)
         live = dict(model.denoiser.named_parameters())
-        lent = {f"denoiser.{name}": spread_like(value, live[name]) for name, value in weights.items()}
+        lent = {
+            f"denoiser.{name}": spread_like(value, live[name]) for name, value in weights.items()
+        }
         return torch.func.functional_call(_Pass(model), lent, (step,))

@@ -29,7 +29,9 @@ def _numbers(token: str) -> str:
     for item in ranges[1:-1].split(","):
         low, _, high = item.partition("-")
         if not 0 <= int(high or low) - int(low) <= _LONGEST_RANGE:
-            raise UserError(f"The range {token} must run from low to high, over at most {_LONGEST_RANGE} numbers.")
+            raise UserError(
+                f"The range {token} must run from low to high, over at most {_LONGEST_RANGE} numbers."
+            )
         numbers += range(int(low), int(high or low) + 1)
     return f"(?:{'|'.join(map(str, numbers))})"
 
@@ -39,13 +41,17 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
     inside_no_number = r"(?!(?<=\d)\d)"
     tokens = _TOKEN.findall(pattern)
     body = "".join(
-        f"{inside_no_number}{token}{inside_no_number}" if token[0] == "." and after[:1] != "{" else _numbers(token)
+        f"{inside_no_number}{token}{inside_no_number}"
+        if token[0] == "." and after[:1] != "{"
+        else _numbers(token)
         for token, after in zip(tokens, [*tokens[1:], ""], strict=False)
     )
     try:
         return re.compile(rf"(?:^|(?<=\.))(?:{body})(?=\.|$)")
     except re.error as error:
-        raise UserError(f"The pattern {pattern!r} is no regex: {error.msg}. For any text, write '.*'.") from None
+        raise UserError(
+            f"The pattern {pattern!r} is no regex: {error.msg}. For any text, write '.*'."
+        ) from None
 
 # %% ../../nbs/api/core/patterns.ipynb #7290057e
 def _inner(module: nn.Module) -> str | None:
@@ -54,8 +60,12 @@ def _inner(module: nn.Module) -> str | None:
         return "module"
     children = module._modules
     if type(module).__module__.startswith("peft."):
-        return next((name for name in ("base_model", "model", "base_layer") if name in children), None)
-    return next((name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in children), None)
+        return next(
+            (name for name in ("base_model", "model", "base_layer") if name in children), None
+        )
+    return next(
+        (name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in children), None
+    )
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -79,9 +89,15 @@ def plain_name(root: nn.Module, name: str) -> str:
 def select(pattern: str, names: Iterable[str]) -> list[str]:
     "The `names` that `pattern` matches. Matching none is an error that shows the nearest."
     regex, known = compile_pattern(pattern), list(names)
-    found = [name for name in known if regex.search(name) or regex.search(re.sub(r"\.lora_[AB]\.[^.]+", "", name))]
+    found = [
+        name
+        for name in known
+        if regex.search(name) or regex.search(re.sub(r"\.lora_[AB]\.[^.]+", "", name))
+    ]
     if not found:
-        raise UserError(f"The pattern {pattern!r} matches nothing. The nearest names are: {_nearest(pattern, known)}.")
+        raise UserError(
+            f"The pattern {pattern!r} matches nothing. The nearest names are: {_nearest(pattern, known)}."
+        )
     return found
 
 
@@ -91,4 +107,6 @@ def _nearest(pattern: str, names: list[str]) -> str:
     length = typed.count(".") + 1
     parts = [name.split(".") for name in names]
     runs = {".".join(p[i : i + length]) for p in parts for i in range(max(1, len(p) - length + 1))}
-    return ", ".join(difflib.get_close_matches(typed, runs, n=5, cutoff=0)) or "(the model has none)"
+    return (
+        ", ".join(difflib.get_close_matches(typed, runs, n=5, cutoff=0)) or "(the model has none)"
+    )

@@ -22,14 +22,23 @@ from .identity import digest_of
 
 # %% ../../nbs/api/core/reach.ipynb #ce23b5d2
 def _is_own(item: Any) -> bool:
-    name = item.__name__ if isinstance(item, ModuleType) else getattr(item, "__module__", None) or ""
+    name = (
+        item.__name__ if isinstance(item, ModuleType) else getattr(item, "__module__", None) or ""
+    )
     file = getattr(sys.modules.get(name), "__file__", None) or ""
-    installed = "-packages" in file or name.partition(".")[0] in {*sys.stdlib_module_names, "diffusion_kit"}
+    installed = "-packages" in file or name.partition(".")[0] in {
+        *sys.stdlib_module_names,
+        "diffusion_kit",
+    }
     return name == "__main__" or not installed
 
 
 def _globals_read(code: CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    yield from (
+        each.argval
+        for each in dis.get_instructions(code)
+        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    )
     for inner in code.co_consts:
         yield from _globals_read(inner) if isinstance(inner, CodeType) else ()
 
@@ -41,10 +50,18 @@ def _inside(value: Any) -> list[Any]:
     if isinstance(value, list | tuple | set | frozenset):
         return list(value) if isinstance(value, list | tuple) else sorted(value, key=str)
     if isinstance(value, partial | property):
-        return [value.fget] if isinstance(value, property) else [value.func, value.args, value.keywords]
+        return (
+            [value.fget]
+            if isinstance(value, property)
+            else [value.func, value.args, value.keywords]
+        )
     if inspect.ismethod(value) or isinstance(value, staticmethod | classmethod):
         return [value.__func__, getattr(value, "__self__", None)]
-    if inspect.isroutine(value) and hasattr(value, "__wrapped__") and not isinstance(value, FunctionType):
+    if (
+        inspect.isroutine(value)
+        and hasattr(value, "__wrapped__")
+        and not isinstance(value, FunctionType)
+    ):
         return [value.__wrapped__]
     if isinstance(value, FunctionType) and _is_own(
         value
@@ -53,13 +70,21 @@ def _inside(value: Any) -> list[Any]:
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *read]
     if isinstance(value, type | ModuleType) and _is_own(value):
-        own = {key: item for key, item in vars(value).items() if key[:2] != "__" or key in ("__init__", "__call__")}
+        own = {
+            key: item
+            for key, item in vars(value).items()
+            if key[:2] != "__" or key in ("__init__", "__call__")
+        }
         return [own, *getattr(value, "__bases__", ())]
     if isinstance(value, nn.Module | SimpleNamespace) or _is_own(type(value)):
         public = {
-            key: item for key, item in getattr(value, "__dict__", {}).items() if key[0] != "_" and key != "training"
+            key: item
+            for key, item in getattr(value, "__dict__", {}).items()
+            if key[0] != "_" and key != "training"
         }
-        parts = [*value.children(), *value.parameters(False)] if isinstance(value, nn.Module) else []
+        parts = (
+            [*value.children(), *value.parameters(False)] if isinstance(value, nn.Module) else []
+        )
         return [type(value), public, *parts]
     return []
 
@@ -72,6 +97,8 @@ def reach_id(*roots: Any) -> str:
         elif isinstance(value, tuple) or id(value) not in seen:
             seen[id(value)] = value  # kept, so that its id is not used again
             is_data = isinstance(value, Tensor | np.ndarray | CodeType)
-            facts.append(digest_of(value) if is_data else getattr(value, "__name__", type(value).__name__))
+            facts.append(
+                digest_of(value) if is_data else getattr(value, "__name__", type(value).__name__)
+            )
             waiting += [] if is_data else _inside(value)
     return digest_of(ascii(facts))

@@ -36,7 +36,7 @@ SHORT_NAMES = {
     "callback": {
         "validate": "diffusion_kit.evaluate.validate.Validate",
         "quality": "diffusion_kit.evaluate.quality.Quality",
-        "profile": "diffusion_kit.train.profile.Profile",
+        "profile": "diffusion_kit.train.monitor.profile.Profile",
     },
     "optimizer": {
         "adamw": "torch.optim.AdamW",
@@ -55,7 +55,7 @@ SHORT_NAMES = {
         "show": "diffusion_kit.evaluate.show.show",
         "chain": "diffusion_kit.data.chain.chain",
         "save": "diffusion_kit.models.export.save",
-        "sample": "diffusion_kit.evaluate.sample.sample",
+        "sample": "diffusion_kit.models.sampling.sample.sample",
     },
 }
 _OPTIONAL = ("bitsandbytes", "pytorch_optimizer", "prodigyopt", "schedulefree")
@@ -68,12 +68,18 @@ def resolve(kind: str, name: str) -> Any:
     if (kind, name.lower()) == ("addon", "irepa"):
         raise UserError("iREPA is a variant. Write {name: repa, variant: irepa}.")
     if "." not in path:
-        raise UserError(f"Unknown {kind} {name!r}. {suggest(name, known)} Name your own as my_module.MyClass.")
+        raise UserError(
+            f"Unknown {kind} {name!r}. {suggest(name, known)} Name your own as my_module.MyClass."
+        )
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        cure = f"Run: pip install {missing}" if missing in _OPTIONAL else "Check its spelling and PYTHONPATH."
+        cure = (
+            f"Run: pip install {missing}"
+            if missing in _OPTIONAL
+            else "Check its spelling and PYTHONPATH."
+        )
         raise UserError(f"Cannot import the {kind} {name!r}: {error}. {cure}") from error
 
 
@@ -87,11 +93,15 @@ def parse(base: type, spec: Any, where: str) -> tuple[type, dict[str, Any]]:
     "The subclass of `base` that `spec` names, and its checked arguments."
     kind = base.__name__.lower()
     if isinstance(spec, type) and issubclass(spec, base):
-        raise UserError(f"{where} is the class {spec.__name__}. Pass an instance: {spec.__name__}().")
+        raise UserError(
+            f"{where} is the class {spec.__name__}. Pass an instance: {spec.__name__}()."
+        )
     arguments = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     name = arguments.pop("name", None)
     if not isinstance(name, str):
-        raise UserError(f"{where} is {spec!r:.80}. Give an instance of {base.__name__}, or settings with a `name`.")
+        raise UserError(
+            f"{where} is {spec!r:.80}. Give an instance of {base.__name__}, or settings with a `name`."
+        )
     target = resolve(kind, name)
     if not (isinstance(target, type) and issubclass(target, base)):
         raise UserError(f"{where}: {name} is no {kind}. Subclass diffusion_kit.{base.__name__}.")

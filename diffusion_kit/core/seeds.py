@@ -17,7 +17,9 @@ import torch
 # %% ../../nbs/api/core/seeds.ipynb #ac533166
 def derive(*keys: int | str) -> int:
     "A 63-bit seed that depends on `keys` alone, in any process and on any machine."
-    digest = hashlib.blake2b("\0".join(map(str, keys)).encode(errors="surrogateescape"), digest_size=8).digest()
+    digest = hashlib.blake2b(
+        "\0".join(map(str, keys)).encode(errors="surrogateescape"), digest_size=8
+    ).digest()
     return int.from_bytes(digest) >> 1
 
 
@@ -31,7 +33,9 @@ def reseed(*keys: int | str, device: torch.device | None = None) -> None:
     seed = derive(*keys)
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every back end, which is slow
+    torch.default_generator.manual_seed(
+        seed
+    )  # torch.manual_seed visits every back end, which is slow
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 

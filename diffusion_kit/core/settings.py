@@ -40,7 +40,9 @@ def _validated(annotation: Any, value: Any) -> Any:
     if annotation is inspect.Parameter.empty or isinstance(annotation, str):
         return value
     # Inside a tuple, because pydantic takes no config for a bare dataclass.
-    adapter: TypeAdapter[Any] = TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
+    adapter: TypeAdapter[Any] = TypeAdapter(
+        tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True)
+    )
     return adapter.validate_python((value,))[0]
 
 
@@ -62,13 +64,17 @@ def check(
         if key in named:
             try:
                 result[key] = _validated(named[key].annotation, value) if typed else value
-                if isinstance(value, bool) and not isinstance(result[key], bool):  # pydantic reads true as 1
+                if isinstance(value, bool) and not isinstance(
+                    result[key], bool
+                ):  # pydantic reads true as 1
                     problems.append(f"{prefix}{key} is {value}, but should be a number.")
             except ValidationError as error:
                 reasons = dict.fromkeys(e["msg"].removeprefix("Input ") for e in error.errors())
                 problems.append(f"{prefix}{key} is {value!r:.80}, but {', or '.join(reasons)}.")
         elif not (takes_more and isinstance(key, str)):
-            problems.append(f"Unknown key '{prefix}{key}'. {_ELSEWHERE.get(key) or suggest(key, named)}")
+            problems.append(
+                f"Unknown key '{prefix}{key}'. {_ELSEWHERE.get(key) or suggest(key, named)}"
+            )
     missing = [name for name, p in named.items() if p.default is p.empty and name not in given]
     problems += [f"'{prefix}{name}' is required. Add it." for name in missing]
     if problems:
@@ -77,7 +83,9 @@ def check(
 
 # %% ../../nbs/api/core/settings.ipynb #fa21a817
 def with_defaults(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    return {p.name: p.default for p in parameters_of(function) if p.default is not p.empty} | dict(given)
+    return {p.name: p.default for p in parameters_of(function) if p.default is not p.empty} | dict(
+        given
+    )
 
 
 def checked(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -88,7 +96,12 @@ def checked(function: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> _T:
         positional = signature.bind_partial(*args).arguments
-        given = check(function, {key: value for key, value in (positional | kwargs).items() if key != "self"})
-        return call(*(given.get(key, value) for key, value in positional.items()), **{k: given[k] for k in kwargs})
+        given = check(
+            function, {key: value for key, value in (positional | kwargs).items() if key != "self"}
+        )
+        return call(
+            *(given.get(key, value) for key, value in positional.items()),
+            **{k: given[k] for k in kwargs},
+        )
 
     return wrapper

@@ -24,7 +24,11 @@ def local(tensor: Any) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     "All of `tensor`. Every process that holds a piece must ask."
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    return (
+        tensor.to(tensor.device_mesh.device_type).full_tensor()
+        if isinstance(tensor, DTensor)
+        else tensor
+    )
 
 
 def spread_like(tensor: Tensor, like: Tensor) -> Tensor:
@@ -32,5 +36,7 @@ def spread_like(tensor: Tensor, like: Tensor) -> Tensor:
     if mesh_of(tensor) != mesh_of(like):
         tensor = whole(tensor)
         if isinstance(like, DTensor):
-            tensor = distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+            tensor = distribute_tensor(
+                tensor, like.device_mesh, like.placements, src_data_rank=None
+            )
     return tensor.to(like.device, like.dtype)

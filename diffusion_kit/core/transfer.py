@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 # %% ../../nbs/api/core/transfer.ipynb #6ffc64bb
-def to_device(tensor: Tensor, device: torch.device | str, dtype: torch.dtype | None = None) -> Tensor:
+def to_device(
+    tensor: Tensor, device: torch.device | str, dtype: torch.dtype | None = None
+) -> Tensor:
     "`tensor.to(device, dtype)`, with no wait for a GPU. The values travel in their own dtype, and are cast there."
     if tensor.is_cpu and torch.device(device).type == "cuda":
         pinned = tensor.contiguous().pin_memory()  # only from such memory can the copy be queued

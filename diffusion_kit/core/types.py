@@ -49,36 +49,54 @@ class Sample:
 class Batch:
     "Samples of one shape."
 
-    pixels: Tensor | None  # `None` if the cache had all that is made from them, and no part `needs_pixels`
+    pixels: (
+        Tensor | None
+    )  # `None` if the cache had all that is made from them, and no part `needs_pixels`
     captions: list[str]
     labels: list[int | None]
     keys: list[str]
     paired: dict[str, Tensor] = field(default_factory=dict)
     precomputed: bool = False
-    encoded: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # what each encoder made of the pixels
+    encoded: dict[str, dict[str, Tensor]] = field(
+        default_factory=dict
+    )  # what each encoder made of the pixels
     framings: list[Framing | None] = field(default_factory=list)
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Self:
         "Stack `samples`. Serves as a `collate_fn`."
         pixels = torch.stack([s.pixels for s in samples])
-        paired = {role: torch.stack([s.paired[role] for s in samples]) for role in samples[0].paired}
-        captions, labels, keys = [s.caption for s in samples], [s.label for s in samples], [s.key for s in samples]
+        paired = {
+            role: torch.stack([s.paired[role] for s in samples]) for role in samples[0].paired
+        }
+        captions, labels, keys = (
+            [s.caption for s in samples],
+            [s.label for s in samples],
+            [s.key for s in samples],
+        )
         framings = [s.framing for s in samples]
-        return cls(pixels, captions, labels, keys, paired, samples[0].precomputed, framings=framings)
+        return cls(
+            pixels, captions, labels, keys, paired, samples[0].precomputed, framings=framings
+        )
 
-    def _each(self, change: Callable[[Tensor], Tensor]) -> Self:
-        encoded = {name: {key: change(value) for key, value in fields.items()} for name, fields in self.encoded.items()}
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        encoded = {
+            name: {key: change(value) for key, value in fields.items()}
+            for name, fields in self.encoded.items()
+        }
         paired = {role: change(value) for role, value in self.paired.items()}
         return replace(
-            self, pixels=None if self.pixels is None else change(self.pixels), paired=paired, encoded=encoded
+            self,
+            pixels=None if self.pixels is None else change(self.pixels),
+            paired=paired,
+            encoded=encoded,
         )
 
     def to(self, device: torch.device | str) -> Self:
-        return self._each(lambda tensor: to_device(tensor, device))
+        return self.map_tensors(lambda tensor: to_device(tensor, device))
 
     def pin_memory(self) -> Self:
-        return self._each(Tensor.pin_memory)
+        return self.map_tensors(Tensor.pin_memory)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -102,7 +120,9 @@ class Step:
     noisy: Tensor  # the model's input
     t: Tensor  # one per sample
     condition: Any
-    generator: torch.Generator | None = None  # on the CPU; draw from it, and the run stays repeatable
+    generator: torch.Generator | None = (
+        None  # on the CPU; draw from it, and the run stays repeatable
+    )
     batch: Batch | None = None
     clean: Tensor | None = None
     noise: Tensor | None = None
@@ -110,12 +130,20 @@ class Step:
     prediction: Tensor | None = None
     progress: float | None = None  # the share of the run's updates that is done, if that is known
     streams: dict[str, Stream] = field(default_factory=dict)
-    taps: dict[int, Tensor] = field(default_factory=dict)  # outputs of the blocks that were asked for
-    kept: dict[int, Tensor] = field(default_factory=dict)  # for a block that saw only some tokens, their indices
-    extra_tokens: int = 0  # how many leading tokens are not of the picture; routing always keeps them
+    taps: dict[int, Tensor] = field(
+        default_factory=dict
+    )  # outputs of the blocks that were asked for
+    kept: dict[int, Tensor] = field(
+        default_factory=dict
+    )  # for a block that saw only some tokens, their indices
+    extra_tokens: int = (
+        0  # how many leading tokens are not of the picture; routing always keeps them
+    )
     control: Tensor | None = None  # the control pictures, as pixels
     token_count: int = 0  # of all tokens, if `kept` has any
-    measure: Callable[[Tensor, Tensor], Tensor] | None = None  # the objective's loss of a prediction and a target
+    measure: Callable[[Tensor, Tensor], Tensor] | None = (
+        None  # the objective's loss of a prediction and a target
+    )
     guidance_scale: float | None = None  # in sampling, for a model that takes the scale as an input
     frame_rate: float | None = None  # likewise, for one that takes that
     guiding: bool = False  # in sampling, whether this is the pass that guidance steers away from
@@ -142,13 +170,17 @@ class Prompt:
     label: int | str | None = None  # a class, by number or name
     height: Side | None = None
     width: Side | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None  # by default, the prompt's place in its list
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = (
+        None  # by default, the prompt's place in its list
+    )
     guidance_scale: FiniteFloat | None = None  # 1 is no guidance
     num_inference_steps: Annotated[int, Field(gt=0, le=10_000)] | None = None
     negative_prompt: str = ""  # what guidance steers away from
     num_frames: Annotated[int, Field(gt=0, le=2048)] | None = None  # for a video model
     frame_rate: Annotated[float, Field(gt=0, le=1000)] | None = None  # at which a clip plays
     control_image: str | Path | Image.Image | None = None  # for a model that reads one
-    sampler: Literal["ode", "sde"] | None = None  # for a flow model; by default the model's scheduler steps
+    sampler: Literal["ode", "sde"] | None = (
+        None  # for a flow model; by default the model's scheduler steps
+    )
     guidance_t_min: Annotated[float, Field(ge=0, le=1)] | None = None  # guide only from this t
     guidance_t_max: Annotated[float, Field(ge=0, le=1)] | None = None  # up to this one

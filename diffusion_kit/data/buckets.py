@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Literal
 
 from ..core.errors import UserError
-from .pictures import Size
+from .media.pictures import Size
 
 # %% ../../nbs/api/data/buckets.ipynb #aed01053
 def _floored(size: Sequence[float], step: int) -> Size:
@@ -40,10 +40,14 @@ class BucketRule:
                     f"kohya's rule needs a resolution within bucket_range, which is {low} to {high}. Set both."
                 )
         elif self.buckets is not None and (self.resolution or not self.buckets):
-            raise UserError("A list of buckets gives the sizes. List at least one, and leave `resolution` out.")
+            raise UserError(
+                "A list of buckets gives the sizes. List at least one, and leave `resolution` out."
+            )
         for height, width in [] if self.any_size else self._choices:
             if height % self.multiple or width % self.multiple:
-                raise UserError(f"This model cannot take {height}x{width} pictures. Use multiples of {self.multiple}.")
+                raise UserError(
+                    f"This model cannot take {height}x{width} pictures. Use multiples of {self.multiple}."
+                )
 
     @property
     def scaling(self) -> tuple[bool, int]:
@@ -61,7 +65,11 @@ class BucketRule:
 
     @cached_property
     def _area(self) -> int:
-        return self.resolution**2 if isinstance(self.resolution, int) else math.prod(self.resolution or ())
+        return (
+            self.resolution**2
+            if isinstance(self.resolution, int)
+            else math.prod(self.resolution or ())
+        )
 
     @cached_property
     def _choices(self) -> Sequence[Size]:
@@ -73,15 +81,23 @@ class BucketRule:
             for side in range(-(-low // step) * step, high + 1, step)
         ]
         sizes = {size for pair in sides if pair[1] >= low for size in (pair, pair[::-1])}
-        return sorted(sizes | {_floored([math.sqrt(self._area)] * 2, step)}, key=lambda size: size[::-1])
+        return sorted(
+            sizes | {_floored([math.sqrt(self._area)] * 2, step)}, key=lambda size: size[::-1]
+        )
 
     def _kohya(self, native: Size) -> Size:
         ratio, step = native[1] / native[0], self._step
         if self.upscale:
-            return native if native in self._choices else min(self._choices, key=lambda s: abs(s[1] / s[0] - ratio))
+            return (
+                native
+                if native in self._choices
+                else min(self._choices, key=lambda s: abs(s[1] / s[0] - ratio))
+            )
         if math.prod(native) <= self._area:
             return _floored(native, step)
-        height, width = _floored([math.sqrt(self._area / ratio) + 0.5, math.sqrt(self._area * ratio) + 0.5], step)
+        height, width = _floored(
+            [math.sqrt(self._area / ratio) + 0.5, math.sqrt(self._area * ratio) + 0.5], step
+        )
         snapped = [
             _floored([height + 0.5, height * ratio + 0.5], step),
             _floored([width / ratio + 0.5, width + 0.5], step),
@@ -101,7 +117,11 @@ class BucketRule:
                 ),
             )
             zoom = max(size[0] / height, size[1] / width)
-            return size if self.upscale or zoom <= 1 else _floored([side / zoom for side in size], step)
+            return (
+                size
+                if self.upscale or zoom <= 1
+                else _floored([side / zoom for side in size], step)
+            )
         if self.resolution is None:
             return native if self.any_size and not self.bucket_step else _floored(native, step)
         zoom = math.sqrt(self._area / (height * width)) / step

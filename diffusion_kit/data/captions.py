@@ -49,13 +49,17 @@ class CaptionRule:
         caption = caption or (self.default_caption or "").strip()
         if self.caption_lines == "random":
             return [_choices(line) for line in caption.split("\n") if line.strip()] or [[]]
-        return [[[caption.partition("\n")[0].strip() if self.caption_lines == "first" else caption]]]
+        return [
+            [[caption.partition("\n")[0].strip() if self.caption_lines == "first" else caption]]
+        ]
 
     def _version(self, caption: str, order: int | None) -> str:
         if order is not None:
             tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
             kept, rest = tags[: self.keep_tags], tags[self.keep_tags :]
-            caption = ", ".join(kept + random.Random(derive(caption, order)).sample(rest, len(rest)))
+            caption = ", ".join(
+                kept + random.Random(derive(caption, order)).sample(rest, len(rest))
+            )
         prefix, suffix = self.caption_prefix.strip(), self.caption_suffix.strip()
         if word := self.trigger_word.strip():
             caption = caption.replace(TRIGGER, word).replace("[name]", word)
@@ -76,13 +80,26 @@ class CaptionRule:
     def _texts(self, caption: str) -> list[str]:
         lines = self._lines(caption)
         if sum(math.prod(map(len, line)) for line in lines) > _MOST_CHOICES:
-            raise UserError(f"The caption {caption!r:.60} has over {_MOST_CHOICES:,} alternatives. Give it fewer.")
+            raise UserError(
+                f"The caption {caption!r:.60} has over {_MOST_CHOICES:,} alternatives. Give it fewer."
+            )
         return ["".join(parts) for line in lines for parts in product(*line)]
 
     def versions(self, captions: list[str]) -> list[str]:
         "Every version of `captions` but the empty one, or none if they are without number."
-        changes = [self.default_caption, self.caption_prefix, self.caption_suffix, self.trigger_word, self.shuffle_tags]
+        changes = [
+            self.default_caption,
+            self.caption_prefix,
+            self.caption_suffix,
+            self.trigger_word,
+            self.shuffle_tags,
+        ]
         if not any(changes) and self.caption_lines in (None, "all"):
             return captions
         orders = [] if self.shuffle_tags is True else range(self.shuffle_tags) or [None]
-        return [self._version(text, order) for each in captions for text in self._texts(each) for order in orders]
+        return [
+            self._version(text, order)
+            for each in captions
+            for text in self._texts(each)
+            for order in orders
+        ]

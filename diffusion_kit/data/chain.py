@@ -18,11 +18,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..core.errors import UserError, log, suggest
-from ..core.registry import resolve
 from ..core.seeds import derive
 from ..core.types import Sample
-from .index import Index, Item
-from .memo import hashed
+from .readers.index import Index, Item
+from .readers.scan_cache import hashed
 from .selection import Shape, Source
 from .source import source
 
@@ -35,19 +34,30 @@ def _shares(sources: Sequence[Source]) -> list[float | None]:
     shares: list[float | None] = [s.settings["share"] for s in sources]
     total, free = sum(filter(None, shares)), [s for s in sources if s and not s.settings["share"]]
     if total > 1 - 1e-9 if free else abs(total - 1) > 0.011:
-        cure = "Leave room for the sources that have none" if free else "Make them add up to 1, or leave one out"
+        cure = (
+            "Leave room for the sources that have none"
+            if free
+            else "Make them add up to 1, or leave one out"
+        )
         raise UserError(f"The shares add up to {total:g}. {cure}.")
     if any(s.flow for s in free):
         if not all(s.flow for s in free):
-            raise UserError("A stream has no length to weigh against other data. Give it a `share`.")
-        return [share or bool(s) * (1 - total) / len(free) for s, share in zip(sources, shares, strict=True)]
+            raise UserError(
+                "A stream has no length to weigh against other data. Give it a `share`."
+            )
+        return [
+            share or bool(s) * (1 - total) / len(free)
+            for s, share in zip(sources, shares, strict=True)
+        ]
     return shares if free else [(share or 0) / total for share in shares]
 
 
 def _marks(index: Index) -> NDArray[np.uint64]:
     "A number for each row that is the same in any source: from its content, and its file's name if it has one."
     names = (hashed(name.rpartition("/")[2]) for name in index.names or ())
-    return index.main["high"] ^ (np.fromiter(names, np.uint64) if index.names and not index.live else np.uint64(0))
+    return index.main["high"] ^ (
+        np.fromiter(names, np.uint64) if index.names and not index.live else np.uint64(0)
+    )
 
 
 def _without_held(sources: Sequence[Source]) -> list[Source]:
@@ -61,13 +71,22 @@ def _without_held(sources: Sequence[Source]) -> list[Source]:
             kept.append(
                 replace(
                     part,
-                    barred=frozenset(high for s, _ in others for high in s.index.main["high"][s.held_rows].tolist()),
+                    barred=frozenset(
+                        high
+                        for s, _ in others
+                        for high in s.index.main["high"][s.held_rows].tolist()
+                    ),
                 )
             )
             continue
-        leaks = np.isin(own[part.rows], np.concatenate([theirs[s.held_rows] for s, theirs in others] or [own[:0]]))
+        leaks = np.isin(
+            own[part.rows],
+            np.concatenate([theirs[s.held_rows] for s, theirs in others] or [own[:0]]),
+        )
         if leaks.size and leaks.all():
-            raise UserError("One source holds out all the pictures of another. Give both the same `holdout`.")
+            raise UserError(
+                "One source holds out all the pictures of another. Give both the same `holdout`."
+            )
         if leaks.any():
             log.warning(f"Leaving out {leaks.sum()} sample(s) that another source holds out.")
         kept.append(replace(part, rows=part.rows[~leaks]) if leaks.any() else part)
@@ -98,15 +117,22 @@ class Chain:
 
     def __init__(self, sources: Sequence[Source], classes: Sequence[str] | None = None) -> None:
         self.channels = max(
-            [s.channels for s in sources if not s.precomputed] or [s.channels for s in sources], default=3
+            [s.channels for s in sources if not s.precomputed] or [s.channels for s in sources],
+            default=3,
         )
-        self.sources = [s if s.precomputed else with_preparation(s, channels=self.channels) for s in sources]
+        self.sources = [
+            s if s.precomputed else with_preparation(s, channels=self.channels) for s in sources
+        ]
         own = dict.fromkeys(name for s in sources for name in s.classes)
         self.classes = list(own if classes is None else classes)
         self.needs_captions = False
         places = list(enumerate(self.classes))
-        self._numbers = {str(n): n for n, _ in places} | {name: n for n, name in places}  # unnamed ones go by number
-        self.starts = np.cumsum([0, *(len(s.rows) for s in sources)])  # samples are numbered across the sources
+        self._numbers = {str(n): n for n, _ in places} | {
+            name: n for n, name in places
+        }  # unnamed ones go by number
+        self.starts = np.cumsum(
+            [0, *(len(s.rows) for s in sources)]
+        )  # samples are numbered across the sources
 
     @property
     def all_classes(self) -> list[str]:
@@ -132,10 +158,15 @@ class Chain:
             numbers = np.repeat(numbers, np.array(part.index.repeats)[part.rows])
         return np.tile(numbers, part.settings["repeats"])
 
-    def _stretch(self, which: int, pool: NDArray[np.int32], start: int, stop: int, seed: int) -> NDArray[np.int32]:
+    def _stretch(
+        self, which: int, pool: NDArray[np.int32], start: int, stop: int, seed: int
+    ) -> NDArray[np.int32]:
         "Draws `start` to `stop` of endless shuffled passes over `pool`."
         (first, skip), (last, take) = divmod(start, len(pool)), divmod(stop, len(pool))
-        head, tail = (np.random.default_rng(derive(seed, "share", which, n)).permutation(pool) for n in (first, last))
+        head, tail = (
+            np.random.default_rng(derive(seed, "share", which, n)).permutation(pool)
+            for n in (first, last)
+        )
         return (
             head[skip:take]
             if first == last
@@ -165,7 +196,9 @@ class Chain:
 
     def label(self, item: Item) -> int | None:
         if item.label not in (None, "-1") and self.classes and item.label not in self._numbers:
-            for number, name in enumerate(self.classes):  # a stream's labels come as they were spelt
+            for number, name in enumerate(
+                self.classes
+            ):  # a stream's labels come as they were spelt
                 if len(name) > 1 and name.casefold() == str(item.label).casefold():
                     return number
             raise UserError(
@@ -177,7 +210,9 @@ class Chain:
     @cached_property
     def _first(self) -> NDArray[np.int32]:
         if any(s.flow for s in self.sources):
-            raise TypeError("A chain with a stream has no length, and no numbered samples. Read it with `batches`.")
+            raise TypeError(
+                "A chain with a stream has no length, and no numbered samples. Read it with `batches`."
+            )
         return self.epoch(0)
 
     @property
@@ -195,7 +230,10 @@ class Chain:
         for s in self.sources:
             scale = s.preparation.scale if s.precomputed else 1
             for shape, count in zip(s.buckets[0], np.bincount(s.buckets[1]).tolist(), strict=True):
-                yield (*shape[:-2], shape[-2] * scale, shape[-1] * scale), count * s.settings["repeats"]
+                yield (
+                    (*shape[:-2], shape[-2] * scale, shape[-1] * scale),
+                    count * s.settings["repeats"],
+                )
 
     @property
     def usual_size(self) -> tuple[int, int]:
@@ -225,15 +263,21 @@ class Chain:
 
     def show(self, count: int = 12, seed: int = 0) -> Image.Image:
         "Some samples with their captions, and how many fall in each bucket."
-        return resolve("function", "show")(self, count, seed)
+        from diffusion_kit.evaluate.show import show
+
+        return show(self, count, seed)
 
     def __repr__(self) -> str:
         weights = [
-            f"{s.settings['share']:.0%} from" if s.settings["share"] else f"{s.settings['repeats']} x"
+            f"{s.settings['share']:.0%} from"
+            if s.settings["share"]
+            else f"{s.settings['repeats']} x"
             for s in self.sources
         ]
         lines = [f"  {weight} {s!r}" for weight, s in zip(weights, self.sources, strict=True)]
-        return "\n".join([f"{len(self)} samples per epoch:" if self.has_epochs else "An endless mix:", *lines])
+        return "\n".join(
+            [f"{len(self)} samples per epoch:" if self.has_epochs else "An endless mix:", *lines]
+        )
 
 
 def _sources(item: Any) -> list[Source]:
@@ -253,5 +297,7 @@ def chain(*sources: Any) -> Chain:
     "Join sources, chains, and anything that `source` takes."
     parts = [part for item in sources for part in _sources(item)]
     if not any(parts) or not all(part or len(part.held_rows) for part in parts):
-        raise UserError("There is no data. Give at least one source to train on, and none that is empty.")
+        raise UserError(
+            "There is no data. Give at least one source to train on, and none that is empty."
+        )
     return Chain(_without_held(parts))

@@ -19,10 +19,10 @@ from ..core.family import Family
 from ..core.parts import Addon, encoders_of
 from ..core.settings import checked
 from ..core.types import Batch
-from .cache import cache_of, feed_of
-from .feed import Feed, Reader
-from .filling import fill
-from .meeting import for_model, refreshed
+from .cache.cache import cache_of, feed_of
+from .cache.feed import Feed, Reader
+from .cache.filling import fill
+from .matching import for_model, refreshed
 from .order import Draw, Order
 from .sampler import check_rank
 from .workers import read_ahead
@@ -55,7 +55,12 @@ def read_batches(
     def work(number: int, total: int, draws: list[Draw]) -> Any:
         return number, total, read(draws, seed, "sample", number)
 
-    with closing(feed), closing(read_ahead(work, _jobs(order, updates, span, rank, world_size), **reading)) as results:
+    with (
+        closing(feed),
+        closing(
+            read_ahead(work, _jobs(order, updates, span, rank, world_size), **reading)
+        ) as results,
+    ):
         yield from results
 
 
@@ -90,12 +95,21 @@ def batches(
         encoders = encoders_of(model, addons)
     device, folder = model.device if model else torch.device("cpu"), cache_of(cache)
     if folder and not encoders:
-        raise UserError("A cache holds what a model's encoders make. Give a `model` that has some, or no `cache`.")
+        raise UserError(
+            "A cache holds what a model's encoders make. Give a `model` that has some, or no `cache`."
+        )
     feed = feed_of(ready, encoders, folder, any(addon.needs_pixels for addon in addons))
     if folder:
         fill(feed, device, workers)
     reading: dict[str, Any] = {"workers": workers, "prefetch": prefetch, "pin_memory": pin_memory}
     numbered = micro_batches(
-        Order(ready, batch_size, seed), feed, device, count(), world_size, rank, world_size, **reading
+        Order(ready, batch_size, seed),
+        feed,
+        device,
+        count(),
+        world_size,
+        rank,
+        world_size,
+        **reading,
     )
     return (batch for _, _, batch in numbered)

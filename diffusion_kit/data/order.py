@@ -16,10 +16,10 @@ import numpy as np
 from ..core.errors import UserError
 from ..core.seeds import derive
 from .chain import Chain
-from .index import Item
+from .readers.index import Item
+from .readers.streams import bucketed
 from .sampler import Plan, grouped
 from .selection import Shape
-from .streams import bucketed
 
 # %% ../../nbs/api/data/order.ipynb #e3b9d543
 Draw = tuple[int, int | Item]  # a source's number, and a position in it or a stream's item
@@ -40,14 +40,22 @@ class Order:
         numbers, parts = dict[Bucket, int](), []
         for part, size in zip(data.sources, self._batch_sizes, strict=True):
             shapes, places = part.buckets
-            own = [numbers.setdefault(Bucket(shape, tuple(part.index.facts), size), len(numbers)) for shape in shapes]
+            own = [
+                numbers.setdefault(Bucket(shape, tuple(part.index.facts), size), len(numbers))
+                for shape in shapes
+            ]
             parts.append(np.array(own, np.int32)[places])
-        self.buckets, self._bucket_of = list(numbers), np.concatenate(parts).astype(np.min_scalar_type(len(numbers)))
+        self.buckets, self._bucket_of = (
+            list(numbers),
+            np.concatenate(parts).astype(np.min_scalar_type(len(numbers))),
+        )
         self._sizes = np.array([bucket.batch_size for bucket in self.buckets])
 
     def counts(self, epoch: int = 0) -> Any:
         "How many samples each bucket has in an epoch."
-        return np.bincount(self._bucket_of[self.data.epoch(epoch, self.seed)], minlength=len(self.buckets))
+        return np.bincount(
+            self._bucket_of[self.data.epoch(epoch, self.seed)], minlength=len(self.buckets)
+        )
 
     def lengths(self) -> Iterator[int]:
         "How many micro-batches each epoch has."
@@ -68,11 +76,17 @@ class Order:
         while start and start >= (length := next(lengths)):
             first, start = first + 1, start - length
         for epoch in count(first):
-            yield from map(self.data.locate, islice(self._plan(epoch), start if epoch == first else 0, None))
+            yield from map(
+                self.data.locate, islice(self._plan(epoch), start if epoch == first else 0, None)
+            )
 
     def since(self, start: int) -> Iterator[list[Draw]]:
         "The micro-batches from number `start` on. Streams are read again up to there; other data is skipped."
-        return islice(self, start, None) if any(s.flow for s in self.data.sources) else self._indexed(start)
+        return (
+            islice(self, start, None)
+            if any(s.flow for s in self.data.sources)
+            else self._indexed(start)
+        )
 
     def _streamed(self, which: int) -> Iterator[list[Any]]:
         part = self.data.sources[which]
@@ -82,7 +96,9 @@ class Order:
             for batch in bucketed(items, self._batch_sizes[which], part.settings["buffer"], seed):
                 yield [(which, item) for item in batch]
             if batch is None:
-                raise UserError("A stream has run dry. Give one that starts afresh each time that it is read.")
+                raise UserError(
+                    "A stream has run dry. Give one that starts afresh each time that it is read."
+                )
 
     def __iter__(self) -> Iterator[list[Draw]]:
         streams = [which for which, s in enumerate(self.data.sources) if s.flow]

@@ -21,13 +21,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.errors import UserError
-from ..core.pixels import to_tensor
+from ..core.io.pixels import to_tensor
 from ..core.types import Framing, Sample
 from .buckets import BucketRule
 from .captions import CaptionRule
-from .index import PAIRED, Item
-from .media import UNREADABLE, Facts, as_media, latent_of, opened, reason
-from diffusion_kit.data.pictures import (
+from diffusion_kit.data.media.pictures import (
     Size,
     Window,
     animation_frames,
@@ -39,7 +37,16 @@ from diffusion_kit.data.pictures import (
     upright_size,
     window_for,
 )
-from .videos import MOST_CLIP_FRAMES, Clip, frame_count, pick_frames, read_frames, ticks
+from .media.probe import UNREADABLE, Facts, as_media, latent_of, opened, reason
+from diffusion_kit.data.media.videos import (
+    MOST_CLIP_FRAMES,
+    Clip,
+    frame_count,
+    pick_frames,
+    read_frames,
+    ticks,
+)
+from .readers.index import PAIRED, Item
 
 # %% ../../nbs/api/data/preparation.ipynb #60ad5058
 Crop = Literal["center", "top", "random"]
@@ -63,13 +70,21 @@ def _salt(facts: tuple[Any, ...]) -> tuple[int, int]:
 
 
 def _cut_tensor(pixels: Tensor, window: Window, size: Size, channels: int) -> Tensor:
-    left, top, right, bottom = (round(at * side) for at, side in zip(window, pixels.shape[:-3:-1] * 2, strict=True))
-    pixels = pixels.detach().float().cpu()[..., top : max(bottom, top + 1), left : max(right, left + 1)]
+    left, top, right, bottom = (
+        round(at * side) for at, side in zip(window, pixels.shape[:-3:-1] * 2, strict=True)
+    )
+    pixels = (
+        pixels.detach().float().cpu()[..., top : max(bottom, top + 1), left : max(right, left + 1)]
+    )
     if pixels.shape[-2:] != size:
-        planes = F.interpolate(pixels.reshape(1, -1, *pixels.shape[-2:]), size, mode="bicubic", antialias=True)
+        planes = F.interpolate(
+            pixels.reshape(1, -1, *pixels.shape[-2:]), size, mode="bicubic", antialias=True
+        )
         pixels = planes.reshape(*pixels.shape[:-2], *size).clamp(-1, 1)
     if len(pixels) > channels:
-        return torch.tensordot(torch.tensor([[0.299, 0.587, 0.114]]), pixels, 1)  # as Pillow makes grey
+        return torch.tensordot(
+            torch.tensor([[0.299, 0.587, 0.114]]), pixels, 1
+        )  # as Pillow makes grey
     return pixels.expand(channels, *pixels.shape[1:]).clone()
 
 
@@ -91,7 +106,9 @@ class Preparation:
     scale: int = 8  # pixels per latent, along a side
 
     def _shown(self, facts: Facts) -> Any:
-        return ticks(np.frombuffer(facts.times), self.fps) if facts.times else np.arange(facts.frames)
+        return (
+            ticks(np.frombuffer(facts.times), self.fps) if facts.times else np.arange(facts.frames)
+        )
 
     def shape(self, facts: Facts, latent: bool = False) -> tuple[int, ...]:
         "The (height, width) or (frames, height, width) of a row's bucket."
@@ -102,7 +119,9 @@ class Preparation:
             return self.sizes.size(native)
         count = frame_count(len(self._shown(facts)), self.frames, self.frame_multiple)
         if count > MOST_CLIP_FRAMES:
-            raise UserError(f"A clip would have {count:,} frames. Set `frames` to at most {MOST_CLIP_FRAMES:,}.")
+            raise UserError(
+                f"A clip would have {count:,} frames. Set `frames` to at most {MOST_CLIP_FRAMES:,}."
+            )
         return count, *self.sizes.size(native)
 
     def freezes(self, facts: Facts, shape: tuple[int, ...]) -> bool:
@@ -114,7 +133,9 @@ class Preparation:
         "A view of `item`, by Python's global generator. Draws nothing for what is switched off."
         place = (random.random(), random.random()) if self.crop == "random" else self.place
         start = random.random() if self.clip == "random" else 0.0
-        return View(self.captions.draw(item.caption), self.flip and random.random() < 0.5, place, start)
+        return View(
+            self.captions.draw(item.caption), self.flip and random.random() < 0.5, place, start
+        )
 
     @property
     def place(self) -> tuple[float, float]:
@@ -132,10 +153,21 @@ class Preparation:
         if self.crop == "random" or (len(shape) == 3 and self.clip == "random"):
             return None
         timing = (self.fps and float(self.fps), self.clip) if len(shape) == 3 else ()
-        facts = (_VERSION, shape, bool(flipped), self.channels, self.crop, self.sizes.scaling, self.background, timing)
+        facts = (
+            _VERSION,
+            shape,
+            bool(flipped),
+            self.channels,
+            self.crop,
+            self.sizes.scaling,
+            self.background,
+            timing,
+        )
         return _salt(facts)
 
-    def _pixels(self, role: str, media: Any, facts: Facts, window: Window, size: Size, picks: list[int]) -> Tensor:
+    def _pixels(
+        self, role: str, media: Any, facts: Facts, window: Window, size: Size, picks: list[int]
+    ) -> Tensor:
         channels = {"mask": 1, "control": 3}.get(role, self.channels)
         if isinstance(media, Tensor):
             media = media * 2 - 1 if role == "mask" else media
@@ -147,17 +179,29 @@ class Preparation:
             return torch.stack(each, 1) if picks else each[0]
         if isinstance(media, Image.Image):
             return to_tensor(
-                cut(as_mask(media) if role == "mask" else flatten(media, channels, self.background), window, size)
+                cut(
+                    as_mask(media) if role == "mask" else flatten(media, channels, self.background),
+                    window,
+                    size,
+                )
             )
         with opened(media) as file:
             if facts.frames:
                 frames = read_frames(file, np.frombuffer(facts.times), picks)
-                return torch.stack([to_tensor(cut(flatten(frame, channels), window, size)) for frame in frames], 1)
+                return torch.stack(
+                    [to_tensor(cut(flatten(frame, channels), window, size)) for frame in frames], 1
+                )
             image = open_picture(file)
             if upright_size(image) != (facts.height, facts.width):
                 raise ValueError("it has changed since its source was made")
             return to_tensor(
-                fitted(as_mask(image) if role == "mask" else image, window, size, channels, self.background)
+                fitted(
+                    as_mask(image) if role == "mask" else image,
+                    window,
+                    size,
+                    channels,
+                    self.background,
+                )
             )
 
     def _window(self, item: Item, view: View) -> tuple[Window, Size]:
@@ -170,7 +214,9 @@ class Preparation:
         if len(item.shape) == 2 or item.shape[0] == 1:
             return None
         times = np.frombuffer(item.main.times)
-        rate = self.fps or (float((len(times) - 1) / (times[-1] - times[0])) if len(times) > 1 else None)
+        rate = self.fps or (
+            float((len(times) - 1) / (times[-1] - times[0])) if len(times) > 1 else None
+        )
         if rate and self.clip == "spread":
             rate *= (item.shape[0] - 1) / (len(self._shown(item.main)) - 1)
         return rate
@@ -185,25 +231,37 @@ class Preparation:
         media, tensors = item.read(), {}
         window, size = self._window(item, view)
         is_clip = len(item.shape) == 3 and "latents" not in item.facts
-        picks = pick_frames(self._shown(item.main), item.shape[0], self.clip, view.start) if is_clip else []
+        picks = (
+            pick_frames(self._shown(item.main), item.shape[0], self.clip, view.start)
+            if is_clip
+            else []
+        )
         for role in roles:
             if role == "latents":
                 tensors[role] = latent_of(as_media(media[role]))
                 continue
-            pixels = self._pixels(role, as_media(media[role]), item.facts[role], window, size, picks)
-            if picks and pixels.ndim == 3:  # a still that is paired with a video holds for every frame
+            pixels = self._pixels(
+                role, as_media(media[role]), item.facts[role], window, size, picks
+            )
+            if (
+                picks and pixels.ndim == 3
+            ):  # a still that is paired with a video holds for every frame
                 pixels = pixels[:, None].repeat(1, len(picks), 1, 1)
             pixels = pixels.flip(-1) if view.flipped else pixels
             tensors[role] = ((pixels + 1) / 2).clamp(0, 1) if role == "mask" else pixels
         return tensors
 
-    def sample(self, item: Item, view: View, label: int | None = None, pixels: bool = True) -> Sample:
+    def sample(
+        self, item: Item, view: View, label: int | None = None, pixels: bool = True
+    ) -> Sample:
         "`item` as a model gets it. Without `pixels`, only its pairs are decoded."
         roles = [role for role in item.facts if pixels or role in PAIRED]
         try:
             tensors = self._read(item, view, roles) if roles else {}
         except UNREADABLE as error:
-            raise UserError(f"Cannot read {item.key}: {reason(error)}. Mend it, and make the source again.") from error
+            raise UserError(
+                f"Cannot read {item.key}: {reason(error)}. Mend it, and make the source again."
+            ) from error
         main = tensors.pop(next(iter(item.facts)), UNREAD)
         latent = "latents" in item.facts
         framing = None if latent else self._framing(item, view)

@@ -26,9 +26,15 @@ _Numbers = NDArray[np.integer[Any]]
 class Plan(Sequence[_Numbers]):
     "The batches of one epoch, kept as three arrays however many they are."
 
-    def __init__(self, members: _Numbers, counts: _Numbers, batch_sizes: _Numbers | int, seed: int) -> None:
+    def __init__(
+        self, members: _Numbers, counts: _Numbers, batch_sizes: _Numbers | int, seed: int
+    ) -> None:
         "`members` lists the samples bucket by bucket, and is shuffled in place. `counts` has each bucket's length."
-        rng, ends, sizes = np.random.default_rng(seed), np.cumsum(counts), np.broadcast_to(batch_sizes, counts.shape)
+        rng, ends, sizes = (
+            np.random.default_rng(seed),
+            np.cumsum(counts),
+            np.broadcast_to(batch_sizes, counts.shape),
+        )
         for end, length in zip(ends[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True):
             rng.shuffle(members[end - length : end])
         batches = -(-counts // sizes)
@@ -67,7 +73,9 @@ def _numbered(shapes: Any) -> tuple[list[tuple[int, ...]], _Numbers]:
             for start in range(0, len(array), 65536)
             for row in zip(*array[start : start + 65536].T.tolist(), strict=True)
         )
-    elif len(shapes := shapes if isinstance(shapes, Sequence) else list(shapes)) and hasattr(shapes[0], "ndim"):
+    elif len(shapes := shapes if isinstance(shapes, Sequence) else list(shapes)) and hasattr(
+        shapes[0], "ndim"
+    ):
         shapes = (shape.tolist() for shape in shapes)  # the elements of a tensor hash by identity
     seen = defaultdict[Any, int](count().__next__)
     numbers = np.fromiter(map(seen.__getitem__, map(tuple, shapes)), np.int64)
@@ -94,24 +102,38 @@ class BucketSampler:
         try:
             distinct, numbers = _numbered(shapes)
         except (TypeError, ValueError):
-            raise UserError("Cannot read the shapes. Give a tuple of whole numbers for each sample.") from None
+            raise UserError(
+                "Cannot read the shapes. Give a tuple of whole numbers for each sample."
+            ) from None
         if not distinct:
             raise UserError("There is nothing to sample. Give one shape for each sample.")
         check_rank(rank, world_size)
         self._members, self._counts = grouped(numbers)
-        self.buckets = dict(zip(distinct, np.split(self._members, np.cumsum(self._counts)[:-1]), strict=True))
-        self.batch_size, self.seed, self.rank, self.world_size, self.epoch = batch_size, seed, rank, world_size, 0
+        self.buckets = dict(
+            zip(distinct, np.split(self._members, np.cumsum(self._counts)[:-1]), strict=True)
+        )
+        self.batch_size, self.seed, self.rank, self.world_size, self.epoch = (
+            batch_size,
+            seed,
+            rank,
+            world_size,
+            0,
+        )
         self._batches = int((-(-self._counts // batch_size)).sum())
         self.padding = -self._batches % world_size  # batches repeated per epoch
         if self.padding and rank == 0:
-            log.warning(f"Repeating {self.padding} batch(es) per epoch, so that all {world_size} ranks get as many.")
+            log.warning(
+                f"Repeating {self.padding} batch(es) per epoch, so that all {world_size} ranks get as many."
+            )
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def _plan(self, epoch: int) -> Sequence[_Numbers]:
         "All the batches of an epoch, before they are dealt to ranks."
-        return Plan(self._members.copy(), self._counts, self.batch_size, derive(self.seed, "epoch", epoch))
+        return Plan(
+            self._members.copy(), self._counts, self.batch_size, derive(self.seed, "epoch", epoch)
+        )
 
     def __len__(self) -> int:
         return (self._batches + self.padding) // self.world_size

@@ -18,18 +18,19 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..core.errors import UserError, listing, log
-from ..core.registry import resolve
 from ..core.types import Sample
 from .captions import TRIGGER
-from .index import PAIRED, Index, Item
-from .media import Facts
-from .memo import hashed
+from .media.probe import Facts
 from .preparation import Preparation
-from .streams import Flow
+from .readers.index import PAIRED, Index, Item
+from .readers.scan_cache import hashed
+from .readers.streams import Flow
 
 # %% ../../nbs/api/data/selection.ipynb #91482758
 Shape = tuple[int, ...]
-_RESOLUTION = re.compile(r"(?<![^/])(\d+x\d+|\d+px|64|128|256|384|512|640|768|1024|1280|1536|2048)/")  # as a folder
+_RESOLUTION = re.compile(
+    r"(?<![^/])(\d+x\d+|\d+px|64|128|256|384|512|640|768|1024|1280|1536|2048)/"
+)  # as a folder
 _CAPTION_CURE = "Caption them, name the caption's column in `columns`, or set default_caption or skip_uncaptioned=True"
 
 
@@ -48,7 +49,9 @@ class Source:
     held_rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     flow: Flow | None = None
     repeated: bool = True  # whether the layout's own repeats count
-    barred: frozenset[int] = frozenset()  # the contents that a stream passes over, since other sources hold them out
+    barred: frozenset[int] = (
+        frozenset()
+    )  # the contents that a stream passes over, since other sources hold them out
 
     @staticmethod
     def identities(index: Index) -> NDArray[np.uint64]:
@@ -88,12 +91,20 @@ class Source:
         "The distinct shapes, and the place among them of each sample's."
         main = self.index.main[self.rows]
         alike = np.where(
-            main["frames"] > 0, -1 - np.arange(len(main)), main["height"].astype(np.int64) << 32 | main["width"]
+            main["frames"] > 0,
+            -1 - np.arange(len(main)),
+            main["height"].astype(np.int64) << 32 | main["width"],
         )
         _, firsts, codes = np.unique(alike, return_index=True, return_inverse=True)
-        places, numbers, order = dict[Shape, int](), np.zeros(len(firsts), np.int64), firsts.argsort()
+        places, numbers, order = (
+            dict[Shape, int](),
+            np.zeros(len(firsts), np.int64),
+            firsts.argsort(),
+        )
         for code, facts in zip(order, main[firsts[order]].tolist(), strict=True):
-            numbers[code] = places.setdefault(self.preparation.shape(Facts(*facts), self.precomputed), len(places))
+            numbers[code] = places.setdefault(
+                self.preparation.shape(Facts(*facts), self.precomputed), len(places)
+            )
         return list(places), numbers[codes]
 
     @property
@@ -106,7 +117,9 @@ class Source:
     def held_out(self) -> Self:
         "The samples that `holdout` keeps from training, once each and without augmentation."
         was = self.preparation
-        plain = replace(was, flip=False, captions=replace(was.captions, caption_dropout=0.0, shuffle_tags=False))
+        plain = replace(
+            was, flip=False, captions=replace(was.captions, caption_dropout=0.0, shuffle_tags=False)
+        )
         plain = replace(plain, crop="center") if was.crop == "random" else plain
         plain = replace(plain, clip="middle") if was.clip == "random" else plain
         settings = self.settings | {"path": self, "repeats": 1, "share": None}
@@ -121,7 +134,11 @@ class Source:
     def faults(self, captions: bool) -> str:
         "A message that lists the broken samples, and with `captions` those that have none. Empty if all is well."
         index, lines = self.index, []
-        wanted = captions and self.preparation.captions.default_caption is None and not all(index.captions)
+        wanted = (
+            captions
+            and self.preparation.captions.default_caption is None
+            and not all(index.captions)
+        )
         rows = np.sort(np.concatenate([self.rows, self.held_rows])).tolist() if wanted else []
         rule = self.preparation.captions
         unfilled = (
@@ -129,7 +146,11 @@ class Source:
             and not (rule.caption_prefix or rule.trigger_word)
             and TRIGGER in "".join([*index.captions, rule.default_caption or ""])
         )
-        texts = {row: index.captions[row] or rule.default_caption or "" for row in self.rows.tolist() if unfilled}
+        texts = {
+            row: index.captions[row] or rule.default_caption or ""
+            for row in self.rows.tolist()
+            if unfilled
+        }
         for items, title in [
             (
                 [index.keys[row] for row, text in texts.items() if TRIGGER in text],
@@ -144,7 +165,11 @@ class Source:
                 f"have no caption, which a text model needs. {_CAPTION_CURE}",
             ),
         ]:
-            lines += [f"{len(items)} sample(s) {title}:", *(f"  {item}" for item in items)] if items else []
+            lines += (
+                [f"{len(items)} sample(s) {title}:", *(f"  {item}" for item in items)]
+                if items
+                else []
+            )
         return "\n".join(lines)
 
     def item(self, position: int) -> Item:
@@ -159,10 +184,14 @@ class Source:
             bare = not item.caption and self.preparation.captions.default_caption is None
             if (fault and skip) or (not fault and bare and self.settings["skip_uncaptioned"]):
                 if not skipped:
-                    log.warning(f"Skipping {item.key}, as asked: {fault or 'it has no caption'}. More may follow.")
+                    log.warning(
+                        f"Skipping {item.key}, as asked: {fault or 'it has no caption'}. More may follow."
+                    )
                 skipped = True
             elif fault:
-                raise UserError(f"Cannot read {item.key}: {fault}. Mend it, or set skip_broken=True.")
+                raise UserError(
+                    f"Cannot read {item.key}: {fault}. Mend it, or set skip_broken=True."
+                )
             elif bare and needs_captions:
                 raise UserError(f"{item.key} has no caption, as may others. {_CAPTION_CURE}.")
             elif item.main.high not in self.barred:
@@ -189,7 +218,9 @@ class Source:
         self._refuse_frozen(frozen)
 
     def _sample(self, item: Item) -> Sample:
-        label = self._numbers.get(item.label or "", int(item.label) if item.label and item.label.isdecimal() else None)
+        label = self._numbers.get(
+            item.label or "", int(item.label) if item.label and item.label.isdecimal() else None
+        )
         return self.preparation.sample(item, self.preparation.view(item), label)
 
     @cached_property
@@ -205,7 +236,9 @@ class Source:
         return len(self.rows) > 0
 
     def __iter__(self) -> Iterator[Sample]:
-        return map(self._sample, self.streamed(None) if self.flow else map(self.item, range(len(self))))
+        return map(
+            self._sample, self.streamed(None) if self.flow else map(self.item, range(len(self)))
+        )
 
     @overload
     def __getitem__(self, item: int) -> Sample: ...
@@ -220,7 +253,9 @@ class Source:
 
     def show(self, count: int = 12, seed: int = 0) -> Image.Image:
         "Some samples with their captions, and how many fall in each bucket."
-        return resolve("function", "show")(self, count, seed)
+        from diffusion_kit.evaluate.show import show
+
+        return show(self, count, seed)
 
     def __repr__(self) -> str:
         if not self and len(self.held_rows):
@@ -228,7 +263,12 @@ class Source:
         sizes = listing((shape_name(shape) for shape, _ in Counter(self.shapes).most_common()), 4)
         colour = "grey" if self.channels == 1 else "colour"
         kinds = " and ".join(
-            sorted({f"{colour} pictures" if len(shape) == 2 else f"{colour} clips" for shape in self.buckets[0]})
+            sorted(
+                {
+                    f"{colour} pictures" if len(shape) == 2 else f"{colour} clips"
+                    for shape in self.buckets[0]
+                }
+            )
         )
         facts = {"classes": len(self.classes), "held out": len(self.held_rows)}
         more = [f"{count} {what}" for what, count in facts.items() if count] + [

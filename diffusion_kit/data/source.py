@@ -24,12 +24,12 @@ from ..core.settings import checked
 from ..core.types import Sample, Side
 from .buckets import BucketRule
 from .captions import CaptionRule
-from .index import Index, Role
-from .layouts import Layout, is_local, read
+from .media.videos import Clip
 from .preparation import Crop, Preparation
+from .readers.index import Index, Role
+from .readers.layouts import Layout, is_local, read
+from .readers.streams import Flow
 from .selection import Source
-from .streams import Flow
-from .videos import Clip
 
 # %% ../../nbs/api/data/source.ipynb #813965e5
 _T = TypeVar("_T")
@@ -47,39 +47,66 @@ def _preparation(settings: dict[str, Any]) -> Preparation:
         background = "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(settings["background"]))
         transform = pkgutil.resolve_name(transform) if isinstance(transform, str) else transform
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"Cannot use this `background` or `transform`: {error}. Check its spelling.") from error
+        raise UserError(
+            f"Cannot use this `background` or `transform`: {error}. Check its spelling."
+        ) from error
     if transform is not None and not callable(transform):
-        raise UserError(f"The transform {settings['transform']} is no function. Name one that takes a sample.")
+        raise UserError(
+            f"The transform {settings['transform']} is no function. Name one that takes a sample."
+        )
     if settings["share"] and settings["repeats"] != 1:
         raise UserError("A source takes `repeats` or a `share`. Leave one out.")
     sizes, captions = _part(BucketRule, settings), _part(CaptionRule, settings)
-    return _part(Preparation, settings, sizes=sizes, captions=captions, background=background, transform=transform)
+    return _part(
+        Preparation,
+        settings,
+        sizes=sizes,
+        captions=captions,
+        background=background,
+        transform=transform,
+    )
 
 
 def _channels(index: Index, settings: dict[str, Any]) -> int:
     "Also refuses the settings that this kind of data cannot honour."
-    changes = ["resolution", "buckets", "bucket_step", "flip", "frames", "fps"] if "latents" in index.facts else []
+    changes = (
+        ["resolution", "buckets", "bucket_step", "flip", "frames", "fps"]
+        if "latents" in index.facts
+        else []
+    )
     changes += ["crop"] if changes and settings["crop"] != "center" else []
     if asked := [name for name in changes if settings[name]]:
-        raise UserError(f"Precomputed latents are used as they are. Leave {listing(asked)} out, or give the pictures.")
+        raise UserError(
+            f"Precomputed latents are used as they are. Leave {listing(asked)} out, or give the pictures."
+        )
     if index.layout == "stream" and (settings["holdout"] or settings["repeats"] != 1):
-        raise UserError("A stream has no `repeats` or `holdout`. Give it a `share`, and hold out from another source.")
+        raise UserError(
+            "A stream has no `repeats` or `holdout`. Give it a `share`, and hold out from another source."
+        )
     pictures = index.facts.get("image", index.facts.get("target"))
     grey = pictures is not None and index.layout != "stream" and pictures["channels"].max() == 1
     return settings["channels"] or (1 if grey else 3)
 
 
 def _held(index: Index, holdout: float) -> Any:
-    return Source.identities(index) / 2**64 < holdout if holdout else np.zeros(len(index.keys), bool)
+    return (
+        Source.identities(index) / 2**64 < holdout if holdout else np.zeros(len(index.keys), bool)
+    )
 
 
 def _list_unused(index: Index, settings: dict[str, Any]) -> None:
     "Name all that was found and plays no part, with a few of each kind."
     kinds = defaultdict[str, list[str]](list)
     for name in index.unused:
-        kinds["" if name.startswith("the column ") else os.path.splitext(name)[1].lower() or "."].append(name)
+        kinds[
+            "" if name.startswith("the column ") else os.path.splitext(name)[1].lower() or "."
+        ].append(name)
     lines = [listing(names, 3 if kind else 30) for kind, names in kinds.items()]
-    if index.layout == "kohya" and not settings["caption_lines"] and "\n" in "".join(index.captions):
+    if (
+        index.layout == "kohya"
+        and not settings["caption_lines"]
+        and "\n" in "".join(index.captions)
+    ):
         lines.append("the later lines of captions, as in kohya; `caption_lines` can change that")
     if lines:
         log.warning("\n  ".join(["Not used:", *lines]))
@@ -96,7 +123,9 @@ def open_source(settings: dict[str, Any]) -> Source:
             "with share=0.5."
         )
     lines = settings["caption_lines"] or ("first" if index.layout == "kohya" else "all")
-    preparation = _preparation(settings | {"channels": _channels(index, settings), "caption_lines": lines})
+    preparation = _preparation(
+        settings | {"channels": _channels(index, settings), "caption_lines": lines}
+    )
     _list_unused(index, settings)
     usable = np.ones(len(index.keys), bool)
     usable[[*index.faults, *index.left_out]] = False
@@ -106,9 +135,13 @@ def open_source(settings: dict[str, Any]) -> Source:
         usable, skipped = usable & ~bare, skipped + bare.sum()
     path, holdout = settings["path"], settings["holdout"]
     if skipped and not flow:
-        log.warning(f"Skipping {skipped} of {len(usable)} sample(s), as asked. The `check` command lists them.")
+        log.warning(
+            f"Skipping {skipped} of {len(usable)} sample(s), as asked. The `check` command lists them."
+        )
     if not usable.any() and (settings["skip_broken"] or not index.faults):
-        raise UserError(f"Every sample was skipped, starting with {index.keys[0]}. Mend the data, or skip less.")
+        raise UserError(
+            f"Every sample was skipped, starting with {index.keys[0]}. Mend the data, or skip less."
+        )
     held = _held(index, holdout)[usable]
     if 0 < holdout < 1 and usable.any() and held.sum() in (0, len(held)):
         raise UserError(
@@ -118,10 +151,14 @@ def open_source(settings: dict[str, Any]) -> Source:
         path = [os.path.abspath(os.path.expanduser(item)) for item in path]
     path = Path(path).expanduser().absolute() if is_local(path) else path
     rows, contents = np.flatnonzero(usable), index.main["high"][usable]
-    unseen = rows[held][~np.isin(contents[held], contents[~held])]  # a copy of a training picture would flatter
+    unseen = rows[held][
+        ~np.isin(contents[held], contents[~held])
+    ]  # a copy of a training picture would flatter
     if copies := held.sum() - len(unseen):
         outcome = "so they are not used" if len(unseen) else "so validation will tell nothing"
-        log.warning(f"{copies} held-out picture(s) have an exact copy that is trained on, {outcome}.")
+        log.warning(
+            f"{copies} held-out picture(s) have an exact copy that is trained on, {outcome}."
+        )
     held_rows = unseen if len(unseen) else rows[held]
     return Source(index, preparation, settings | {"path": path}, rows[~held], held_rows, flow)
 
@@ -146,7 +183,8 @@ def source(
     caption_prefix: str = "",  # in front, or in place of [trigger]
     caption_suffix: str = "",
     trigger_word: str = "",  # in place of [trigger], or in front of a caption that lacks it
-    caption_lines: Literal["all", "first", "random"] | None = None,  # by default all; in kohya's folders, the first
+    caption_lines: Literal["all", "first", "random"]
+    | None = None,  # by default all; in kohya's folders, the first
     caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0,
     shuffle_tags: bool | Annotated[int, Field(ge=0, le=1000)] = False,
     keep_tags: NonNegativeInt = 0,

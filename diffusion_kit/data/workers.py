@@ -80,7 +80,9 @@ def read_ahead(
     if not (workers or pin_memory):  # a loader would only add to the time
         yield from starmap(function, jobs)
         return
-    options: dict[str, Any] = {"num_workers": workers, "prefetch_factor": prefetch} if workers else {}
+    options: dict[str, Any] = (
+        {"num_workers": workers, "prefetch_factor": prefetch} if workers else {}
+    )
     options["worker_init_fn"] = partial(_start_worker, ignored)
     pinned = pin_memory and torch.accelerator.is_available()
     # With a generator of its own, starting a loader draws nothing from torch's global one.
@@ -103,13 +105,21 @@ def read_ahead(
                     yield result
             finally:
                 del results  # which stops the workers
-    except (ConnectionError, EOFError, FileNotFoundError) as error:  # a batch cannot be fetched from a dead worker
+    except (
+        ConnectionError,
+        EOFError,
+        FileNotFoundError,
+    ) as error:  # a batch cannot be fetched from a dead worker
         if workers:
-            error.add_note("A data worker may have died, as when memory runs out. Lower `workers` or `prefetch`.")
+            error.add_note(
+                "A data worker may have died, as when memory runs out. Lower `workers` or `prefetch`."
+            )
         raise
     except RuntimeError as error:
         if workers:
-            error.add_note("This came from a data worker, which cannot use CUDA. To read with none, set workers=0.")
+            error.add_note(
+                "This came from a data worker, which cannot use CUDA. To read with none, set workers=0."
+            )
         raise
 
 # %% ../../nbs/api/data/workers.ipynb #e2fca267
@@ -118,12 +128,17 @@ _MOST, _SHARED_BYTES = 8, 2**28  # a worker may hold two batches of 256 pictures
 
 def usual_workers(device: torch.device) -> int:
     "How many workers to start for one process that trains on `device`."
-    start_method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    start_method = (
+        multiprocessing.get_start_method(allow_none=True)
+        or multiprocessing.get_all_start_methods()[0]
+    )
     if device.type != "cuda" or start_method != "fork":
         return 0
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     spare_cores = len(os.sched_getaffinity(0)) // ranks - 1
     room = shutil.disk_usage("/dev/shm").free // ranks // _SHARED_BYTES
     if not room:
-        log.warning("/dev/shm is too small to read data ahead, so the GPU will wait. In Docker, add --shm-size=8g.")
+        log.warning(
+            "/dev/shm is too small to read data ahead, so the GPU will wait. In Docker, add --shm-size=8g."
+        )
     return min(_MOST, max(1, spare_cores), room)

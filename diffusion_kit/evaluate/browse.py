@@ -15,12 +15,12 @@ from typing import Any
 import ipywidgets
 from PIL import Image
 
-from ..core.display import html_image, html_text, is_live
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.io.display import html_image, html_text, is_live
 from ..core.seeds import seeded
 from ..data.chain import Chain, chain
-from ..data.meeting import for_model
+from ..data.matching import for_model
 from ..data.selection import Source, shape_name
 from .comparison import Comparison
 from .saved import SavedRun, open_run
@@ -32,7 +32,9 @@ _PAGE = 12
 
 def _figure(picture: Image.Image, caption: str, style: str = "") -> str:
     parts = html_text(caption), html_image(picture, caption)
-    return f'<figure style="margin: 4px; {style}">{"".join(parts[::-1] if style else parts)}</figure>'
+    return (
+        f'<figure style="margin: 4px; {style}">{"".join(parts[::-1] if style else parts)}</figure>'
+    )
 
 
 class _Browser:
@@ -51,7 +53,9 @@ class _Browser:
             inner = "".join(self._figures())
         except (UserError, OSError) as error:  # in a widget's callback, Jupyter would hide it
             inner = html_text(str(error))
-        self.screen.value = f'<div style="display: flex; flex-wrap: wrap; line-height: 1.3">{inner}</div>'
+        self.screen.value = (
+            f'<div style="display: flex; flex-wrap: wrap; line-height: 1.3">{inner}</div>'
+        )
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         live = self.widget._repr_mimebundle_() if is_live() else {}
@@ -65,15 +69,25 @@ class _Runs(_Browser):
     def __init__(self, runs: list[tuple[str, SavedRun]]) -> None:
         if not (steps := sorted({step for _, run in runs for step in run.grids})):
             raise UserError("These runs have no grids. Train with a `validation`.")
-        self.runs, slider = runs, ipywidgets.SelectionSlider(options=steps, value=steps[-1], description="Step")
+        self.runs, slider = (
+            runs,
+            ipywidgets.SelectionSlider(options=steps, value=steps[-1], description="Step"),
+        )
         super().__init__("\n".join(repr(run) for _, run in runs), step=slider)
 
     def _figures(self) -> Iterator[str]:
         for name, run in self.runs:
             if earlier := [step for step in run.grids if step <= self.controls["step"].value]:
                 row = next((row for row in run.history if row["step"] == earlier[-1]), {})
-                scores = [f"{key} {row[key]:.4g}" for key in ("held_out_loss", "frechet_distance") if key in row]
-                yield _figure(Image.open(run.grids[earlier[-1]]), ", ".join([f"{name} at step {earlier[-1]}", *scores]))
+                scores = [
+                    f"{key} {row[key]:.4g}"
+                    for key in ("held_out_loss", "frechet_distance")
+                    if key in row
+                ]
+                yield _figure(
+                    Image.open(run.grids[earlier[-1]]),
+                    ", ".join([f"{name} at step {earlier[-1]}", *scores]),
+                )
             else:
                 yield html_text(f"{name} has no grid by this step.")
 
@@ -81,25 +95,40 @@ class _Runs(_Browser):
 class _Data(_Browser):
     def __init__(self, data: Chain) -> None:
         self.data, names = data, [f"{number}: {part!r}" for number, part in enumerate(data.sources)]
-        which = ipywidgets.Dropdown(options=[(name, n) for n, name in enumerate(names)], description="Source")
+        which = ipywidgets.Dropdown(
+            options=[(name, n) for n, name in enumerate(names)], description="Source"
+        )
         bucket = ipywidgets.Dropdown(options=self._buckets(0), description="Bucket")
         page = ipywidgets.BoundedIntText(1, min=1, description="Page", layout={"width": "12em"})
-        which.observe(lambda change: bucket.set_trait("options", self._buckets(change.new)), "value")
+        which.observe(
+            lambda change: bucket.set_trait("options", self._buckets(change.new)), "value"
+        )
         super().__init__(repr(data), source=which, bucket=bucket, page=page)
 
     def _buckets(self, which: int) -> list[tuple[str, Any]]:
         counts = Counter(self.data.sources[which].shapes).most_common()
-        return [("all", ()), *((f"{shape_name(shape)}: {count:,}", shape) for shape, count in counts)]
+        return [
+            ("all", ()),
+            *((f"{shape_name(shape)}: {count:,}", shape) for shape, count in counts),
+        ]
 
     def _figures(self) -> Iterator[str]:
         which, bucket, page = self.controls.values()
         part = self.data.sources[which.value]
-        places = [place for place, shape in enumerate(part.shapes) if not bucket.value or shape == bucket.value]
+        places = [
+            place
+            for place, shape in enumerate(part.shapes)
+            if not bucket.value or shape == bucket.value
+        ]
         page.max = max(1, math.ceil(len(places) / _PAGE))
         for place in places[(page.value - 1) * _PAGE :][:_PAGE]:
             with seeded("browse", place):
-                sample = part.preparation.sample(item := part.item(place), part.preparation.view(item))
-            facts = " · ".join(filter(None, [Path(sample.key).name, shape_name(item.shape), item.label]))
+                sample = part.preparation.sample(
+                    item := part.item(place), part.preparation.view(item)
+                )
+            facts = " · ".join(
+                filter(None, [Path(sample.key).name, shape_name(item.shape), item.label])
+            )
             picture = picture_of(sample)
             style = f"width: {max(150, picture.width)}px; font-size: 12px; overflow-wrap: anywhere"
             yield _figure(picture, f"{facts}\n{sample.caption}".strip(), style)

@@ -34,9 +34,9 @@ from .peak import PeakMemory
 from .quality import Quality
 from .saved import SavedRun, open_run
 from ..models.load import adapt, load
+from ..train.checkpoint.identity import data_id, fingerprint, pictures_id
 from ..train.fit import fit
-from ..train.identity import data_id, fingerprint, pictures_id
-from ..train.logbook import verbosity
+from ..train.monitor.logbook import verbosity
 from ..train.planning import plan_run
 from ..train.run import Run
 from ..train.settings import longhand, settings_of
@@ -51,7 +51,9 @@ def _built(spec: Any, data: Any, seed: int) -> Family:
     settings = _longhand("model", spec)
     if isinstance(name := settings.get("name"), FunctionType | partial):
         if not inspect.signature(name).parameters:
-            raise UserError("The function that builds the model must take the seed, as in lambda seed: MyNet().")
+            raise UserError(
+                "The function that builds the model must take the seed, as in lambda seed: MyNet()."
+            )
         with seeded(seed, "model"):
             name = name(seed)
     return load(**{"data": data, "seed": seed, **settings, "name": _copied(name)})
@@ -70,7 +72,11 @@ _USUAL = {"optimizer": "adamw", "objective": "denoise", "schedule": "constant", 
 
 
 def _longhand(key: str, value: Any) -> Any:
-    return {"name": value} if key == "model" and not isinstance(value, Mapping) else longhand(key, value)
+    return (
+        {"name": value}
+        if key == "model" and not isinstance(value, Mapping)
+        else longhand(key, value)
+    )
 
 
 def _merged(shared: dict[str, Any], variant: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,15 +94,34 @@ class _Job:
     "One run, checked and ready to start."
 
     def __init__(
-        self, settings: dict[str, Any], seed: int, judge: Quality, every: int | None, first: "_Job | None"
+        self,
+        settings: dict[str, Any],
+        seed: int,
+        judge: Quality,
+        every: int | None,
+        first: "_Job | None",
     ) -> None:
-        self.model, self.data, self.seed, self.judge = settings.pop("model"), settings.pop("data"), seed, judge
+        self.model, self.data, self.seed, self.judge = (
+            settings.pop("model"),
+            settings.pop("data"),
+            seed,
+            judge,
+        )
         if ours := settings.keys() & {"seed", "out", "resume", "resume_from", "progress"}:
             raise UserError(f"compare sets {listing(sorted(ours))} for each run. Leave that out.")
-        self.settings = check(fit, settings, supplied=["model", "data"]) | {"seed": seed, "progress": False}
-        run = plan_run(_built(self.model, self.data, seed), self.data, settings_of(with_defaults(fit, self._fresh())))
+        self.settings = check(fit, settings, supplied=["model", "data"]) | {
+            "seed": seed,
+            "progress": False,
+        }
+        run = plan_run(
+            _built(self.model, self.data, seed),
+            self.data,
+            settings_of(with_defaults(fit, self._fresh())),
+        )
         if not run.data.held_out:
-            raise UserError("compare judges by pictures that no run has seen. Give a source a `holdout`, such as 0.1.")
+            raise UserError(
+                "compare judges by pictures that no run has seen. Give a source a `holdout`, such as 0.1."
+            )
         if "every" in (settings.get("validation") or {}):
             raise UserError("All is measured together. Give `every` to compare itself.")
         self.held_out, real = pictures_id(run.data.held_out), judge._real_data(run.model, run.data)
@@ -111,16 +136,28 @@ class _Job:
     def _fresh(self) -> dict[str, Any]:
         "With copies of the parts, since a run leaves its state in them."
         return self.settings | copy.deepcopy(
-            {k: self.settings[k] for k in self.settings.keys() & {"addons", "objective", "callbacks"}}
+            {
+                k: self.settings[k]
+                for k in self.settings.keys() & {"addons", "objective", "callbacks"}
+            }
         )
 
     def train(self, out: Path) -> Run:
         arguments, quality = self._fresh(), copy.copy(self.judge)
         quality.every = self.measuring["every"]
-        arguments["callbacks"] = [PeakMemory(), *arguments.get("callbacks", ()), quality, _Offscreen()]
+        arguments["callbacks"] = [
+            PeakMemory(),
+            *arguments.get("callbacks", ()),
+            quality,
+            _Offscreen(),
+        ]
         arguments["validation"] = self.measuring | (arguments.get("validation") or {})
-        arguments["log"] = (arguments.get("log") or {}) | {"every": 1}  # so that a resume loses none of the time
-        return fit(_built(self.model, self.data, self.seed), self.data, out=out, resume=True, **arguments)
+        arguments["log"] = (arguments.get("log") or {}) | {
+            "every": 1
+        }  # so that a resume loses none of the time
+        return fit(
+            _built(self.model, self.data, self.seed), self.data, out=out, resume=True, **arguments
+        )
 
 
 @contextmanager
@@ -138,7 +175,8 @@ def compare(
     data: Any = None,  # with a `holdout`
     *,
     seeds: PositiveInt | list[int] = 3,  # how many, or which
-    every: PositiveInt | None = None,  # updates between measurements; by default a quarter of the baseline's
+    every: PositiveInt
+    | None = None,  # updates between measurements; by default a quarter of the baseline's
     quality: Any = None,  # a `Quality`, or its arguments
     out: str | Path | None = None,  # keep the runs here, to reuse them
     progress: bool = True,
@@ -159,7 +197,13 @@ def compare(
             with _naming(name, seed):
                 first = next(iter(jobs.values()), None)
                 jobs[name, seed] = _Job(_merged(shared, variant or {}), seed, judge, every, first)
-    judged_by = [judge._encoder.identity, judge.samples, judge.references, judge.side, judge.sampling]
+    judged_by = [
+        judge._encoder.identity,
+        judge.samples,
+        judge.references,
+        judge.side,
+        judge.sampling,
+    ]
     scratch = None if out else TemporaryDirectory(prefix="diffusion-kit-")
     home = Path(scratch.name if scratch else out or "").expanduser()
     runs, diverged, reused = {name: dict[int, SavedRun]() for name in variants}, dict[str, int](), 0
@@ -181,6 +225,8 @@ def compare(
         runs[name] |= {} if name in diverged else {seed: open_run(folder)}
     if reused:
         log.warning(f"{reused} of {len(jobs)} runs were unchanged, and are reused.")
-    result = Comparison({name: seeds for name, seeds in runs.items() if name not in diverged}, diverged)
+    result = Comparison(
+        {name: seeds for name, seeds in runs.items() if name not in diverged}, diverged
+    )
     result._scratch = scratch
     return result

@@ -16,11 +16,11 @@ import pandas
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..core.display import AS_TEXT, html_image, html_text
 from ..core.errors import listing, writing
+from ..core.io.display import AS_TEXT, html_image, html_text
 from .grid import grid
 from .saved import SavedRun
-from ..train.plot import Plot, log_if_wide
+from ..train.monitor.plot import Plot, log_if_wide
 
 # %% ../../nbs/api/evaluate/comparison.ipynb #b422b5da
 _CURVES = {"frechet_distance": "Fréchet distance", "held_out_loss": "held-out loss"}
@@ -31,15 +31,26 @@ def _p_value(differences: Any) -> float:
     count, mean, spread = len(differences), np.mean(differences), np.std(differences, ddof=1)
     if not spread:
         return float(mean == 0)
-    reach = math.atan(abs(mean) / spread * math.sqrt(count / (count - 1)))  # with t = sqrt(n - 1) tan(angle)
-    tail, whole = (np.trapezoid(np.cos(a) ** (count - 2), a) for a in np.linspace([reach, 0], math.pi / 2, 2000).T)
+    reach = math.atan(
+        abs(mean) / spread * math.sqrt(count / (count - 1))
+    )  # with t = sqrt(n - 1) tan(angle)
+    tail, whole = (
+        np.trapezoid(np.cos(a) ** (count - 2), a)
+        for a in np.linspace([reach, 0], math.pi / 2, 2000).T
+    )
     return float(tail / whole)
 
 
 def _verdict(differences: Any) -> str:
     if len(differences) < 2:
         return "one seed: noise unknown"
-    return "within noise" if _p_value(differences) >= 0.05 else "better" if differences.mean() < 0 else "worse"
+    return (
+        "within noise"
+        if _p_value(differences) >= 0.05
+        else "better"
+        if differences.mean() < 0
+        else "worse"
+    )
 
 
 def _time_to(curve: Any, target: float) -> float:
@@ -52,9 +63,13 @@ def _time_to(curve: Any, target: float) -> float:
 
 def _measured(run: SavedRun) -> Any:
     seconds = np.array([row["seconds"] for row in run.timing])
-    seconds[[row["step"] == 2 for row in run.timing]] = np.median(seconds)  # its memory was being traced
+    seconds[[row["step"] == 2 for row in run.timing]] = np.median(
+        seconds
+    )  # its memory was being traced
     table = pandas.DataFrame(run.history).assign(seconds=seconds.cumsum())
-    return table.reindex(columns=["step", "seconds", *_CURVES, "kernel_distance"]).dropna(subset="frechet_distance")
+    return table.reindex(columns=["step", "seconds", *_CURVES, "kernel_distance"]).dropna(
+        subset="frechet_distance"
+    )
 
 
 class Comparison:
@@ -62,10 +77,23 @@ class Comparison:
 
     _scratch: Any = None  # a temporary folder lives as long as this
 
-    def __init__(self, runs: dict[str, dict[int, SavedRun]], diverged: dict[str, int] | None = None) -> None:
-        self.runs, self.diverged = runs, diverged or {}  # each variant that did, and with which seed
-        each = {(name, seed): _measured(run) for name, seeds in runs.items() for seed, run in seeds.items()}
-        self.curves = pandas.concat(each, names=["variant", "seed"]).reset_index(level=[0, 1]).reset_index(drop=True)
+    def __init__(
+        self, runs: dict[str, dict[int, SavedRun]], diverged: dict[str, int] | None = None
+    ) -> None:
+        self.runs, self.diverged = (
+            runs,
+            diverged or {},
+        )  # each variant that did, and with which seed
+        each = {
+            (name, seed): _measured(run)
+            for name, seeds in runs.items()
+            for seed, run in seeds.items()
+        }
+        self.curves = (
+            pandas.concat(each, names=["variant", "seed"])
+            .reset_index(level=[0, 1])
+            .reset_index(drop=True)
+        )
 
     def _by_step(self, name: str) -> Any:
         return self.curves[self.curves["variant"] == name].drop(columns="variant").groupby("step")
@@ -75,7 +103,9 @@ class Comparison:
         baseline, runs = next(iter(self.runs)), self.runs[name].values()
         ours, theirs = (finals.loc[variant]["frechet_distance"] for variant in (name, baseline))
         target = self._by_step(baseline).mean()["frechet_distance"].iloc[-1]
-        seconds, usual = (_time_to(self._by_step(variant).mean(), target) for variant in (name, baseline))
+        seconds, usual = (
+            _time_to(self._by_step(variant).mean(), target) for variant in (name, baseline)
+        )
         return {
             "quality": ours.mean(),
             "spread": ours.std(),
@@ -84,13 +114,19 @@ class Comparison:
             "seconds_to_baseline": seconds,
             "speedup": usual / seconds,
             "step_ms": 1000 * np.median([row["seconds"] for run in runs for row in run.timing]),
-            "peak_mb": max((row["peak_mb"] for run in runs for row in run.history if "peak_mb" in row), default=np.nan),
+            "peak_mb": max(
+                (row["peak_mb"] for run in runs for row in run.history if "peak_mb" in row),
+                default=np.nan,
+            ),
         }
 
     @cached_property
     def table(self) -> Any:
         "A pandas table with a row for each variant."
-        rows = [*map(self._row, self.runs), *({"verdict": f"diverged with seed {n}"} for n in self.diverged.values())]
+        rows = [
+            *map(self._row, self.runs),
+            *({"verdict": f"diverged with seed {n}"} for n in self.diverged.values()),
+        ]
         return pandas.DataFrame(rows, pandas.Index([*self.runs, *self.diverged], name="variant"))
 
     def plot(self) -> Figure:
@@ -103,23 +139,35 @@ class Comparison:
                 steps, colour = self._by_step(name), f"C{number}"
                 for axes, x in zip(row, [steps.mean().index, steps["seconds"].mean()], strict=True):
                     style = ["o-", "s--", "^:"][number // 10 % 3]
-                    (lines[name],) = axes.plot(x, steps[column].mean(), style, color=colour, markersize=3)
+                    (lines[name],) = axes.plot(
+                        x, steps[column].mean(), style, color=colour, markersize=3
+                    )
                     axes.fill_between(
-                        x, steps[column].min(), steps[column].max(), color=colour, alpha=0.15, linewidth=0
+                        x,
+                        steps[column].min(),
+                        steps[column].max(),
+                        color=colour,
+                        alpha=0.15,
+                        linewidth=0,
                     )
                     axes.grid(alpha=0.3)
             row[0].set_ylabel(title)
             log_if_wide(row[0], self.curves[column].min(), self.curves[column].max())
         row[0].set_xlabel("step")
         row[1].set_xlabel("seconds of training")
-        legend = figure.legend(lines.values(), [""] * len(lines), loc="outside upper center", ncols=3, frameon=False)
+        legend = figure.legend(
+            lines.values(), [""] * len(lines), loc="outside upper center", ncols=3, frameon=False
+        )
         for text, name in zip(legend.get_texts(), lines, strict=True):
             text.set(text=name, parse_math=False)
         return figure
 
     def grid(self) -> Image.Image:
         "Each variant's last samples, from its first seed. They share prompts and noise."
-        sheets = [Image.open(list(next(iter(seeds.values())).grids.values())[-1]) for seeds in self.runs.values()]
+        sheets = [
+            Image.open(list(next(iter(seeds.values())).grids.values())[-1])
+            for seeds in self.runs.values()
+        ]
         return grid(sheets, columns=1, row_labels=list(self.runs))
 
     def to_csv(self, path: str | Path, curves: bool = False) -> None:
@@ -134,16 +182,24 @@ class Comparison:
         last = next(iter(seeds.values())).history[-1]
         counts = f"{last['quality_samples']:.0f} samples from {last['quality_references']:.0f} real pictures"
         said = f"Quality is the Fréchet distance of {counts}, over {len(seeds)} seed(s). Lower is better."
-        firsts = {name: self._by_step(name).mean()["frechet_distance"].iloc[0] for name in self.runs}
-        if early := [name for name, score in firsts.items() if score < self.table["quality"].iloc[0]]:
+        firsts = {
+            name: self._by_step(name).mean()["frechet_distance"].iloc[0] for name in self.runs
+        }
+        if early := [
+            name for name, score in firsts.items() if score < self.table["quality"].iloc[0]
+        ]:
             said += f" For {listing(early)}, the time is only an upper bound. Measure sooner, with a lower `every`."
         return said
 
     def __repr__(self) -> str:
-        return f"{self.table.to_string(float_format='{:.4g}'.format, na_rep='-')}\n{self._summary()}"
+        return (
+            f"{self.table.to_string(float_format='{:.4g}'.format, na_rep='-')}\n{self._summary()}"
+        )
 
     def _repr_html_(self) -> str:
         options = {"float_format": "{:.4g}".format, "na_rep": "-", "index": False, "border": 0}
         table = self.table.reset_index().to_html(classes=f"{AS_TEXT} table table-sm", **options)
-        pictures = html_image(self.plot(), "Quality and held-out loss") + html_image(self.grid(), "Samples")
+        pictures = html_image(self.plot(), "Quality and held-out loss") + html_image(
+            self.grid(), "Samples"
+        )
         return f'<div style="overflow-x: auto">{table}</div>{html_text(self._summary())}{pictures}'

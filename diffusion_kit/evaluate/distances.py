@@ -16,15 +16,21 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
     first, second = (torch.atleast_2d(each.T.cov()) for each in (a, b))
     values, vectors = torch.linalg.eigh(first)
     root = vectors * values.clamp(min=0).sqrt()
-    shared = torch.linalg.eigvalsh(root.T @ second @ root).clamp(min=0).sqrt().sum()  # symmetric, and so real
-    return ((a.mean(0) - b.mean(0)).square().sum() + first.trace() + second.trace() - 2 * shared).item()
+    shared = (
+        torch.linalg.eigvalsh(root.T @ second @ root).clamp(min=0).sqrt().sum()
+    )  # symmetric, and so real
+    return (
+        (a.mean(0) - b.mean(0)).square().sum() + first.trace() + second.trace() - 2 * shared
+    ).item()
 
 
 def kernel_distance(a: Tensor, b: Tensor) -> float:
     "Over all pairs, and so with no random subsets."
 
     def mean(x: Tensor, y: Tensor) -> Tensor:
-        total = torch.stack([((rows @ y.T / x.shape[1] + 1) ** 3).sum() for rows in x.split(1024)]).sum()
+        total = torch.stack(
+            [((rows @ y.T / x.shape[1] + 1) ** 3).sum() for rows in x.split(1024)]
+        ).sum()
         if x is not y:
             return total / (len(x) * len(y))
         return (total - ((x.square().mean(1) + 1) ** 3).sum()) / (len(x) * (len(x) - 1))

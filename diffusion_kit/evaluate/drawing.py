@@ -16,13 +16,13 @@ import torch
 from accelerate.utils import gather_object
 
 from ..core.family import Family
-from ..core.pixels import to_image
+from ..core.io.pixels import to_image
 from ..core.types import Batch, Prompt
-from ..data.cache import feed_of
+from ..data.cache.cache import feed_of
 from ..data.chain import Chain
 from ..data.loader import micro_batches
 from ..data.order import Order
-from .sample import alike
+from ..models.sampling.sample import alike
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/drawing.ipynb #457c2f2e
@@ -30,9 +30,11 @@ def plain_batches(data: Chain, most: int) -> Iterator[Batch]:
     "Up to `most` samples of `data`, in a fixed random order, with no encoder run."
     order = Order(data, min(most, 64))
     updates = range(order.length()) if data.has_epochs else count()
-    with closing(micro_batches(order, feed_of(data, {}, None), torch.device("cpu"), updates)) as batches:
+    with closing(
+        micro_batches(order, feed_of(data, {}, None), torch.device("cpu"), updates)
+    ) as batches:
         for _, _, batch in batches:
-            yield batch._each(itemgetter(slice(most))) if most < len(batch) else batch
+            yield batch.map_tensors(itemgetter(slice(most))) if most < len(batch) else batch
             if (most := most - len(batch)) <= 0:
                 return
 
@@ -42,11 +44,24 @@ def prompts_like(model: Family, data: Chain, most: int) -> list[Prompt]:
     prompts = []
     for batch in plain_batches(data, most):
         assert batch.pixels is not None
-        height, width = (side * (model.vae.scale if batch.precomputed else 1) for side in batch.pixels.shape[-2:])
+        height, width = (
+            side * (model.vae.scale if batch.precomputed else 1) for side in batch.pixels.shape[-2:]
+        )
         for place in range(len(batch.pixels)):
-            text, label = batch.captions[place] * model.reads_text, batch.labels[place] if model.classes else None
-            control = batch.paired["control"][place] if model.reads_control and "control" in batch.paired else None
-            image = None if control is None else to_image(control[:, 0] if control.ndim == 4 else control)
+            text, label = (
+                batch.captions[place] * model.reads_text,
+                batch.labels[place] if model.classes else None,
+            )
+            control = (
+                batch.paired["control"][place]
+                if model.reads_control and "control" in batch.paired
+                else None
+            )
+            image = (
+                None
+                if control is None
+                else to_image(control[:, 0] if control.ndim == 4 else control)
+            )
             prompts.append(Prompt(text, label, height, width, control_image=image))
     return prompts
 
@@ -60,8 +75,20 @@ def drawn_together(run: Run, prompts: list[Prompt]) -> list[Any]:
     "The samples for completed `prompts`, of which each replica draws some. Every process must ask."
     replica, replicas = run._layout.replica_of(run.rank), run._layout.replicas
     places = list(range(replica, len(prompts), replicas))
-    if run._layout.shards > 1:  # these must all make the same passes, so they split each group of like prompts
-        places = [g[(start + replica) % len(g)] for g in alike(prompts) for start in range(0, len(g), replicas)]
-    drawn = dict(zip(places, run.model.sample([prompts[place] for place in places]) if places else [], strict=True))
+    if (
+        run._layout.shards > 1
+    ):  # these must all make the same passes, so they split each group of like prompts
+        places = [
+            g[(start + replica) % len(g)]
+            for g in alike(prompts)
+            for start in range(0, len(g), replicas)
+        ]
+    drawn = dict(
+        zip(
+            places,
+            run.model.sample([prompts[place] for place in places]) if places else [],
+            strict=True,
+        )
+    )
     results = {place: result for part in of_replicas(run, drawn) for place, result in part.items()}
     return [results[place] for place in range(len(prompts))]

@@ -15,9 +15,9 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from ..core.errors import UserError
-from ..core.pixels import to_image
+from ..core.io.pixels import to_image
 from ..core.settings import checked
-from ..data.pictures import flatten
+from ..data.media.pictures import flatten
 from .lettering import LINE, width_of, wrap, write
 
 # %% ../../nbs/api/evaluate/grid.ipynb #b4db80fe
@@ -33,25 +33,44 @@ def grid(
     row_labels: Sequence[object] = (),  # drawn to the left of the rows
 ) -> Image.Image:
     "Lay `images` out in rows."
-    pictures = [flatten(to_image(image) if isinstance(image, Tensor) else image, 3) for image in images]
+    pictures = [
+        flatten(to_image(image) if isinstance(image, Tensor) else image, 3) for image in images
+    ]
     if not pictures or len(labels) > len(pictures):
-        raise UserError(f"A grid got {len(pictures)} pictures and {len(labels)} labels. Give each label a picture.")
+        raise UserError(
+            f"A grid got {len(pictures)} pictures and {len(labels)} labels. Give each label a picture."
+        )
     count = min(columns or math.ceil(math.sqrt(len(pictures))), len(pictures))
     zoom = math.ceil(_CELL / max(max(picture.size) for picture in pictures))
-    pictures = [p.resize((p.width * zoom, p.height * zoom), Image.Resampling.NEAREST) for p in pictures]
+    pictures = [
+        p.resize((p.width * zoom, p.height * zoom), Image.Resampling.NEAREST) for p in pictures
+    ]
     sides = [wrap(str(label), 2 * _CELL) for label in row_labels]
     margin = max((math.ceil(width_of(line)) + _GAP for lines in sides for line in lines), default=0)
 
-    widths = [max(_CELL if labels else 0, *(p.width for p in pictures[column::count])) for column in range(count)]
+    widths = [
+        max(_CELL if labels else 0, *(p.width for p in pictures[column::count]))
+        for column in range(count)
+    ]
     lefts = list(accumulate((width + _GAP for width in widths), initial=_GAP + margin))
-    texts = [wrap(str(labels[i]) if i < len(labels) else "", widths[i % count]) for i in range(len(pictures))]
+    texts = [
+        wrap(str(labels[i]) if i < len(labels) else "", widths[i % count])
+        for i in range(len(pictures))
+    ]
     heading = wrap(title, lefts[-1] - 2 * _GAP)
-    rows = [range(start, min(start + count, len(pictures))) for start in range(0, len(pictures), count)]
+    rows = [
+        range(start, min(start + count, len(pictures))) for start in range(0, len(pictures), count)
+    ]
     above = [LINE * max(len(texts[i]) for i in row) for row in rows]
-    heights = [text + max(pictures[i].height for i in row) + _GAP for row, text in zip(rows, above, strict=True)]
+    heights = [
+        text + max(pictures[i].height for i in row) + _GAP
+        for row, text in zip(rows, above, strict=True)
+    ]
     tops = list(accumulate(heights, initial=_GAP + (LINE * len(heading) + _GAP if heading else 0)))
 
-    sheet = Image.new("RGB", (lefts[-1], tops[-1]), (238, 238, 238))  # off white, so that white pictures have edges
+    sheet = Image.new(
+        "RGB", (lefts[-1], tops[-1]), (238, 238, 238)
+    )  # off white, so that white pictures have edges
     write(sheet, heading, _GAP, _GAP)
     for lines, top, text in zip(sides, tops, above, strict=False):
         write(sheet, lines, _GAP, top + text)

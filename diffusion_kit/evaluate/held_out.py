@@ -19,25 +19,36 @@ from ..core.family import Family
 from ..core.parts import encoders_of, evaluating
 from ..core.seeds import generator_for
 from ..core.settings import checked
-from ..data.cache import cache_of, feed_of
+from ..data.cache.cache import cache_of, feed_of
 from ..data.chain import Chain
 from ..data.loader import micro_batches
-from ..data.meeting import for_model
+from ..data.matching import for_model
 from ..data.order import Order
 from ..models.load import adapt
 from ..objectives.denoise import Denoise
 
 # %% ../../nbs/api/evaluate/held_out.ipynb #0908690e
 def level_losses(
-    model: Family, data: Chain, levels: int, batch_size: int, cache: Any, replica: int = 0, replicas: int = 1
+    model: Family,
+    data: Chain,
+    levels: int,
+    batch_size: int,
+    cache: Any,
+    replica: int = 0,
+    replicas: int = 1,
 ) -> dict[float, float]:
     "One replica's part of the mean loss at each level. All replicas make as many passes, as sharded weights need."
-    objective, totals = Denoise(condition_dropout=0), {(level + 0.5) / levels: 0.0 for level in range(levels)}
+    objective, totals = (
+        Denoise(condition_dropout=0),
+        {(level + 0.5) / levels: 0.0 for level in range(levels)},
+    )
     order, feed = Order(data, batch_size), feed_of(data, encoders_of(model), cache_of(cache))
     length = order.length()
     rounds = range(math.ceil(length / replicas))
     with evaluating(model), visiting(feed.encoders.values()):
-        for number, _, batch in micro_batches(order, feed, model.device, rounds, replicas, replica, replicas):
+        for number, _, batch in micro_batches(
+            order, feed, model.device, rounds, replicas, replica, replicas
+        ):
             for level, time in enumerate(totals):
                 t = torch.full((len(batch),), time)
                 step = objective.prepare(model, batch, generator_for("held out", number, level), t)
@@ -66,6 +77,8 @@ def held_out_loss(
         model.classes = data.classes
     data = data.held_out or data
     if not data.has_epochs:
-        raise UserError("Data with no epochs has no mean loss. Give a source a `holdout`, or measure other data.")
+        raise UserError(
+            "Data with no epochs has no mean loss. Give a source a `holdout`, or measure other data."
+        )
     totals = level_losses(model, data, levels, batch_size, cache)
     return totals if by_level else sum(totals.values()) / levels

@@ -46,7 +46,9 @@ def _font(letter: str) -> ImageFont.FreeTypeFont | None:
 
 @cache
 def _warn() -> None:
-    log.warning("No installed font has some letters of a label, so their codes are drawn. Install the Noto fonts.")
+    log.warning(
+        "No installed font has some letters of a label, so their codes are drawn. Install the Noto fonts."
+    )
 
 
 def _runs(text: str) -> list[tuple[ImageFont.FreeTypeFont, str]]:
@@ -77,5 +79,7 @@ def write(sheet: Image.Image, lines: list[str], left: float, top: float) -> None
     for number, line in enumerate(lines):
         x = left
         for font, run in _runs(line):
-            ImageDraw.Draw(sheet).text((x, top + LINE * number + 12), run, "black", font, anchor="ls")
+            ImageDraw.Draw(sheet).text(
+                (x, top + LINE * number + 12), run, "black", font, anchor="ls"
+            )
             x += font.getlength(run)

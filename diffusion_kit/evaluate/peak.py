@@ -42,14 +42,26 @@ class PeakMemory(Callback):
         self._trace = None
         with _hushed():
             trace.stop()
-        events = (event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]")
+        events = (
+            event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"
+        )
         return [size for _, size in sorted((event.start_ns(), event.nbytes()) for event in events)]
 
     def after_step(self, run: Run) -> None:
         if run.step == 1 and run.model.device.type == "cpu":
-            state = [value for each in run.optimizer.state.values() for value in each.values()] if run.optimizer else []
-            tensors = [*run._learner.parameters(), *state, *(run.ema.weights.values() if run.ema else ())]
-            self._held: int = sum(local(tensor).nbytes for tensor in tensors if isinstance(tensor, Tensor))
+            state = (
+                [value for each in run.optimizer.state.values() for value in each.values()]
+                if run.optimizer
+                else []
+            )
+            tensors = [
+                *run._learner.parameters(),
+                *state,
+                *(run.ema.weights.values() if run.ema else ()),
+            ]
+            self._held: int = sum(
+                local(tensor).nbytes for tensor in tensors if isinstance(tensor, Tensor)
+            )
             self._trace = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
             with _hushed():
                 self._trace.start()

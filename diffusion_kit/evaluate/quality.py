@@ -25,24 +25,24 @@ from torch.nn import functional as F
 from ..core.encoders import Encoder, Fields, visiting
 from ..core.errors import UserError
 from ..core.family import Family
-from ..core.files import whole_file
 from ..core.identity import weights_id
+from ..core.io.files import whole_file
+from ..core.io.pixels import to_tensor
 from ..core.parts import Callback
-from ..core.pixels import to_tensor
 from ..core.reach import reach_id
 from ..core.settings import check, checked
 from ..core.types import Prompt
 from ..data.chain import Chain
-from ..data.meeting import for_model
-from ..data.memo import note_path
+from ..data.matching import for_model
+from ..data.readers.scan_cache import note_path
 from ..data.selection import Source
 from ..data.source import source
 from .distances import frechet_distance, kernel_distance
 from .drawing import drawn_together, plain_batches, prompts_like
-from .prompts import read_prompts
-from .sample import complete
+from ..models.encoders.vision import VisionEncoder, stored_vision
 from ..models.load import adapt
-from ..models.vision import VisionEncoder, stored_vision
+from ..models.sampling.prompts import read_prompts
+from ..models.sampling.sample import complete
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/quality.ipynb #013891be
@@ -62,8 +62,14 @@ def _encoder(given: Any, side: int) -> Encoder:
         return given
     module, colours = stored_vision(given) if isinstance(given, str | Path) else (given, None)
     if not isinstance(module, nn.Module):
-        raise UserError(f"The encoder is {given!r:.60}. Give a Hub id, a folder, or a torch module.")
-    return VisionEncoder(module, 1, 1, side, colours) if hasattr(module, "main_input_name") else _Features(module)
+        raise UserError(
+            f"The encoder is {given!r:.60}. Give a Hub id, a folder, or a torch module."
+        )
+    return (
+        VisionEncoder(module, 1, 1, side, colours)
+        if hasattr(module, "main_input_name")
+        else _Features(module)
+    )
 
 
 class Quality(Callback):
@@ -77,7 +83,8 @@ class Quality(Callback):
         encoder: Any = "facebook/dinov2-small",  # a Hub id or folder, or a module that gives a row for each picture
         side: PositiveInt = 224,  # at which a stock vision model sees each picture
         references: Annotated[int, Field(ge=2)] = 5000,  # the most real pictures to use
-        sampling: Mapping[str, Any] | None = None,  # a prompt's fields, such as guidance_scale, for every sample
+        sampling: Mapping[str, Any]
+        | None = None,  # a prompt's fields, such as guidance_scale, for every sample
         real: Any = None,  # pictures to compare with in place of the held-out ones, such as a test split
     ) -> None:
         self.samples, self.every, self.encoder, self.side = samples, every, encoder, side
@@ -110,7 +117,10 @@ class Quality(Callback):
     def _real_data(self, model: Family, data: Chain) -> Chain:
         if (real := self.real) is None:
             return data.held_out or data
-        if not any(isinstance(part, Source | Chain) for part in (real if isinstance(real, list | tuple) else [real])):
+        if not any(
+            isinstance(part, Source | Chain)
+            for part in (real if isinstance(real, list | tuple) else [real])
+        ):
             given = real if isinstance(real, Mapping) and "path" in real else {"path": real}
             sizing = {key: data.sources[0].settings[key] for key in _SIZING}
             real = source(**sizing | check(source, given, "quality.real"))
@@ -119,19 +129,28 @@ class Quality(Callback):
     def _prepare(self, model: Family, data: Chain) -> tuple[Tensor, list[Prompt]]:
         data = self._real_data(model, data)
         if model.is_decoder or data.usual_frames or any(part.precomputed for part in data.sources):
-            raise UserError("Quality compares a denoiser's stills with real ones, not clips or latents. Give pictures.")
+            raise UserError(
+                "Quality compares a denoiser's stills with real ones, not clips or latents. Give pictures."
+            )
         with visiting([self._encoder]):
             real = self._real(data, model.device)
         if len(real) < 2:
-            raise UserError("Quality needs two real pictures or more, and hundreds to mean much. Hold out more.")
+            raise UserError(
+                "Quality needs two real pictures or more, and hundreds to mean much. Hold out more."
+            )
         (given,) = read_prompts(self.sampling)
         fields: Any = {key: value for key, value in vars(given).items() if value not in (None, "")}
-        like = islice(cycle(prompts_like(model, data, min(self.samples, self.references))), self.samples)
+        like = islice(
+            cycle(prompts_like(model, data, min(self.samples, self.references))), self.samples
+        )
         return real, complete(
-            model, [replace(p, **fields | {"seed": (given.seed or 0) + n}) for n, p in enumerate(like)]
+            model,
+            [replace(p, **fields | {"seed": (given.seed or 0) + n}) for n, p in enumerate(like)],
         )
 
-    def _distances(self, real: Tensor, prompts: list[Prompt], draw: Any, device: torch.device) -> dict[str, float]:
+    def _distances(
+        self, real: Tensor, prompts: list[Prompt], draw: Any, device: torch.device
+    ) -> dict[str, float]:
         features = []
         with visiting([self._encoder]):
             for start in range(0, len(prompts), 64):
@@ -139,13 +158,18 @@ class Quality(Callback):
                 for _, same in groupby(pictures, attrgetter("size")):
                     features.append(self._features(torch.stack(list(map(to_tensor, same))), device))
         drawn = torch.cat(features)
-        distances = {"frechet_distance": frechet_distance(drawn, real), "kernel_distance": kernel_distance(drawn, real)}
+        distances = {
+            "frechet_distance": frechet_distance(drawn, real),
+            "kernel_distance": kernel_distance(drawn, real),
+        }
         return distances | {"quality_samples": len(drawn), "quality_references": len(real)}
 
     def measure(self, model: Any, data: Any) -> dict[str, float]:
         "The distances for `model`, and how many pictures each side had."
         model = adapt(model)
-        return self._distances(*self._prepare(model, for_model(data, model)), model.sample, model.device)
+        return self._distances(
+            *self._prepare(model, for_model(data, model)), model.sample, model.device
+        )
 
     def before_fit(self, run: Run) -> None:
         self._prepared = self._prepare(run.model, run.data)
@@ -153,4 +177,8 @@ class Quality(Callback):
     def after_step(self, run: Run) -> None:
         if run.step % self.every == 0 or run.step == run.steps:
             with run.averaged():
-                run.log(**self._distances(*self._prepared, partial(drawn_together, run), run.model.device))
+                run.log(
+                    **self._distances(
+                        *self._prepared, partial(drawn_together, run), run.model.device
+                    )
+                )

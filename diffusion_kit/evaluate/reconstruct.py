@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 
 from ..core.family import Family
+from ..core.io.pixels import to_image
 from ..core.parts import encoders_of, evaluating
-from ..core.pixels import to_image
-from ..data.cache import cache_of, feed_of
+from ..data.cache.cache import cache_of, feed_of
 from ..data.loader import micro_batches
-from ..data.meeting import for_model
+from ..data.matching import for_model
 from ..data.order import Order
 
 # %% ../../nbs/api/evaluate/reconstruct.ipynb #23777197
@@ -29,9 +29,14 @@ def reconstruct(
     order, feed = Order(data, batch_size), feed_of(data, encoders_of(model), cache_of(cache), True)
     with evaluating(model):
         for _, _, batch in micro_batches(order, feed, model.device, range(most or order.length())):
-            latents: Any = batch.pixels if batch.precomputed else model.vae.latents(batch.encoded["latents"])
+            latents: Any = (
+                batch.pixels if batch.precomputed else model.vae.latents(batch.encoded["latents"])
+            )
             target: Any = batch.paired.get("target", batch.pixels)
             result = model.decode(latents).float().clamp(-1, 1)
             scores += (10 * torch.log10(4 / (result - target).square().flatten(1).mean(1))).tolist()
-            pairs += [(to_image(a), to_image(b)) for a, b in zip(target[: 8 - len(pairs)], result, strict=False)]
+            pairs += [
+                (to_image(a), to_image(b))
+                for a, b in zip(target[: 8 - len(pairs)], result, strict=False)
+            ]
     return fmean(scores), pairs

@@ -14,13 +14,13 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..core.config_files import parse_file
-from ..core.display import html_image, html_text
 from ..core.errors import UserError, listing
 from ..core.family import Family
+from ..core.io.config_files import parse_file
+from ..core.io.display import html_image, html_text
 from ..models.load import load
-from ..train.logbook import read_log
-from ..train.plot import plot_history
+from ..train.monitor.logbook import read_log
+from ..train.monitor.plot import plot_history
 from ..train.run import LOGS
 
 # %% ../../nbs/api/evaluate/saved.ipynb #0dc08365
@@ -30,13 +30,21 @@ class SavedRun:
     def __init__(self, path: str | Path, trust_code: bool = False) -> None:
         if not ((out := Path(path).expanduser().absolute()) / "config.yaml").is_file():
             inner = [str(file.parent) for file in out.glob("*/config.yaml")]
-            cure = f"Give one of {listing(inner)}" if inner else "Give a run's `out`. For pictures, use source(folder)"
+            cure = (
+                f"Give one of {listing(inner)}"
+                if inner
+                else "Give a run's `out`. For pictures, use source(folder)"
+            )
             raise UserError(f"{out} holds no run. {cure}.")
         self.out, self.config, self._trust_code = out, parse_file(out / "config.yaml"), trust_code
         self.history, self.timing = (read_log(out / name) for name in LOGS)
         self.step = self.history[-1]["step"] if self.history else 0
-        found = ((re.fullmatch(r"step-(\d+)", path.stem), path) for path in out.glob("samples/*.png"))
-        self.grids = dict(sorted((int(match[1]), path) for match, path in found if match))  # files, by step
+        found = (
+            (re.fullmatch(r"step-(\d+)", path.stem), path) for path in out.glob("samples/*.png")
+        )
+        self.grids = dict(
+            sorted((int(match[1]), path) for match, path in found if match)
+        )  # files, by step
 
     @property
     def finished(self) -> bool:
@@ -46,7 +54,9 @@ class SavedRun:
     def model(self) -> Family:
         "The export, which has the averaged weights."
         if not self.finished:
-            raise UserError(f"The run in {self.out} has not finished, so it has no export. Resume it.")
+            raise UserError(
+                f"The run in {self.out} has not finished, so it has no export. Resume it."
+            )
         return load(self.out, trust_code=self._trust_code)
 
     def sample(self, *prompts: Any) -> list[Any]:
@@ -60,13 +70,24 @@ class SavedRun:
 
     def __repr__(self) -> str:
         last = self.history[-1] if self.history else {}
-        numbers = [f"{key} {last[key]:.4g}" for key in ("loss", "held_out_loss", "frechet_distance") if key in last]
-        return ", ".join([f"{self.out.name}: {'finished' if self.finished else 'now'} at step {self.step}", *numbers])
+        numbers = [
+            f"{key} {last[key]:.4g}"
+            for key in ("loss", "held_out_loss", "frechet_distance")
+            if key in last
+        ]
+        return ", ".join(
+            [
+                f"{self.out.name}: {'finished' if self.finished else 'now'} at step {self.step}",
+                *numbers,
+            ]
+        )
 
     def _repr_html_(self) -> str:
         pictures: list[Any] = [self.plot()] if self.history else []
         pictures += [Image.open(path) for path in list(self.grids.values())[-1:]]
-        return html_text(repr(self)) + "".join(map(html_image, pictures, ["The losses", "The latest samples"]))
+        return html_text(repr(self)) + "".join(
+            map(html_image, pictures, ["The losses", "The latest samples"])
+        )
 
 
 def open_run(path: str | Path, trust_code: bool = False) -> SavedRun:

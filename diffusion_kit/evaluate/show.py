@@ -17,11 +17,11 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 from torch import Tensor
 
-from ..core.pixels import to_image
+from ..core.io.pixels import to_image
 from ..core.seeds import seeded
 from ..core.types import Sample
 from ..data.chain import Chain, chain
-from ..data.pictures import window_for
+from ..data.media.pictures import window_for
 from ..data.selection import Shape, shape_name
 from .grid import grid
 
@@ -34,11 +34,16 @@ def bucket_table(data: Chain) -> list[tuple[Shape, int, float, float]]:
     lost = defaultdict[Shape, list[float]](list)
     for part in data.sources:
         main, rule = part.index.main[part.rows], part.preparation.sizes
-        for shape, height, width in zip(part.shapes, main["height"].tolist(), main["width"].tolist(), strict=True):
+        for shape, height, width in zip(
+            part.shapes, main["height"].tolist(), main["width"].tolist(), strict=True
+        ):
             native, size = (height, width), (shape[-2], shape[-1])
             left, top, right, bottom = window_for(native, size, scaled=rule.scales(native, size))
             lost[shape].append(max(0, 1 - (right - left) * (bottom - top)))
-    return sorted(((shape, len(v), sum(v) / len(v), max(v)) for shape, v in lost.items()), key=lambda row: -row[1])
+    return sorted(
+        ((shape, len(v), sum(v) / len(v), max(v)) for shape, v in lost.items()),
+        key=lambda row: -row[1],
+    )
 
 
 def picture_of(sample: Sample) -> Image.Image:
@@ -54,10 +59,13 @@ def picture_of(sample: Sample) -> Image.Image:
     if sample.precomputed:  # its first channels, as a rough look
         main = (main[:3] if len(main) > 2 else main[:1]) / (2 * main.std(correction=0) + 1e-8)
     parts = [
-        to_image(strip(p)) for p in [main, *(p * 2 - 1 if role == "mask" else p for role, p in sample.paired.items())]
+        to_image(strip(p))
+        for p in [main, *(p * 2 - 1 if role == "mask" else p for role, p in sample.paired.items())]
     ]
     rows = [part.resize(parts[-1].size, Image.Resampling.NEAREST) for part in parts]
-    whole = Image.fromarray(np.concatenate([np.array(row) for row in rows], 0 if main.ndim == 4 else 1))
+    whole = Image.fromarray(
+        np.concatenate([np.array(row) for row in rows], 0 if main.ndim == 4 else 1)
+    )
     zoom = min(_SIDE / whole.height, 2 * _SIDE / whole.width)
     size = max(1, round(whole.width * zoom)), max(1, round(whole.height * zoom))
     return whole.resize(size, Image.Resampling.NEAREST if zoom >= 2 else Image.Resampling.LANCZOS)
@@ -89,14 +97,24 @@ def show(data: Any, count: int = 12, seed: int = 0) -> Image.Image:
     data, pictures, labels = data if isinstance(data, Chain) else chain(data), [], []
     rng = np.random.default_rng(seed)
     orders = [rng.permutation(len(part.rows))[:count].tolist() for part in data.sources]
-    turns = sorted((turn, which, position) for which, order in enumerate(orders) for turn, position in enumerate(order))
+    turns = sorted(
+        (turn, which, position)
+        for which, order in enumerate(orders)
+        for turn, position in enumerate(order)
+    )
     with seeded(seed, "show"):
-        for _, which, position in turns[: max(1, count)]:  # the sources take turns, so that a small one shows too
+        for _, which, position in turns[
+            : max(1, count)
+        ]:  # the sources take turns, so that a small one shows too
             part, item = data.sources[which], data.sources[which].item(position)
             sample = part.preparation.sample(item, part.preparation.view(item))
             pictures.append(picture_of(sample))
-            labels.append(" · ".join(filter(None, [shape_name(item.shape), item.label, sample.caption])))
-    sheet = grid(pictures, labels, columns=6 if max(picture.width for picture in pictures) <= _SIDE else 4)
+            labels.append(
+                " · ".join(filter(None, [shape_name(item.shape), item.label, sample.caption]))
+            )
+    sheet = grid(
+        pictures, labels, columns=6 if max(picture.width for picture in pictures) <= _SIDE else 4
+    )
     bars = _histogram(data, max(640, sheet.width))
     whole = Image.new("RGB", (max(sheet.width, bars.width), sheet.height + bars.height), "white")
     whole.paste(sheet)

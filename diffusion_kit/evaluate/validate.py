@@ -23,10 +23,10 @@ from ..data.order import Order
 from .drawing import drawn_together, of_replicas, prompts_like
 from .grid import grid
 from .held_out import level_losses
-from .prompts import read_prompts
 from .reconstruct import reconstruct
-from .sample import complete
-from .video import Players, Video
+from ..models.sampling.prompts import read_prompts
+from ..models.sampling.sample import complete
+from ..models.sampling.video import Players, Video
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/validate.ipynb #f9528975
@@ -36,7 +36,9 @@ _COLUMNS, _ROWS, _SIDE = 10, 8, 256
 def _still(result: Image.Image | Video, control: Any) -> Image.Image:
     picture = result.strip() if isinstance(result, Video) else result
     return (
-        Image.fromarray(np.hstack([np.array(control.convert("RGB")), np.array(picture.convert("RGB"))]))
+        Image.fromarray(
+            np.hstack([np.array(control.convert("RGB")), np.array(picture.convert("RGB"))])
+        )
         if control
         else picture
     )
@@ -62,7 +64,8 @@ class Validate(Callback):
         every: PositiveInt = 250,  # updates between validations
         seeds: PositiveInt = 1,  # pictures per prompt
         levels: PositiveInt = 4,  # noise levels of the held-out loss
-        batch_size: PositiveInt | None = None,  # for that loss, whose noise follows it; by default the run's
+        batch_size: PositiveInt
+        | None = None,  # for that loss, whose noise follows it; by default the run's
     ) -> None:
         self.prompts = [] if prompts is None else read_prompts(prompts)
         self.every, self.seeds, self.levels, self.batch_size = every, seeds, levels, batch_size
@@ -73,15 +76,33 @@ class Validate(Callback):
         model, parts = run.model, run.data.sources
         if model.needs_control and not self.prompts:
             return complete(model, prompts_like(model, run.data.held_out or run.data, 8))
-        spread = [(s, [s.index.captions[row] for row in s.rows[:: max(1, len(s.rows) // 8)]]) for s in parts]
-        rules = [(replace(s.preparation.captions, shuffle_tags=False), texts) for s, texts in spread]
-        captions = dict.fromkeys(caption for rule, texts in rules for caption in rule.versions(texts))
-        taught = {s.classes[label] for s in parts for label in set(s.index.labels) if label is not None}
-        classes = [name for name in model.classes or [] if name in taught or any(s.flow for s in parts)]
+        spread = [
+            (s, [s.index.captions[row] for row in s.rows[:: max(1, len(s.rows) // 8)]])
+            for s in parts
+        ]
+        rules = [
+            (replace(s.preparation.captions, shuffle_tags=False), texts) for s, texts in spread
+        ]
+        captions = dict.fromkeys(
+            caption for rule, texts in rules for caption in rule.versions(texts)
+        )
+        taught = {
+            s.classes[label] for s in parts for label in set(s.index.labels) if label is not None
+        }
+        classes = [
+            name for name in model.classes or [] if name in taught or any(s.flow for s in parts)
+        ]
         by_class = [Prompt(label=name) for name in (classes or model.classes or [])[:_COLUMNS]]
         by_text = [Prompt(text) for text in islice(captions, 8)] if model.reads_text else []
         trigger = next(
-            filter(None, (s.settings[key].strip() for key in ("trigger_word", "caption_prefix") for s in parts)),
+            filter(
+                None,
+                (
+                    s.settings[key].strip()
+                    for key in ("trigger_word", "caption_prefix")
+                    for s in parts
+                ),
+            ),
             TRIGGER,
         )
         given = [replace(p, prompt=p.prompt.replace(TRIGGER, trigger)) for p in self.prompts]
@@ -93,8 +114,12 @@ class Validate(Callback):
                 "Validation cannot draw latents. Give the model the VAE that made them: load(name, vae=...)."
             )
         if run.model.is_decoder and self.prompts:
-            raise UserError("A VAE is validated on its data. Leave the prompts out, and give a source a `holdout`.")
-        prompts = [] if run.model.is_decoder else self._completed(run)  # a bad prompt stops the run now, not hours in
+            raise UserError(
+                "A VAE is validated on its data. Leave the prompts out, and give a source a `holdout`."
+            )
+        prompts = (
+            [] if run.model.is_decoder else self._completed(run)
+        )  # a bad prompt stops the run now, not hours in
         self._names, self._rows = [_name(p, run.model.reads_text) for p in prompts], {}
         if run.model.is_decoder:
             self._names = ["target, result"] * len(self._reconstruct(run, 8)[1])
@@ -119,7 +144,9 @@ class Validate(Callback):
         data, settings, layout = run.data.held_out, run.settings, run._layout
         share = layout.replica_of(run.rank), layout.replicas
         size = self.batch_size or settings.batch_size
-        parts = of_replicas(run, level_losses(run.model, data, self.levels, size, settings.cache, *share))
+        parts = of_replicas(
+            run, level_losses(run.model, data, self.levels, size, settings.cache, *share)
+        )
         losses = {t: sum(part[t] for part in parts) for t in parts[0]}
         each = {f"held_out_loss/t={t:.3g}": loss for t, loss in losses.items()}
         run.log(held_out_loss=sum(losses.values()) / len(losses), **each)
@@ -138,7 +165,9 @@ class Validate(Callback):
             return pairs
         once = self._completed(run)
         prompts = [
-            replace(p, seed=((p.seed or 0) + row * len(once)) % 2**64) for row in range(self.seeds) for p in once
+            replace(p, seed=((p.seed or 0) + row * len(once)) % 2**64)
+            for row in range(self.seeds)
+            for p in once
         ]
         results = drawn_together(run, prompts)
         if run.data.held_out:
@@ -153,8 +182,17 @@ class Validate(Callback):
         if not run.is_main:
             return
         stills = [_still(result, beside) for beside, result in results]
-        clips = {number: result for number, (_, result) in enumerate(results) if isinstance(result, Video)}
-        sheet = grid(stills, self._names, len(self._names) if self.seeds > 1 else _COLUMNS, title=f"step {run.step}")
+        clips = {
+            number: result
+            for number, (_, result) in enumerate(results)
+            if isinstance(result, Video)
+        }
+        sheet = grid(
+            stills,
+            self._names,
+            len(self._names) if self.seeds > 1 else _COLUMNS,
+            title=f"step {run.step}",
+        )
         by_step = self._by_step(run.step, stills)
         place = [c for c in run.settings.callbacks if isinstance(c, Validate)].index(self)
         suffix = f"-{place + 1}" if place else ""  # a second Validate must not overwrite the first
@@ -165,6 +203,9 @@ class Validate(Callback):
                 by_step.save(run.out / f"samples{suffix}.png")
                 for number, clip in clips.items():
                     clip.save(folder / f"step-{run.step:06}{suffix}-{number:02}.mp4")
-        run.show(Players(clips.values(), self._names * self.seeds) if clips else sheet, slot=f"samples{suffix}")
+        run.show(
+            Players(clips.values(), self._names * self.seeds) if clips else sheet,
+            slot=f"samples{suffix}",
+        )
         if len(self._rows) > 1:
             run.show(by_step, slot=f"by step{suffix}")

@@ -22,20 +22,26 @@ from torch import nn
 from ..core.encoders import DTYPES
 from ..core.errors import UserError, writing
 from ..core.family import Family, owned
-from ..core.files import whole_folder
 from ..core.identity import weights_id
+from ..core.io.files import whole_folder
+from ..core.io.privacy import without_home
+from ..core.io.text import read_json
 from ..core.noising import Shift
 from ..core.parts import Addon
-from ..core.privacy import without_home
 from ..core.registry import build
 from ..core.settings import check
-from ..core.text import read_json
-from .base import base_id, controlnet_of, has_base, has_lora, is_quantized
-from .controlnet import without_controlnet
-from .lora import without_lora
-from .lora_files import lora_settings, save_lora
-from .lora_formats import save_lora_as
-from .pipelines import PipelineFamily
+from diffusion_kit.models.adapters.base import (
+    base_id,
+    controlnet_of,
+    has_base,
+    has_lora,
+    is_quantized,
+)
+from .adapters.controlnet import without_controlnet
+from .adapters.lora import without_lora
+from .adapters.lora_files import lora_settings, save_lora
+from .adapters.lora_formats import save_lora_as
+from .families.pipelines import PipelineFamily
 from .precision import Storage, stored_as
 from .presets import LOADERS
 from .trust import importing, remember
@@ -59,7 +65,9 @@ def _rebuildable(model: Family) -> bool:
 
 def _has_other_encoders(model: Family) -> bool:
     "Whether a pipeline's VAE, text encoders or vocabulary are no longer those of its folder."
-    return bool(model.pipeline and model._origin and model._origin.encoders != model._encoders_mark())
+    return bool(
+        model.pipeline and model._origin and model._origin.encoders != model._encoders_mark()
+    )
 
 
 def check_exportable(model: Family) -> None:
@@ -67,7 +75,9 @@ def check_exportable(model: Family) -> None:
     if has_lora(model.denoiser):
         lora_settings(model.denoiser)
     if is_quantized(model.denoiser) and (not model._base or _has_other_encoders(model)):
-        raise UserError("An export cannot copy a quantised base. Load it by name, with `quantize` and a `lora`.")
+        raise UserError(
+            "An export cannot copy a quantised base. Load it by name, with `quantize` and a `lora`."
+        )
     for addon in model.addons:
         try:
             json.dumps(addon.exported())
@@ -89,7 +99,9 @@ def _write_encoder(encoder: Any, folder: Path) -> dict[str, Any]:
 
 def _read_encoder(role: str, spec: dict[str, Any], folder: Path) -> Any:
     settings = {key: value for key, value in spec.items() if key != "weights"}
-    encoder = LOADERS[role](**settings | ({} if "weights" in spec else {"name": folder / spec["name"]}))
+    encoder = LOADERS[role](
+        **settings | ({} if "weights" in spec else {"name": folder / spec["name"]})
+    )
     if spec.get("weights", encoder.origin_weights) != encoder.origin_weights:
         raise UserError(
             f"{spec['name']} has changed since the model in {folder} was trained with it. Set its `revision` in "
@@ -102,7 +114,9 @@ def _kept_heads(model: Family) -> nn.Module:
     "The add-ons that sampling needs, without the heads that only training does."
     kept = nn.ModuleList(map(copy.copy, model.addons))
     for part, addon in zip(kept, model.addons, strict=True):
-        part._modules = {name: head for name, head in addon._modules.items() if name not in addon.training_only}
+        part._modules = {
+            name: head for name, head in addon._modules.items() if name not in addon.training_only
+        }
     return kept
 
 
@@ -132,21 +146,45 @@ def _write_added(model: Family, folder: Path, place: Path) -> dict[str, Any]:
     bare.addons, bare.text_encoder, bare.distilled = [], None, None
     bare.vae = model.vae if model.pipeline else None
     base = {} if _has_other_encoders(model) else model._base or {}
-    if not (is_quantized(model.denoiser) or (base.get("weights") == weights and _rebuildable(bare))):
+    if not (
+        is_quantized(model.denoiser) or (base.get("weights") == weights and _rebuildable(bare))
+    ):
         base = {"name": save(bare, folder / "base").name, "weights": weights}
     dtype = stored_as(model)
-    return {"layout": "controlnet" if net else "lora", "base": base | ({"dtype": dtype} if dtype else {})}
+    return {
+        "layout": "controlnet" if net else "lora",
+        "base": base | ({"dtype": dtype} if dtype else {}),
+    }
 
 
 def _write(model: Family, folder: Path) -> None:
     scheduler = json.loads(model.scheduler.to_json_string())
-    card: dict[str, Any] = {"format": _FORMAT, "classes": model.classes, "size": model.size, "guided": model.guided}
-    card |= {"channels": model.channels, "scheduler": scheduler, "addons": [a.exported() for a in model.addons]}
+    card: dict[str, Any] = {
+        "format": _FORMAT,
+        "classes": model.classes,
+        "size": model.size,
+        "guided": model.guided,
+    }
+    card |= {
+        "channels": model.channels,
+        "scheduler": scheduler,
+        "addons": [a.exported() for a in model.addons],
+    }
     card |= {"frames": model.frames, "shift": model.shift, "distilled": model.distilled}
-    if isinstance(model, PipelineFamily) and model.text_encoder:  # a pipeline's own files have no place for it
+    if (
+        isinstance(model, PipelineFamily) and model.text_encoder
+    ):  # a pipeline's own files have no place for it
         card["max_length"] = model.text_encoder.max_length
-    encoders = {} if model.pipeline or model.is_decoder else {role: getattr(model, role) for role in LOADERS}
-    card["encoders"] = {role: _write_encoder(encoder, folder / role) for role, encoder in encoders.items() if encoder}
+    encoders = (
+        {}
+        if model.pipeline or model.is_decoder
+        else {role: getattr(model, role) for role in LOADERS}
+    )
+    card["encoders"] = {
+        role: _write_encoder(encoder, folder / role)
+        for role, encoder in encoders.items()
+        if encoder
+    }
     if model._custom:
         card["family"] = model._custom
     (place := weights_folder(folder, card)).mkdir(exist_ok=True)
@@ -171,16 +209,26 @@ def _write(model: Family, folder: Path) -> None:
 def save(model: Family, folder: Path, format: str | None = None) -> Path:
     "Export `model`. The folder appears whole or not at all."
     if model._is_shard:
-        raise UserError("This process has only a piece of the model. Save it in after_fit, or use a checkpoint.")
+        raise UserError(
+            "This process has only a piece of the model. Save it in after_fit, or use a checkpoint."
+        )
     if format not in (None, "merged", "kohya", "comfyui"):
-        raise UserError(f"There is no format {format!r}. Choose merged, kohya or comfyui, or leave it out.")
+        raise UserError(
+            f"There is no format {format!r}. Choose merged, kohya or comfyui, or leave it out."
+        )
     if format and not has_lora(model.denoiser):
-        raise UserError(f"The {format} format is for a LoRA, and this model has no LoRA. Leave the format out.")
+        raise UserError(
+            f"The {format} format is for a LoRA, and this model has no LoRA. Leave the format out."
+        )
     if format == "merged":
         if is_quantized(model.denoiser):
-            raise UserError("This base is quantised. Load it unquantised, with this LoRA as lora.init, and merge that.")
+            raise UserError(
+                "This base is quantised. Load it unquantised, with this LoRA as lora.init, and merge that."
+            )
         if stored_as(model) == "fp8":
-            raise UserError("Merging would keep fp8's rounding. Open the run with load(run, dtype='fp32'), or 'bf16'.")
+            raise UserError(
+                "Merging would keep fp8's rounding. Open the run with load(run, dtype='fp32'), or 'bf16'."
+            )
         model = copy.copy(model)
         model.denoiser = without_lora(model.denoiser, merged=True)
     elif format:
@@ -194,7 +242,10 @@ def save(model: Family, folder: Path, format: str | None = None) -> Path:
     check_exportable(model)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Choose a new folder.")
-    with writing(folder, "Free some space, or save the model somewhere else."), whole_folder(folder) as partial:
+    with (
+        writing(folder, "Free some space, or save the model somewhere else."),
+        whole_folder(folder) as partial,
+    ):
         _write(model, partial)
     return folder
 
@@ -227,11 +278,15 @@ def read_card(folder: Path) -> dict[str, Any] | None:
     "What `save` noted about the model in `folder`, if it wrote that folder."
     if not (folder / _CARD).exists():
         if folder.name == _INCOMPLETE and (folder.parent / _CARD).exists():
-            raise UserError(f"{folder} lacks layers that its model needs. Give the folder above it.")
+            raise UserError(
+                f"{folder} lacks layers that its model needs. Give the folder above it."
+            )
         return None
     card = read_json(folder / _CARD)
     if isinstance(card, dict) and isinstance(card.get("format"), int) and card["format"] > _FORMAT:
-        raise UserError(f"{folder} has format {card['format']}, and we read up to {_FORMAT}. Upgrade diffusion_kit.")
+        raise UserError(
+            f"{folder} has format {card['format']}, and we read up to {_FORMAT}. Upgrade diffusion_kit."
+        )
     try:
         check(_card_keys, card, _CARD)
         for role, spec in card.get("encoders", {}).items():
@@ -239,7 +294,9 @@ def read_card(folder: Path) -> dict[str, Any] | None:
         if card["layout"] in ("lora", "controlnet"):
             check(_base_keys, card.get("base"), "base")
     except UserError as error:
-        raise UserError(f"{folder / _CARD} is damaged. Restore it. ({str(error).splitlines()[0]})") from None
+        raise UserError(
+            f"{folder / _CARD} is damaged. Restore it. ({str(error).splitlines()[0]})"
+        ) from None
     return card
 
 
@@ -247,11 +304,15 @@ def scheduler_from(config: dict[str, Any]) -> Any:
     "The stock scheduler that `config` names."
     kind: Any = getattr(diffusers, config.get("_class_name", ""), object)
     if diffusers.SchedulerMixin not in getattr(kind, "__mro__", ()):
-        raise UserError(f"diffusers has no scheduler {config.get('_class_name')!r}. Upgrade it, or use a stock one.")
+        raise UserError(
+            f"diffusers has no scheduler {config.get('_class_name')!r}. Upgrade it, or use a stock one."
+        )
     try:
         return kind.from_config(config)
     except (TypeError, ValueError, NotImplementedError) as error:
-        raise UserError(f"The {kind.__name__} refused its settings: {error}. Restore or change them.") from error
+        raise UserError(
+            f"The {kind.__name__} refused its settings: {error}. Restore or change them."
+        ) from error
 
 
 def recall_length(model: Family, card: dict[str, Any]) -> None:
@@ -262,9 +323,15 @@ def recall_length(model: Family, card: dict[str, Any]) -> None:
 
 def apply_card(model: Family, card: dict[str, Any], folder: Path, trust_code: bool) -> None:
     "Give a freshly loaded `model` the rest of what was saved."
-    if encoders := {role: _read_encoder(role, spec, folder) for role, spec in card.get("encoders", {}).items()}:
+    if encoders := {
+        role: _read_encoder(role, spec, folder) for role, spec in card.get("encoders", {}).items()
+    }:
         model.use(encoders.get("vae"), encoders.get("text_encoder"))
-    model.classes, model.guided, model.size = card["classes"], card["guided"], card["size"] and tuple(card["size"])
+    model.classes, model.guided, model.size = (
+        card["classes"],
+        card["guided"],
+        card["size"] and tuple(card["size"]),
+    )
     model.channels, model.scheduler = card["channels"], scheduler_from(card["scheduler"])
     model.frames, model.shift = card.get("frames"), card.get("shift", 1.0)
     model.distilled = card.get("distilled")
@@ -279,5 +346,7 @@ def apply_card(model: Family, card: dict[str, Any], folder: Path, trust_code: bo
         try:
             load_model(_kept_heads(model), folder / _HEADS)
         except (OSError, RuntimeError, SafetensorError) as error:
-            raise UserError(f"Cannot read {folder / _HEADS}, whose layers the model needs. Restore it.") from error
+            raise UserError(
+                f"Cannot read {folder / _HEADS}, whose layers the model needs. Restore it."
+            ) from error
         owned[model.denoiser] = model.addons

@@ -26,14 +26,13 @@ from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.noising import Prediction, make_scheduler, prediction_of
 from ..core.patterns import select, unwrap
-from ..core.registry import resolve
 from ..core.seeds import seeded
 from ..core.settings import check, checked
-from .base import base_id, base_weights, is_quantized
-from .controlnet import add_controlnet
-from .ddpm import DDPMFamily
-from .decoder import DecoderFamily
-from .dit import DiTFamily
+from ..data.chain import chain
+from .adapters.base import base_id, base_weights, is_quantized
+from .adapters.controlnet import add_controlnet
+from .adapters.lora import add_lora
+from .adapters.lora_files import LORA_FILE, load_lora
 from diffusion_kit.models.export import (
     OWN_WEIGHTS,
     apply_card,
@@ -42,29 +41,46 @@ from diffusion_kit.models.export import (
     scheduler_from,
     weights_folder,
 )
-from .flux import FluxFamily
-from .flux2 import Flux2Family
-from .hunyuan_video import HunyuanVideoFamily
-from .latte import LatteFamily
-from .lora import add_lora
-from .lora_files import LORA_FILE, load_lora
-from .ltx import LTXFamily
-from .pipelines import PipelineFamily
+from .families.ddpm import DDPMFamily
+from .families.decoder import DecoderFamily
+from .families.dit import DiTFamily
+from .families.flux import FluxFamily
+from .families.flux2 import Flux2Family
+from .families.hunyuan_video import HunyuanVideoFamily
+from .families.latte import LatteFamily
+from .families.ltx import LTXFamily
+from .families.pipelines import PipelineFamily
+from .families.qwen_image import QwenImageFamily
+from .families.sd import SDFamily, SDXLFamily
+from .families.sd3 import SD3Family
+from .families.sit import SiTFamily, add_time
+from .families.wan import WanFamily
+from .families.z_image import ZImageFamily
+from diffusion_kit.models.hub_files import (
+    commit_of,
+    files_id,
+    is_stored,
+    loading,
+    located,
+    read_config,
+)
 from .precision import Storage, dtypes_for, rounded, store_as, widened
 from .presets import encoder_settings, preset
 from .quantize import quantization, quantize_settings, quantizing
-from .qwen_image import QwenImageFamily
-from .sd import SDFamily, SDXLFamily
-from .sd3 import SD3Family
 from .sit import PRESETS
-from .sit_family import SiTFamily, add_time
 from .stock import read_model, read_pipeline
-from .stored import commit_of, files_id, is_stored, loading, located, read_config
-from .wan import WanFamily
-from .z_image import ZImageFamily
 
 # %% ../../nbs/api/models/load.ipynb #cf763811
-_STOCK = (DiTFamily, SDXLFamily, SDFamily, SD3Family, FluxFamily, Flux2Family, QwenImageFamily, ZImageFamily)
+_STOCK = (
+    DiTFamily,
+    SDXLFamily,
+    SDFamily,
+    SD3Family,
+    FluxFamily,
+    Flux2Family,
+    QwenImageFamily,
+    ZImageFamily,
+)
 _VIDEO = (WanFamily, HunyuanVideoFamily, LTXFamily, LatteFamily)
 _PIPELINES: dict[str, Any] = {family.pipeline_name: family for family in (*_STOCK, *_VIDEO)}
 _FAMILIES: dict[Any, Any] = {
@@ -92,7 +108,9 @@ def adapt(model: Any, scheduler: Any = None) -> Family:
             raise _unknown(f"a {type(model).__name__}")
         return adapt(model.unet, model.scheduler)
     if not isinstance(model, nn.Module):
-        raise UserError(f"The model is {model!r:.80}. Make one with load(name), or give a torch module.")
+        raise UserError(
+            f"The model is {model!r:.80}. Make one with load(name), or give a torch module."
+        )
     module = unwrap(model)
     if hasattr(model, "_orig_mod"):
         log.warning("The model is used without its torch.compile wrapper, so it is not compiled.")
@@ -106,11 +124,18 @@ def adapt(model: Any, scheduler: Any = None) -> Family:
 # %% ../../nbs/api/models/load.ipynb #d9d6ca99
 def _class_of(name: str, config: dict[str, Any] | None) -> Any:
     if config is None and Path(name).is_dir():
-        raise UserError(f"Found no model's config.json in {name}. Give a diffusers model, or a run that has finished.")
+        raise UserError(
+            f"Found no model's config.json in {name}. Give a diffusers model, or a run that has finished."
+        )
     if config is None:
-        raise UserError(f"There is no folder {name}, nor such a model on the Hub. Check the name and the connection.")
+        raise UserError(
+            f"There is no folder {name}, nor such a model on the Hub. Check the name and the connection."
+        )
     stated = config.get("_class_name", "model from outside diffusers")
-    if (stated, config.get("norm_type")) == ("Transformer2DModel", "ada_norm_zero"):  # as the released DiT says
+    if (stated, config.get("norm_type")) == (
+        "Transformer2DModel",
+        "ada_norm_zero",
+    ):  # as the released DiT says
         return DiTFamily.built_as
     if not (kinds := [kind for kind in _FAMILIES if kind.__name__ == stated]):
         raise _unknown(f"{name}, a {stated}")
@@ -118,25 +143,43 @@ def _class_of(name: str, config: dict[str, Any] | None) -> Any:
 
 
 def _stock(
-    name: str, revision: str | None, variant: str | None, dtype: str | None, subfolder: str | None, quantize: Any
+    name: str,
+    revision: str | None,
+    variant: str | None,
+    dtype: str | None,
+    subfolder: str | None,
+    quantize: Any,
 ) -> Family:
     "Read part by part, since early DDPM repositories keep every file at the top and newer ones use subfolders."
     index = {} if subfolder else read_config(name, "model_index.json", revision) or {}
     whole = _PIPELINES.get(str(index.get("_class_name")))
-    if not whole and {key for key, value in index.items() if isinstance(value, list)} - {"unet", "scheduler"}:
+    if not whole and {key for key, value in index.items() if isinstance(value, list)} - {
+        "unet",
+        "scheduler",
+    }:
         raise _unknown(f"{name}, a {index.get('_class_name')}")
     part = subfolder or (whole.part if whole else "unet")
     nested = read_config(name, f"{part}/config.json", revision)
     if subfolder and not nested:
-        raise UserError(f"Found no {subfolder}/config.json in {name}. Check the name, or leave `subfolder` out.")
+        raise UserError(
+            f"Found no {subfolder}/config.json in {name}. Check the name, or leave `subfolder` out."
+        )
     config = nested or read_config(name, "config.json", revision)
     kind = _class_of(name, config)
-    half = DTYPES[widened(dtype) if dtype and (whole or quantize) else "fp32"]  # as it is read, or it might not fit
-    options = {"dtype": half, "revision": revision, "quantization_config": quantize and quantization(quantize, half)}
+    half = DTYPES[
+        widened(dtype) if dtype and (whole or quantize) else "fp32"
+    ]  # as it is read, or it might not fit
+    options = {
+        "dtype": half,
+        "revision": revision,
+        "quantization_config": quantize and quantization(quantize, half),
+    }
 
     def read(place: str) -> Any:
         with quantizing() if quantize else nullcontext():
-            return read_model(kind, place, part if nested else "", variant, _FAMILIES[kind].stale_keys, **options)
+            return read_model(
+                kind, place, part if nested else "", variant, _FAMILIES[kind].stale_keys, **options
+            )
 
     if whole:
         return adapt(read_pipeline(name, index, (part, read), half, revision, variant))
@@ -144,7 +187,9 @@ def _stock(
     noise = read_config(name, "scheduler/scheduler_config.json", revision)
     noise = noise or read_config(name, "scheduler_config.json", revision)
     if "scheduler" in index and noise is None:  # guessing could train for the wrong target
-        raise UserError(f"{name} lists a scheduler, and its scheduler_config.json is missing. Restore or download it.")
+        raise UserError(
+            f"{name} lists a scheduler, and its scheduler_config.json is missing. Restore or download it."
+        )
     return adapt(denoiser, noise and scheduler_from(noise))
 
 
@@ -157,7 +202,9 @@ def skeleton(name: str, revision: str | None = None, subfolder: str | None = Non
         found = (read_config(place, f"{part}config.json", revision) for part in parts)
         config = next(filter(None, found), None)
     if "base" in (card or {}) or (Path(name) / LORA_FILE).exists():
-        raise UserError(f"{name} holds a LoRA or a ControlNet. For an estimate, name its base, with a `lora`.")
+        raise UserError(
+            f"{name} holds a LoRA or a ControlNet. For an estimate, name its base, with a `lora`."
+        )
     kind = _class_of(name, config)
     with torch.device("meta"):
         return adapt(kind.from_config(config))
@@ -165,12 +212,16 @@ def skeleton(name: str, revision: str | None = None, subfolder: str | None = Non
 
 def _own(folder: Path, into: Any) -> Family:
     if into is None:
-        raise UserError(f"{folder} holds a network of your own making. Build it, and call load(folder, into=module).")
+        raise UserError(
+            f"{folder} holds a network of your own making. Build it, and call load(folder, into=module)."
+        )
     model = adapt(into)
     try:
         load_model(model.denoiser, folder / OWN_WEIGHTS)
     except (RuntimeError, OSError, SafetensorError) as error:
-        raise UserError(f"The weights in {folder} do not fit `into`. Build it as it was trained. {error}") from None
+        raise UserError(
+            f"The weights in {folder} do not fit `into`. Build it as it was trained. {error}"
+        ) from None
     return model
 
 
@@ -180,35 +231,47 @@ def _into_family(name: str, into: Family, revision: str | None, variant: str | N
         raise UserError(f"{name} builds its own network. Leave `into` out.")
     with loading(name, "a model"):
         part = into.part if read_config(name, f"{into.part}/config.json", revision) else ""
-        stored = read_model(type(into.denoiser), name, part, variant, into.stale_keys, revision=revision)
+        stored = read_model(
+            type(into.denoiser), name, part, variant, into.stale_keys, revision=revision
+        )
     try:
         into.denoiser.load_state_dict(stored.state_dict())
     except RuntimeError as error:
-        raise UserError(f"The weights in {name} do not fit `into`. Build it as it was trained. {error}") from None
+        raise UserError(
+            f"The weights in {name} do not fit `into`. Build it as it was trained. {error}"
+        ) from None
     return into
 
 
-def _adapted(folder: Path, card: dict[str, Any], into: Any, dtype: str | None, trust_code: bool) -> Family:
+def _adapted(
+    folder: Path, card: dict[str, Any], into: Any, dtype: str | None, trust_code: bool
+) -> Family:
     "A LoRA or ControlNet on its base, which is read in a dtype that holds both `dtype` and the one it was trained on."
     base, what = card["base"], "LoRA" if card["layout"] == "lora" else "ControlNet"
     name = str(folder / "base") if base["name"] == "base" else os.path.expanduser(base["name"])
     trained, place = base.get("dtype", "fp32"), weights_folder(folder, card)
     if Path(name).resolve() == folder.resolve():
-        raise UserError(f"{folder} names itself as its base. Point `base` in its diffusion_kit.json to the original.")
+        raise UserError(
+            f"{folder} names itself as its base. Point `base` in its diffusion_kit.json to the original."
+        )
     wanted = {widened(trained), widened(dtype or trained)}
     try:
         read = wanted.pop() if len(wanted) == 1 else "fp32"
         stored = {key: base.get(key) for key in ("revision", "variant", "subfolder", "quantize")}
         model = pretrained(name, into=into, dtype=read, trust_code=trust_code, **stored)
     except UserError as error:
-        raise UserError(f"{folder} is a {what}, whose base is named in its diffusion_kit.json. {error}") from error
+        raise UserError(
+            f"{folder} is a {what}, whose base is named in its diffusion_kit.json. {error}"
+        ) from error
     if what == "LoRA":
         with loading(place, "a LoRA"):
             load_lora(model, place)
     else:
         add_controlnet(model, init=place)
     dtypes = dtypes_for(model, trained) if "dtype" in base else {}
-    weights = weights_id(rounded(p, dtypes.get(p, p.dtype)).float() for p in base_weights(model.denoiser))
+    weights = weights_id(
+        rounded(p, dtypes.get(p, p.dtype)).float() for p in base_weights(model.denoiser)
+    )
     if weights != base["weights"] or ("files" in base and files_id(name) != base["files"]):
         raise UserError(
             f"{name} has changed since the {what} in {folder} was trained on it. Restore it, or point `base` in "
@@ -228,17 +291,22 @@ def pretrained(
     variant: str | None = None,  # of its weights' files, such as fp16
     subfolder: str | None = None,  # one part of a pipeline, such as vae
     quantize: Any = None,  # int8, nf4, or a diffusers config, for a frozen base
-    max_length: PositiveInt | None = None,  # of a pipeline's captions, in tokens; by default the pipeline's own
+    max_length: PositiveInt
+    | None = None,  # of a pipeline's captions, in tokens; by default the pipeline's own
     into: Any = None,
     dtype: str | None = None,
     trust_code: bool = False,
 ) -> Family:
     path = Path(name)
     if not is_stored(name):
-        raise UserError(f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}")
+        raise UserError(
+            f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}"
+        )
     card = None if subfolder else read_card(path)
     if quantize and card and card["layout"] != "family":
-        raise UserError(f"{name} holds no stock model to quantise. Name the base, and give a LoRA as lora.init.")
+        raise UserError(
+            f"{name} holds no stock model to quantise. Name the base, and give a LoRA as lora.init."
+        )
     if card and "family" in card and getattr(into, "_custom", None) != card["family"]:
         raise UserError(
             f"{name} was trained as a {card['family']}, which only your code has. Build that as before, and call "
@@ -260,7 +328,9 @@ def pretrained(
         apply_card(model, card, path, trust_code)
     if max_length:
         if not (isinstance(model, PipelineFamily) and model.text_encoder) or model.fixed_length:
-            raise UserError(f"{name} has no pipeline that takes a length for captions. Leave `max_length` out.")
+            raise UserError(
+                f"{name} has no pipeline that takes a length for captions. Leave `max_length` out."
+            )
         model.text_encoder.cut(max_length)
     return model
 
@@ -269,11 +339,17 @@ def _options(name: Any, options: dict[str, Any]) -> dict[str, Any]:
     "`options`, checked against what this kind of `name` takes."
     if not isinstance(name, str | Path):
         if options:
-            raise UserError(f"A model that is already built takes no {listing(options)}. Leave that out.")
+            raise UserError(
+                f"A model that is already built takes no {listing(options)}. Leave that out."
+            )
         return {}
-    options = check(preset if name in PRESETS else pretrained, options, "model", supplied=["name", "data"])
+    options = check(
+        preset if name in PRESETS else pretrained, options, "model", supplied=["name", "data"]
+    )
     encoder_settings(options)
-    return options | ({"quantize": quantize_settings(options["quantize"])} if options.get("quantize") else {})
+    return options | (
+        {"quantize": quantize_settings(options["quantize"])} if options.get("quantize") else {}
+    )
 
 
 _ADDERS: dict[str, Callable[..., None]] = {"lora": add_lora, "controlnet": add_controlnet}
@@ -282,13 +358,18 @@ _ADDERS: dict[str, Callable[..., None]] = {"lora": add_lora, "controlnet": add_c
 def _additions(given: dict[str, Any]) -> dict[str, Any]:
     "The checked settings of the LoRA or ControlNet in `given`."
     asked: dict[str, Any] = {
-        key: {} if given[key] is True else given[key] for key in _ADDERS if given.get(key) not in (None, False)
+        key: {} if given[key] is True else given[key]
+        for key in _ADDERS
+        if given.get(key) not in (None, False)
     }
     if given.get("quantize") and not asked:
         raise UserError("`quantize` is for a frozen base. Add a `lora`, or leave it out.")
     if given.get("quantize") and given.get("dtype") == "fp8":
         raise UserError("A base is held in fp8 or is quantised. Leave one out.")
-    return {key: check(_ADDERS[key], spec, f"model.{key}", supplied=["model"]) for key, spec in asked.items()}
+    return {
+        key: check(_ADDERS[key], spec, f"model.{key}", supplied=["model"])
+        for key, spec in asked.items()
+    }
 
 
 def _scheduler(spec: str | dict[str, Any], like: Any) -> Any:
@@ -308,10 +389,14 @@ def load(
     *,
     lora: dict[str, Any] | None = None,  # train adapters, and freeze the rest
     controlnet: bool | dict[str, Any] | None = None,  # or train a ControlNet
-    temporal: bool | None = None,  # give a SiT blocks across frames; by default if a preset's data has clips
+    temporal: bool
+    | None = None,  # give a SiT blocks across frames; by default if a preset's data has clips
     prediction: Prediction | None = None,  # by default what it was trained for; flow, if it is new
-    dtype: Storage | None = None,  # of the weights, but for a LoRA's and a VAE's; those that train get trainable_dtype
-    scheduler: str | dict[str, Any] | None = None,  # a diffusers class with the model's settings, or `name` and its own
+    dtype: Storage
+    | None = None,  # of the weights, but for a LoRA's and a VAE's; those that train get trainable_dtype
+    scheduler: str
+    | dict[str, Any]
+    | None = None,  # a diffusers class with the model's settings, or `name` and its own
     train_only: list[str] | None = None,  # patterns; all other weights are frozen
     trust_code: bool = False,  # import an add-on that lies in the export's own folder
     **options: Any,  # a preset's overrides, or how to read a stored model
@@ -322,7 +407,7 @@ def load(
     recipe = stored = None
     with seeded(seed, "model"):
         if isinstance(name, str) and name in PRESETS:
-            data = None if data is None else resolve("function", "chain")(data)
+            data = None if data is None else chain(data)
             model, recipe = preset(name, data, **options)
             temporal = bool(data and data.usual_frames) if temporal is None else temporal
         elif isinstance(name, str | Path):
@@ -335,7 +420,9 @@ def load(
         if prediction and prediction != prediction_of(model.scheduler):
             model.scheduler = make_scheduler(prediction, like=model.scheduler)
             if model.vae and prediction != "flow":
-                model.scheduler.register_to_config(clip_sample=False)  # latents do not lie between -1 and 1
+                model.scheduler.register_to_config(
+                    clip_sample=False
+                )  # latents do not lie between -1 and 1
         if isinstance(model, SiTFamily):
             model._check_mixture()
         if temporal:
@@ -352,17 +439,33 @@ def load(
         for key, p in weights.items():
             p.requires_grad_(key in chosen)
     if model.is_decoder and dtype not in (None, "fp32"):
-        raise UserError("A VAE stays in fp32, so that its encoder is unchanged. Give `fit` a precision instead.")
+        raise UserError(
+            "A VAE stays in fp32, so that its encoder is unchanged. Give `fit` a precision instead."
+        )
     if dtype:
         store_as(model, dtype)
-    if added and stored and "into" not in stored:  # not a preset, whose weights follow the version of torch
+    if (
+        added and stored and "into" not in stored
+    ):  # not a preset, whose weights follow the version of torch
         commit = commit_of(stored["name"], stored.get("revision"))
-        model._base = stored | {"weights": base_id(model.denoiser)} | ({"revision": commit} if commit else {})
+        model._base = (
+            stored | {"weights": base_id(model.denoiser)} | ({"revision": commit} if commit else {})
+        )
         if is_quantized(model.denoiser):  # which that digest does not cover
             model._base["files"] = files_id(stored["name"])
     if recipe:
-        recipe |= {"seed": seed, "prediction": prediction_of(model.scheduler), "lora": None, "dtype": dtype}
-        extras = {"temporal": temporal, "scheduler": scheduler, "train_only": train_only, "trust_code": trust_code}
+        recipe |= {
+            "seed": seed,
+            "prediction": prediction_of(model.scheduler),
+            "lora": None,
+            "dtype": dtype,
+        }
+        extras = {
+            "temporal": temporal,
+            "scheduler": scheduler,
+            "train_only": train_only,
+            "trust_code": trust_code,
+        }
         model._recipe = recipe | added | {key: value for key, value in extras.items() if value}
     return model
 

@@ -14,7 +14,9 @@ def mixture_flow(outputs: Tensor, noisy: Tensor, t: Tensor) -> Tensor:
     "The expected flow at `noisy` (batch, tokens, values), from `outputs` of (batch, tokens, 3, Gaussians, values)."
     means, spreads, logits = outputs.float().unbind(2)
     count, t = means.shape[2], t.float()[:, None, None, None]
-    means = means + ((2 * torch.arange(count, device=t.device) + 1) / count - 1)[:, None]  # apart from the start
+    means = (
+        means + ((2 * torch.arange(count, device=t.device) + 1) / count - 1)[:, None]
+    )  # apart from the start
     variances = (2 * spreads - 3).clamp(max=4).exp()
     surprise = noisy[:, :, None] - (1 - t) * means
     total = (1 - t) ** 2 * variances + (t**2 + 1e-4)  # the noisy value's variance; never 0

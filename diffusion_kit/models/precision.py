@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..core.encoders import DTYPES, Dtype
 from ..core.errors import UserError
 from ..core.family import Family
-from .base import base_weights, has_base
+from .adapters.base import base_weights, has_base
 
 # %% ../../nbs/api/models/precision.ipynb #2ba84487
 Storage = Dtype | Literal["fp8"]
@@ -31,15 +31,23 @@ def dtypes_for(model: Family, dtype: str) -> dict[nn.Parameter, torch.dtype]:
     "The dtype of each weight of the base. Layers that diffusers keeps wider stay so."
     denoiser, base = model.denoiser, set(base_weights(model.denoiser))
     exact, wide = (getattr(denoiser, name, None) or () for name in _EXCEPTIONS)
-    linear = {m.weight for block in model.blocks for m in block.modules() if isinstance(m, nn.Linear)}
+    linear = {
+        m.weight for block in model.blocks for m in block.modules() if isinstance(m, nn.Linear)
+    }
 
     def dtype_of(name: str, p: nn.Parameter) -> torch.dtype:
         if set(exact) & set(name.split(".")):
             return torch.float32
-        small = dtype == "fp8" and p in linear and not any(re.search(pattern, name) for pattern in wide)
+        small = (
+            dtype == "fp8" and p in linear and not any(re.search(pattern, name) for pattern in wide)
+        )
         return torch.float8_e4m3fn if small else DTYPES[widened(dtype)]
 
-    return {p: dtype_of(name, p) for name, p in denoiser.named_parameters() if p in base and p.is_floating_point()}
+    return {
+        p: dtype_of(name, p)
+        for name, p in denoiser.named_parameters()
+        if p in base and p.is_floating_point()
+    }
 
 
 def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -57,5 +65,9 @@ def store_as(model: Family, dtype: str) -> None:
 
 def stored_as(model: Family) -> str | None:
     "The dtype that `store_as` was given, if it was one of the small ones."
-    fits = (name for name in ("bf16", "fp16", "fp8") if all(p.dtype == k for p, k in dtypes_for(model, name).items()))
+    fits = (
+        name
+        for name in ("bf16", "fp16", "fp8")
+        if all(p.dtype == k for p, k in dtypes_for(model, name).items())
+    )
     return next(fits, None)

@@ -13,12 +13,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.errors import UserError, gather, log
 from ..core.family import Family
-from ..core.registry import resolve
 from ..core.settings import check
+from ..data.chain import chain
+from .encoders.text import load_text_encoder
+from .encoders.vae import load_vae
+from .families.sit import SiTFamily
 from .sit import PRESETS, SiT
-from .sit_family import SiTFamily
-from .text import load_text_encoder
-from .vae import load_vae
 
 # %% ../../nbs/api/models/presets.ipynb #a75a6b9f
 LOADERS: dict[str, Callable[..., Any]] = {"vae": load_vae, "text_encoder": load_text_encoder}
@@ -31,14 +31,17 @@ def encoder_settings(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         for role in LOADERS
         if (spec := options.get(role)) is not None
     }
-    checks = [lambda role=role: check(LOADERS[role], given[role], f"model.{role}") for role in given]
+    checks = [
+        lambda role=role: check(LOADERS[role], given[role], f"model.{role}") for role in given
+    ]
     return dict(zip(given, gather(*checks), strict=True))
 
 
 def preset(
     name: str,
     data: Any,
-    channels: PositiveInt | None = None,  # a preset's, as are the keys down to text_encoder; by default the data's
+    channels: PositiveInt
+    | None = None,  # a preset's, as are the keys down to text_encoder; by default the data's
     classes: Annotated[int, Field(ge=0, le=10**6)]
     | list[str]
     | None = None,  # their number or their names; by default the data's
@@ -59,19 +62,39 @@ def preset(
     encoders = {role: LOADERS[role](**spec) for role, spec in specs.items()}
     vae, text_encoder = encoders.get("vae"), encoders.get("text_encoder")
     if vae and channels not in (None, vae.channels):
-        raise UserError(f"The VAE's latents have {vae.channels} channels, not {channels}. Leave `channels` out.")
-    data = None if data is None else resolve("function", "chain")(data)
+        raise UserError(
+            f"The VAE's latents have {vae.channels} channels, not {channels}. Leave `channels` out."
+        )
+    data = None if data is None else chain(data)
     if classes is None:
         classes = data.all_classes if data else 0
-    names = [str(number) for number in range(classes)] if isinstance(classes, int) else list(classes)
-    shape: dict[str, Any] = {"depth": depth, "width": width, "heads": heads, "patch_size": patch_size}
+    names = (
+        [str(number) for number in range(classes)] if isinstance(classes, int) else list(classes)
+    )
+    shape: dict[str, Any] = {
+        "depth": depth,
+        "width": width,
+        "heads": heads,
+        "patch_size": patch_size,
+    }
     shape = {key: value or PRESETS[name][key] for key, value in shape.items()}
-    if name != "sit-nano" and all(shape[key] != PRESETS[name][key] for key in ("depth", "width")):  # as by a recipe
-        log.warning(f"With depth={depth} and width={width}, this is no {name}. For that, set both and heads to null.")
-    shape |= {"rms_norm": rms_norm, "qk_norm": qk_norm, "rope": rope, "value_residual": value_residual}
+    if name != "sit-nano" and all(
+        shape[key] != PRESETS[name][key] for key in ("depth", "width")
+    ):  # as by a recipe
+        log.warning(
+            f"With depth={depth} and width={width}, this is no {name}. For that, set both and heads to null."
+        )
+    shape |= {
+        "rms_norm": rms_norm,
+        "qk_norm": qk_norm,
+        "rope": rope,
+        "value_residual": value_residual,
+    }
     shape["mixture"] = mixture
     channels = vae.channels if vae else channels or (data.channels if data else 3)
-    model = SiTFamily(SiT(channels, len(names), **shape, text_width=text_encoder.width if text_encoder else 0))
+    model = SiTFamily(
+        SiT(channels, len(names), **shape, text_width=text_encoder.width if text_encoder else 0)
+    )
     model.use(vae, text_encoder)
     model.classes, model.size = names, data.usual_size if data and not vae else None
     origins = {role: encoder.origin or encoder for role, encoder in encoders.items()}

@@ -26,7 +26,9 @@ def quantize_settings(spec: Any) -> Any:
     if isinstance(spec, QuantizationConfigMixin):
         return json.loads(spec.to_json_string(use_diff=False))
     if not (spec in ("int8", "nf4") or (isinstance(spec, Mapping) and "quant_method" in spec)):
-        raise UserError(f"quantize is {spec!r:.60}. Give int8, nf4, or a diffusers config with its quant_method.")
+        raise UserError(
+            f"quantize is {spec!r:.60}. Give int8, nf4, or a diffusers config with its quant_method."
+        )
     return spec
 
 
@@ -52,8 +54,12 @@ def quantization(spec: Any, dtype: torch.dtype) -> Any:
     if spec == "nf4":
         if not torch.accelerator.is_available():
             raise UserError("quantize=nf4 needs a GPU. On a CPU, use int8.")
-        return diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+        return diffusers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
     config = DiffusersAutoQuantizer.from_dict(copy.deepcopy(dict(spec)))
     if unknown := [key for key in spec if key not in config.to_dict()]:  # diffusers would drop them
-        raise UserError(f"Unknown key 'model.quantize.{unknown[0]}'. {suggest(unknown[0], config.to_dict())}")
+        raise UserError(
+            f"Unknown key 'model.quantize.{unknown[0]}'. {suggest(unknown[0], config.to_dict())}"
+        )
     return config

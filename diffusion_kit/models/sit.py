@@ -31,7 +31,9 @@ def _modulate(tokens: Tensor, shift: Tensor, scale: Tensor, norm: Any = F.layer_
 
 
 def _places(rows: int, columns: int, device: torch.device) -> Tensor:
-    return torch.cartesian_prod(torch.arange(rows, device=device), torch.arange(columns, device=device))
+    return torch.cartesian_prod(
+        torch.arange(rows, device=device), torch.arange(columns, device=device)
+    )
 
 
 def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
@@ -41,7 +43,12 @@ def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
 
 
 def _cut(x: Tensor, patch: int) -> Tensor:
-    return rearrange(x if x.ndim == 5 else x[:, :, None], "b c f (h p) (w q) -> b f h w (p q c)", p=patch, q=patch)
+    return rearrange(
+        x if x.ndim == 5 else x[:, :, None],
+        "b c f (h p) (w q) -> b f h w (p q c)",
+        p=patch,
+        q=patch,
+    )
 
 
 class PatchEmbed(nn.Module):
@@ -62,12 +69,18 @@ class PatchEmbed(nn.Module):
 class Attention(nn.Module):
     "Attention to the tokens themselves or to others, with diffusers' layer names so that the same patterns work."
 
-    def __init__(self, width: int, heads: int, qk_norm: bool = False, across_frames: bool = False) -> None:
+    def __init__(
+        self, width: int, heads: int, qk_norm: bool = False, across_frames: bool = False
+    ) -> None:
         super().__init__()
         self.heads, self.across_frames = heads, across_frames
         self.to_q, self.to_v, self.to_out = (nn.Linear(width, width) for _ in range(3))
-        self.to_k = nn.Linear(width, width, bias=False)  # a bias would shift all of a query's scores alike
-        self.norm_q, self.norm_k = (nn.RMSNorm(width // heads, 1e-6) if qk_norm else None for _ in range(2))
+        self.to_k = nn.Linear(
+            width, width, bias=False
+        )  # a bias would shift all of a query's scores alike
+        self.norm_q, self.norm_k = (
+            nn.RMSNorm(width // heads, 1e-6) if qk_norm else None for _ in range(2)
+        )
 
     def forward(
         self,
@@ -78,9 +91,18 @@ class Attention(nn.Module):
         values: Tensor | None = None,  # in place of its own
         frames: int = 1,  # that the tokens are of, one after another
     ) -> Tensor:
-        others, groups = tokens if others is None else others, "(b n) h f d" if self.across_frames else "(b f) h n d"
-        parts = (self.to_q(tokens), self.to_k(others), self.to_v(others) if values is None else values)
-        q, k, v = (rearrange(part, f"b (f n) (h d) -> {groups}", f=frames, h=self.heads) for part in parts)
+        others, groups = (
+            tokens if others is None else others,
+            "(b n) h f d" if self.across_frames else "(b f) h n d",
+        )
+        parts = (
+            self.to_q(tokens),
+            self.to_k(others),
+            self.to_v(others) if values is None else values,
+        )
+        q, k, v = (
+            rearrange(part, f"b (f n) (h d) -> {groups}", f=frames, h=self.heads) for part in parts
+        )
         if self.norm_q and self.norm_k:
             q, k = self.norm_q(q.to(self.norm_q.weight)), self.norm_k(k.to(self.norm_k.weight))
         if rope is not None:
@@ -130,28 +152,43 @@ class Block(nn.Module):
             values = (values + self.value_share * (first_values - values)).to(values.dtype)
         tokens = tokens + gate * self.attn(inner, rope=rope, values=values, frames=frames)
         if text is not None:
-            tokens = tokens + self.cross_attn(self.norm(tokens, tokens.shape[-1:], eps=1e-6), text, mask)
+            tokens = tokens + self.cross_attn(
+                self.norm(tokens, tokens.shape[-1:], eps=1e-6), text, mask
+            )
         tokens = tokens + ff_gate * self.ff(_modulate(tokens, ff_shift, ff_scale, self.norm))
         return (tokens, values) if self.lends_values else tokens
 
 # %% ../../nbs/api/models/sit.ipynb #4124a2cb
 def _initialise(module: nn.Module) -> None:
     for name, weight in module.named_parameters():
-        if name.endswith("bias") or "modulation" in name or "cross_attn.to_out" in name or name.startswith("out_proj"):
+        if (
+            name.endswith("bias")
+            or "modulation" in name
+            or "cross_attn.to_out" in name
+            or name.startswith("out_proj")
+        ):
             nn.init.zeros_(weight)
         elif name.startswith("time_embed"):
             nn.init.normal_(weight, std=0.02)
         elif name.startswith("class_embed"):
-            nn.init.normal_(weight, std=0.3)  # with DiT's 0.02, a short run is slow to tell classes apart
+            nn.init.normal_(
+                weight, std=0.3
+            )  # with DiT's 0.02, a short run is slow to tell classes apart
         elif weight.ndim > 1:
             nn.init.xavier_uniform_(weight)
 
 
-def temporal_blocks(depth: int, width: int, heads: int, rms_norm: bool, qk_norm: bool) -> nn.ModuleList:
+def temporal_blocks(
+    depth: int, width: int, heads: int, rms_norm: bool, qk_norm: bool
+) -> nn.ModuleList:
     "Blocks across frames. They start as identities."
     if width // heads % 2:
-        raise UserError(f"Each head is {width // heads} wide, and a frame's place needs an even width. Change it.")
-    blocks = nn.ModuleList(Block(width, heads, False, rms_norm, qk_norm, across_frames=True) for _ in range(depth))
+        raise UserError(
+            f"Each head is {width // heads} wide, and a frame's place needs an even width. Change it."
+        )
+    blocks = nn.ModuleList(
+        Block(width, heads, False, rms_norm, qk_norm, across_frames=True) for _ in range(depth)
+    )
     _initialise(blocks)
     return blocks
 
@@ -178,9 +215,13 @@ class SiT(ModelMixin, ConfigMixin):
     ) -> None:
         super().__init__()
         if width % heads or width % 4:
-            raise UserError(f"The width is {width}. Make it a multiple of 4 and of the {heads} heads.")
+            raise UserError(
+                f"The width is {width}. Make it a multiple of 4 and of the {heads} heads."
+            )
         if rope and width // heads % 4:
-            raise UserError(f"Each head is {width // heads} wide, and rope needs a multiple of 4. Change the width.")
+            raise UserError(
+                f"Each head is {width // heads} wide, and rope needs a multiple of 4. Change the width."
+            )
         self.patch_embed = PatchEmbed(channels, width, patch_size)
         self.time_embed = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
         self.class_embed = nn.Embedding(num_classes + 1, width) if num_classes else None
@@ -189,7 +230,9 @@ class SiT(ModelMixin, ConfigMixin):
                 nn.LayerNorm(text_width, elementwise_affine=False), nn.Linear(text_width, width)
             )
         parts: Any = (["lends"] + ["mixes"] * depth if value_residual else ["own"] * depth)[:depth]
-        self.blocks = nn.ModuleList(Block(width, heads, text_width > 0, rms_norm, qk_norm, part) for part in parts)
+        self.blocks = nn.ModuleList(
+            Block(width, heads, text_width > 0, rms_norm, qk_norm, part) for part in parts
+        )
         self.out_modulation = nn.Linear(width, 2 * width)
         self.out_proj = nn.Linear(width, channels * patch_size**2 * (3 * mixture or 1))
         _initialise(self)
@@ -212,7 +255,11 @@ class SiT(ModelMixin, ConfigMixin):
             no_class = torch.full(t.shape, self.config.num_classes, device=t.device)
             context = context + self.class_embed(no_class if labels is None else labels)
         if text is not None:
-            real = torch.ones_like(text[..., 0], dtype=torch.bool) if text_mask is None else text_mask.bool()
+            real = (
+                torch.ones_like(text[..., 0], dtype=torch.bool)
+                if text_mask is None
+                else text_mask.bool()
+            )
             text, text_mask = self.text_embed(text), real[:, None, None]
             context = context + (text * real[..., None]).sum(1) / real.sum(1, keepdim=True)
         context = F.silu(context)[:, None]
@@ -223,12 +270,16 @@ class SiT(ModelMixin, ConfigMixin):
         rows, columns = x.shape[-2] // patch, x.shape[-1] // patch
         inputs: dict[str, Any] = {} if text is None else {"text": text, "mask": text_mask}
         if self.config.rope:
-            extra = tokens.shape[1] - frames * rows * columns  # tokens that an add-on put first are not turned
+            extra = (
+                tokens.shape[1] - frames * rows * columns
+            )  # tokens that an add-on put first are not turned
             places = F.pad(_places(rows, columns, x.device), (0, 0, extra, 0))
             waves = _waves(places, self.config.width // self.config.heads // 2)
             inputs["rope"] = rearrange(waves, "n side (part f) -> 1 n part (side f)", part=2)
         if self.config.temporal:
-            waves = _waves(torch.arange(frames, device=x.device), self.config.width // self.config.heads)
+            waves = _waves(
+                torch.arange(frames, device=x.device), self.config.width // self.config.heads
+            )
             inputs["frames"], in_time = frames, rearrange(waves, "n (part f) -> 1 n part f", part=2)
         for number, block in enumerate(self.blocks):
             tokens = block(tokens, context, **inputs)
@@ -238,8 +289,12 @@ class SiT(ModelMixin, ConfigMixin):
                 tokens = self.temporal_blocks[number](tokens, context, rope=in_time, frames=frames)
         patches = self.out_proj(_modulate(tokens, *self.out_modulation(context).chunk(2, dim=-1)))
         if self.config.mixture:
-            patches = mixture_flow(patches.unflatten(-1, (3, self.config.mixture, -1)), _cut(x, patch).flatten(1, 3), t)
-        x = rearrange(patches, "b (f h w) (p q c) -> b c f (h p) (w q)", f=frames, h=rows, p=patch, q=patch)
+            patches = mixture_flow(
+                patches.unflatten(-1, (3, self.config.mixture, -1)), _cut(x, patch).flatten(1, 3), t
+            )
+        x = rearrange(
+            patches, "b (f h w) (p q c) -> b c f (h p) (w q)", f=frames, h=rows, p=patch, q=patch
+        )
         return x[..., : shape[-2], : shape[-1]].reshape(shape)
 
 # %% ../../nbs/api/models/sit.ipynb #fc8d45b3

@@ -20,7 +20,7 @@ from diffusers.pipelines import stable_diffusion
 from torch import nn
 
 from ..core.errors import UserError, listing
-from .vocabulary import read_tokenizer
+from .encoders.vocabulary import read_tokenizer
 
 # %% ../../nbs/api/models/stock.ipynb #fad732b5
 _WEIGHTS = re.compile(r"\w*model(?:\.(\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
@@ -34,12 +34,19 @@ def _variant(folder: Path, asked: str | None) -> str | None:
     if asked in found or not found:
         return asked
     if None not in found and len(found) > 1:
-        raise UserError(f"{folder} has the variants {listing(sorted(found))}. Choose one as `variant`.")
+        raise UserError(
+            f"{folder} has the variants {listing(sorted(found))}. Choose one as `variant`."
+        )
     return None if None in found else found.pop()
 
 
 def read_model(
-    kind: Any, name: str, part: str, variant: str | None, stale: Collection[str] = (), **options: Any
+    kind: Any,
+    name: str,
+    part: str,
+    variant: str | None,
+    stale: Collection[str] = (),
+    **options: Any,
 ) -> Any:
     "The network in the subfolder `part` of a folder or Hub repository. Its files may hold the `stale` keys too."
     where = Path(name, part)
@@ -68,7 +75,11 @@ def _class_of(name: str, part: str, library: str, stated: str) -> Any:
 
     if part == "feature_extractor":  # whose older names are gone
         return transformers.CLIPImageProcessor
-    libraries = {"diffusers": diffusers, "transformers": transformers, "stable_diffusion": stable_diffusion}
+    libraries = {
+        "diffusers": diffusers,
+        "transformers": transformers,
+        "stable_diffusion": stable_diffusion,
+    }
     if not (kind := getattr(libraries.get(library), stated, None)):
         raise UserError(
             f"The {part} of {name} is a {library}.{stated}, which diffusers and transformers lack. Upgrade them; or "
@@ -77,11 +88,15 @@ def _class_of(name: str, part: str, library: str, stated: str) -> Any:
     return kind
 
 
-def _read_part(folder: Path, part: str, library: str, stated: str, variant: str | None, dtype: torch.dtype) -> Any:
+def _read_part(
+    folder: Path, part: str, library: str, stated: str, variant: str | None, dtype: torch.dtype
+) -> Any:
     if not any((folder / part).glob("*")):
         if part in _OPTIONAL:
             return None
-        raise UserError(f"{folder} lists a {part}, and its folder is missing. Restore or download it.")
+        raise UserError(
+            f"{folder} lists a {part}, and its folder is missing. Restore or download it."
+        )
     kind = _class_of(str(folder), part, library, stated)
     if part.startswith("tokenizer"):
         return read_tokenizer(folder / part, stated)
@@ -94,15 +109,23 @@ def _read_part(folder: Path, part: str, library: str, stated: str, variant: str 
 def read_pipeline(
     name: str,
     index: dict[str, Any],  # its model_index.json
-    denoiser: tuple[str, Callable[[str], Any]],  # that part's name, and how to read it from a folder
+    denoiser: tuple[
+        str, Callable[[str], Any]
+    ],  # that part's name, and how to read it from a folder
     dtype: torch.dtype,  # of the text encoders
     revision: str | None,
     variant: str | None,
 ) -> Any:
     kind, (main, read_main) = getattr(diffusers, index["_class_name"]), denoiser
-    folder = Path(name if Path(name).is_dir() else DiffusionPipeline.download(name, revision=revision, variant=variant))
+    folder = Path(
+        name
+        if Path(name).is_dir()
+        else DiffusionPipeline.download(name, revision=revision, variant=variant)
+    )
     if variant and not any(folder.glob(f"*/*.{variant}[.-]*")):
-        raise UserError(f"No part of {name} has the variant {variant!r}. Check its spelling, or leave it out.")
+        raise UserError(
+            f"No part of {name} has the variant {variant!r}. Check its spelling, or leave it out."
+        )
     takes = inspect.signature(kind).parameters
     arguments: dict[str, Any] = {key: None for key, p in takes.items() if p.default is p.empty}
     # Backwards, so that tokenizers come before their encoders.

@@ -14,8 +14,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ..core.errors import UserError
-from ..core.files import own_folder
 from ..core.identity import digest_of
+from ..core.io.files import own_folder
 
 # %% ../../nbs/api/models/trust.ipynb #e177a845
 def _places(name: str, search: list[str]) -> Iterator[Path]:
@@ -41,7 +41,8 @@ def remember(addon: object) -> None:
 
 def _came_with(name: str, export: Path, folder: Path) -> bool:
     inside = any(
-        place.resolve().is_relative_to(folder) for place in _places(name, [*sys.path, str(export), str(folder)])
+        place.resolve().is_relative_to(folder)
+        for place in _places(name, [*sys.path, str(export), str(folder)])
     )
     projects = [root for root in sys.path if folder.is_relative_to(Path(root).resolve())]
     files = [place for place in _places(name, projects) if place.is_file()]

@@ -31,23 +31,33 @@ class Decode(Objective):
         self,
         loss: Literal["mse", "l1", "huber"] = "mse",
         huber_delta: PositiveFloat = 1.0,  # the error at which Huber's loss turns from square to linear
-        reduction: Literal["mean", "sum"] = "mean",  # over one sample's values; samples are always averaged
+        reduction: Literal[
+            "mean", "sum"
+        ] = "mean",  # over one sample's values; samples are always averaged
     ) -> None:
         super().__init__()
         self.loss, self.huber_delta, self.reduction = loss, huber_delta, reduction
 
     def setup(self, model: Family) -> None:
         if not model.is_decoder:
-            raise UserError("The decode objective trains a VAE. Load one, or a pipeline with subfolder='vae'.")
+            raise UserError(
+                "The decode objective trains a VAE. Load one, or a pipeline with subfolder='vae'."
+            )
 
     def prepare(self, model: Family, batch: Batch, generator: torch.Generator) -> Step:
         latents, target = model.clean(batch, generator), batch.paired.get("target", batch.pixels)
-        return Step(latents, latents.new_zeros(len(batch)), None, generator, batch, latents, target=target)
+        return Step(
+            latents, latents.new_zeros(len(batch)), None, generator, batch, latents, target=target
+        )
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         assert step.batch and step.target is not None
         mask = step.batch.paired.get("mask")
         step.measure = partial(
-            mean_error, loss=self.loss, huber_delta=self.huber_delta, reduction=self.reduction, mask=mask
+            mean_error,
+            loss=self.loss,
+            huber_delta=self.huber_delta,
+            reduction=self.reduction,
+            mask=mask,
         )
         return {"decode": step.measure(model.forward(step), step.target)}

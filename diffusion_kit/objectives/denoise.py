@@ -36,7 +36,11 @@ def mean_error(
     mask: Tensor | None,
     weights: Any = 1,
 ) -> Tensor:
-    kinds: Any = {"mse": F.mse_loss, "l1": F.l1_loss, "huber": partial(F.huber_loss, delta=huber_delta)}
+    kinds: Any = {
+        "mse": F.mse_loss,
+        "l1": F.l1_loss,
+        "huber": partial(F.huber_loss, delta=huber_delta),
+    }
     errors = kinds[loss](prediction.float(), target.float(), reduction="none")
     if mask is not None:
         mask = mask[:, :, None] if mask.ndim < target.ndim else mask
@@ -52,17 +56,33 @@ class Denoise(Objective):
     @checked
     def __init__(
         self,
-        condition_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None,  # by default the model's own
+        condition_dropout: Annotated[float, Field(ge=0, lt=1)]
+        | None = None,  # by default the model's own
         loss: Literal["mse", "l1", "huber"] = "mse",
         huber_delta: PositiveFloat = 1.0,  # the error at which Huber's loss turns from square to linear
-        reduction: Literal["mean", "sum"] = "mean",  # over one sample's values; samples are always averaged
-        timesteps: str | Mapping[str, Any] = "uniform",  # uniform, logit_normal or mode, or settings with that name
-        shift: Shift | None = None,  # of the times, towards noise; sampling follows, unless the scheduler has its own
+        reduction: Literal[
+            "mean", "sum"
+        ] = "mean",  # over one sample's values; samples are always averaged
+        timesteps: str
+        | Mapping[
+            str, Any
+        ] = "uniform",  # uniform, logit_normal or mode, or settings with that name
+        shift: Shift
+        | None = None,  # of the times, towards noise; sampling follows, unless the scheduler has its own
         min_snr: PositiveFloat | None = None,  # the gamma of min-SNR weights; 5 is usual
     ) -> None:
         super().__init__()
-        self.condition_dropout, self.timesteps, self.shift = condition_dropout, timestep_settings(timesteps), shift
-        self.loss, self.huber_delta, self.reduction, self.min_snr = loss, huber_delta, reduction, min_snr
+        self.condition_dropout, self.timesteps, self.shift = (
+            condition_dropout,
+            timestep_settings(timesteps),
+            shift,
+        )
+        self.loss, self.huber_delta, self.reduction, self.min_snr = (
+            loss,
+            huber_delta,
+            reduction,
+            min_snr,
+        )
 
     def _rate(self, model: Family) -> float:
         return model.condition_dropout if self.condition_dropout is None else self.condition_dropout
@@ -72,34 +92,58 @@ class Denoise(Objective):
             raise UserError("This model is a VAE, which denoises nothing. Set objective to decode.")
         guided = self._rate(model) > 0 and bool(model.classes or model.reads_text)
         if guided and not model.reads_text:
-            model.condition([""], [None])  # a model that cannot go without refuses now, not at the first dropped sample
-        model.guided = model.guided if model.pipeline else guided  # a released model has learnt that already
+            model.condition(
+                [""], [None]
+            )  # a model that cannot go without refuses now, not at the first dropped sample
+        model.guided = (
+            model.guided if model.pipeline else guided
+        )  # a released model has learnt that already
         model.shift = self.shift or model.shift
 
-    def prepare(self, model: Family, batch: Batch, generator: torch.Generator, t: Tensor | None = None) -> Step:
+    def prepare(
+        self, model: Family, batch: Batch, generator: torch.Generator, t: Tensor | None = None
+    ) -> Step:
         "Noise a batch, at random times unless `t` is given."
         times, chances = torch.rand(2, len(batch), generator=generator)
         dropped = (chances < self._rate(model)).tolist()
-        captions = ["" if drop else caption for caption, drop in zip(batch.captions, dropped, strict=True)]
-        labels = [None if drop else label for label, drop in zip(batch.labels, dropped, strict=True)]
+        captions = [
+            "" if drop else caption for caption, drop in zip(batch.captions, dropped, strict=True)
+        ]
+        labels = [
+            None if drop else label for label, drop in zip(batch.labels, dropped, strict=True)
+        ]
 
         clean = model.clean(batch, generator)
         if t is None:
-            tokens = math.prod(model.token_grid(clean.shape[1:])) if model.pipeline and model.has_tokens else None
-            t = shifted(Timesteps(**self.timesteps)(times), self.shift or 1, clean.shape[1:], tokens)
+            tokens = (
+                math.prod(model.token_grid(clean.shape[1:]))
+                if model.pipeline and model.has_tokens
+                else None
+            )
+            t = shifted(
+                Timesteps(**self.timesteps)(times), self.shift or 1, clean.shape[1:], tokens
+            )
         t = to_device(t, clean.device)
         noise = to_device(torch.randn(clean.shape, generator=generator), clean.device, clean.dtype)
         noisy, target = add_noise(model.scheduler, clean, noise, t)
         condition, control = model.condition(captions, labels), batch.paired.get("control")
         return Step(noisy, t, condition, generator, batch, clean, noise, target, control=control)
 
-    def _measure(self, mask: Tensor | None, weights: Any, prediction: Tensor, target: Tensor) -> Tensor:
-        return mean_error(prediction, target, self.loss, self.huber_delta, self.reduction, mask, weights)
+    def _measure(
+        self, mask: Tensor | None, weights: Any, prediction: Tensor, target: Tensor
+    ) -> Tensor:
+        return mean_error(
+            prediction, target, self.loss, self.huber_delta, self.reduction, mask, weights
+        )
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         assert step.target is not None
         paired = step.batch.paired if step.batch else {}
-        if unused := [role for role in paired if role != "mask" and not (role == "control" and model.reads_control)]:
+        if unused := [
+            role
+            for role in paired
+            if role != "mask" and not (role == "control" and model.reads_control)
+        ]:
             model.say_once(
                 f"The data has a {unused[0]} picture for each sample, which the denoising loss does not use."
             )

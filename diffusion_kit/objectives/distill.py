@@ -20,10 +20,10 @@ from ..core.family import Family
 from ..core.noising import add_noise
 from ..core.parts import Objective
 from ..core.passes import as_teacher
-from ..core.sampling import flow_times
 from ..core.settings import checked
 from ..core.transfer import to_device
 from ..core.types import Batch, Step
+from ..models.sampling.solvers import flow_times
 from .denoise import Denoise
 
 # %% ../../nbs/api/objectives/distill.ipynb #a76ba9f1
@@ -33,8 +33,10 @@ class Distill(Objective):
     @checked
     def __init__(
         self,
-        guidance_scale: FiniteFloat | None = None,  # the teacher's; by default the model's usual one
-        num_inference_steps: PositiveInt | None = None,  # that the student will sample in; by default any number
+        guidance_scale: FiniteFloat
+        | None = None,  # the teacher's; by default the model's usual one
+        num_inference_steps: PositiveInt
+        | None = None,  # that the student will sample in; by default any number
         teacher_steps: PositiveInt = 4,  # for each of those
     ) -> None:
         super().__init__()
@@ -47,44 +49,79 @@ class Distill(Objective):
         if model.is_decoder:
             self._denoise.setup(model)  # which refuses it
         able = model.guided or model.embeds_guidance
-        self._scale = (model.usual_guidance if able else 1.0) if self.guidance_scale is None else self.guidance_scale
+        self._scale = (
+            (model.usual_guidance if able else 1.0)
+            if self.guidance_scale is None
+            else self.guidance_scale
+        )
         if self._scale != 1 and not able:
-            raise UserError("This model was trained without condition dropout, so it has no guidance. Leave that out.")
+            raise UserError(
+                "This model was trained without condition dropout, so it has no guidance. Leave that out."
+            )
         self._weight = model.guidance_weight(self._scale)
         unguided = self._scale == 1 if model.embeds_guidance else self._weight == 1
         if unguided and (not self.num_inference_steps or self.teacher_steps == 1):
-            raise UserError("The student equals this teacher already. Give a guidance_scale, or num_inference_steps.")
-        if self.num_inference_steps and not isinstance(model.scheduler, FlowMatchEulerDiscreteScheduler):
-            raise UserError("Few-step distillation needs a flow with Euler's scheduler. Leave num_inference_steps out.")
+            raise UserError(
+                "The student equals this teacher already. Give a guidance_scale, or num_inference_steps."
+            )
+        if self.num_inference_steps and not isinstance(
+            model.scheduler, FlowMatchEulerDiscreteScheduler
+        ):
+            raise UserError(
+                "Few-step distillation needs a flow with Euler's scheduler. Leave num_inference_steps out."
+            )
         if model.distilled and not unguided:
             raise UserError(
                 "This model is distilled already. To distil it further, turn guidance_scale off, as with 1."
             )
         self._teacher = {}
-        model.distilled = {"guidance_scale": self._scale, "num_inference_steps": self.num_inference_steps}
+        model.distilled = {
+            "guidance_scale": self._scale,
+            "num_inference_steps": self.num_inference_steps,
+        }
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"lesson": [self.guidance_scale, self.num_inference_steps, self.teacher_steps], "weights": self._teacher}
+        return {
+            "lesson": [self.guidance_scale, self.num_inference_steps, self.teacher_steps],
+            "weights": self._teacher,
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         "A branch with other settings is a new stage, whose teacher is the checkpoint's student."
-        self._teacher = state["weights"] if state["lesson"] == self.get_extra_state()["lesson"] else {}
+        self._teacher = (
+            state["weights"] if state["lesson"] == self.get_extra_state()["lesson"] else {}
+        )
 
     def _taught(self, model: Family, step: Step, nothing: Any) -> Tensor:
         ask = partial(as_teacher, model, self._teacher)
         told = ask(replace(step, guidance_scale=self._scale)).float()
         if self._weight == 1:
             return told
-        return model.guide(told, ask(replace(step, condition=nothing, guiding=True)).float(), self._weight)
+        return model.guide(
+            told, ask(replace(step, condition=nothing, guiding=True)).float(), self._weight
+        )
 
     def prepare(self, model: Family, batch: Batch, generator: torch.Generator) -> Step:
         for addon in model.addons:
-            raise UserError(f"Distill cannot freeze the layers of {type(addon).__name__}. Distil a model without it.")
-        for name, p in model.denoiser.named_parameters():  # copied only now, so that a branch's are its checkpoint's
+            raise UserError(
+                f"Distill cannot freeze the layers of {type(addon).__name__}. Distil a model without it."
+            )
+        for (
+            name,
+            p,
+        ) in (
+            model.denoiser.named_parameters()
+        ):  # copied only now, so that a branch's are its checkpoint's
             if p.requires_grad or name in self._teacher:
-                self._teacher[name] = self._teacher[name].to(p.device) if name in self._teacher else p.detach().clone()
+                self._teacher[name] = (
+                    self._teacher[name].to(p.device)
+                    if name in self._teacher
+                    else p.detach().clone()
+                )
         step = self._denoise.prepare(model, batch, generator)
-        nothing = model.condition([""] * len(batch), [None] * len(batch)) if self._weight != 1 else None
+        nothing = (
+            model.condition([""] * len(batch), [None] * len(batch)) if self._weight != 1 else None
+        )
         if not (steps := self.num_inference_steps):
             return replace(step, target=self._taught(model, step, nothing))
         assert step.clean is not None and step.noise is not None
@@ -96,7 +133,9 @@ class Distill(Objective):
         x = noisy = add_noise(model.scheduler, step.clean, step.noise, t)[0]
         velocities = []
         for number in range(self.teacher_steps):
-            velocities.append(self._taught(model, replace(step, noisy=x, t=t - number * length), nothing))
+            velocities.append(
+                self._taught(model, replace(step, noisy=x, t=t - number * length), nothing)
+            )
             x = x - length.view(-1, *[1] * len(shape)) * velocities[-1]
         return replace(step, noisy=noisy, t=t, target=torch.stack(velocities).mean(0))
 

@@ -35,16 +35,24 @@ class Timesteps:
     def __call__(self, u: Tensor) -> Tensor:
         if self.name == "logit_normal":
             return (self.mean + self.std * torch.special.ndtri(u)).sigmoid()
-        return (u - self.scale * ((math.pi * u / 2).sin() ** 2 - u)).clamp(0, 1) if self.name == "mode" else u
+        return (
+            (u - self.scale * ((math.pi * u / 2).sin() ** 2 - u)).clamp(0, 1)
+            if self.name == "mode"
+            else u
+        )
 
 
 def timestep_settings(spec: Any) -> dict[str, Any]:
     "A name or a dict, as checked settings."
-    given = check(Timesteps, {"name": spec} if isinstance(spec, str) else spec, "objective.timesteps")
+    given = check(
+        Timesteps, {"name": spec} if isinstance(spec, str) else spec, "objective.timesteps"
+    )
     full = vars(Timesteps(**given))
     own = ("name", *_TAKES[full["name"]])
     if idle := [key for key in given if key not in own]:
-        raise UserError(f"objective.timesteps.{idle[0]} has no effect on {full['name']}. Remove it, or change `name`.")
+        raise UserError(
+            f"objective.timesteps.{idle[0]} has no effect on {full['name']}. Remove it, or change `name`."
+        )
     return {key: full[key] for key in own}
 
 # %% ../../nbs/api/objectives/timesteps.ipynb #620206b9
@@ -54,4 +62,6 @@ def min_snr_weights(scheduler: Any, t: Tensor, gamma: float) -> Tensor:
         return torch.minimum((1 - t) ** 2, gamma * t**2)
     signal = to_device(scheduler.alphas_cumprod, t.device)[timestep(scheduler, t)]
     capped = gamma * (1 - signal)
-    return (capped / signal).clamp(max=1) if prediction == "epsilon" else torch.minimum(signal, capped)
+    return (
+        (capped / signal).clamp(max=1) if prediction == "epsilon" else torch.minimum(signal, capped)
+    )

@@ -26,7 +26,9 @@ from ..core.shards import local, mesh_of
 def _rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:
     "Rounded up or down at random, and right on average. To the nearest, a 16-bit average would never move."
     kind = torch.finfo(dtype)
-    spacing = (torch.ldexp(torch.full_like(exact, 0.5), exact.frexp().exponent)).clamp(min=kind.tiny) * kind.eps
+    spacing = (torch.ldexp(torch.full_like(exact, 0.5), exact.frexp().exponent)).clamp(
+        min=kind.tiny
+    ) * kind.eps
     return ((exact / spacing + torch.rand_like(exact)).floor() * spacing).to(dtype)
 
 
@@ -41,21 +43,31 @@ class Ema:
         warmup: StrictBool
         | Annotated[float, Field(gt=0, le=1)]
         | None = None,  # or its power; on unless `decay` is set
-        sigma_rel: Annotated[float, Field(ge=0.001, le=0.28)] | None = None,  # the power profile, in place of those two
+        sigma_rel: Annotated[float, Field(ge=0.001, le=0.28)]
+        | None = None,  # the power profile, in place of those two
         every: PositiveInt = 1,  # average only at every Nth update, with the decay of all N
         dtype: Dtype = "fp32",  # 16-bit averages are rounded stochastically
         device: str | None = None,  # cpu saves the GPU's memory; by default the weights' own
     ) -> None:
         if sigma_rel and (decay is not None or warmup):
-            raise UserError("ema.sigma_rel sets the decay by itself. Leave `decay` and `warmup` out.")
+            raise UserError(
+                "ema.sigma_rel sets the decay by itself. Leave `decay` and `warmup` out."
+            )
         try:
             torch.empty(0, device=device)
         except (RuntimeError, AssertionError):
-            raise UserError(f"ema.device is {device!r}, which this machine lacks. Give cpu, or leave it out.") from None
+            raise UserError(
+                f"ema.device is {device!r}, which this machine lacks. Give cpu, or leave it out."
+            ) from None
         if warmup is None:  # or a short run would export little but its initial weights
             warmup = decay is None
-        self.decay, self.power = 0.999 if decay is None else decay, 2 / 3 if warmup is True else warmup
-        self.gamma = sigma_rel and float(np.roots([1, 7, 16 - sigma_rel**-2, 12 - sigma_rel**-2]).real.max())
+        self.decay, self.power = (
+            0.999 if decay is None else decay,
+            2 / 3 if warmup is True else warmup,
+        )
+        self.gamma = sigma_rel and float(
+            np.roots([1, 7, 16 - sigma_rel**-2, 12 - sigma_rel**-2]).real.max()
+        )
         self.every, self.updates, self._live = every, 0, dict(module.named_parameters())
         self.weights = {
             name: p.detach().to(device or p.device, DTYPES[dtype], copy=True)
@@ -87,7 +99,9 @@ class Ema:
                 weights.append(weight)
             else:  # one at a time, so that there is never a second copy of them all
                 exact = average.float().lerp(weight.to(average.device, torch.float32), share)
-                average.copy_(exact if average.dtype == torch.float32 else _rounded(exact, average.dtype))
+                average.copy_(
+                    exact if average.dtype == torch.float32 else _rounded(exact, average.dtype)
+                )
         if averages:
             torch._foreach_lerp_(averages, weights, share)
 
@@ -113,7 +127,11 @@ class Ema:
 
     def _take(self, module: nn.Module, state: dict[str, Any]) -> None:
         "Become the average of `module`, holding the very tensors of `state`."
-        self._live, self.updates, self.weights = dict(module.named_parameters()), state["updates"], state["weights"]
+        self._live, self.updates, self.weights = (
+            dict(module.named_parameters()),
+            state["updates"],
+            state["weights"],
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]

@@ -14,13 +14,14 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeFloat
 from torch import nn, optim
 
-from ..core.display import AS_TEXT
 from ..core.errors import UserError, listing, log
 from ..core.family import Family
+from ..core.io.display import AS_TEXT
 from ..core.patterns import compile_pattern, plain_name, select, unwrap
-from ..core.registry import SHORT_NAMES, resolve
+from ..core.registry import SHORT_NAMES
 from ..core.settings import checked
 from ..core.shards import mesh_of
+from ..models.load import adapt
 
 # %% ../../nbs/api/optim/groups.ipynb #28b16650
 class ParamGroups(list[dict[str, Any]]):
@@ -30,8 +31,16 @@ class ParamGroups(list[dict[str, Any]]):
         import pandas
 
         rows = [
-            {"name": group["name"], "tensors": len(group["params"]), "size": sum(p.numel() for p in group["params"])}
-            | {key: f"{v:.3g}" if isinstance(v, float) else str(v) for key, v in group.items() if key not in _OWN_KEYS}
+            {
+                "name": group["name"],
+                "tensors": len(group["params"]),
+                "size": sum(p.numel() for p in group["params"]),
+            }
+            | {
+                key: f"{v:.3g}" if isinstance(v, float) else str(v)
+                for key, v in group.items()
+                if key not in _OWN_KEYS
+            }
             for group in self
         ]
         return pandas.DataFrame(rows).fillna("-")
@@ -44,7 +53,13 @@ class ParamGroups(list[dict[str, Any]]):
 
 
 _OWN_KEYS = ("params", "name")
-_SLIPS = {"learning_rate": "lr", "LR": "lr", "frozen": "freeze", "trainable": "freeze", "wd": "weight_decay"}
+_SLIPS = {
+    "learning_rate": "lr",
+    "LR": "lr",
+    "frozen": "freeze",
+    "trainable": "freeze",
+    "wd": "weight_decay",
+}
 
 
 def rule_of(group: Mapping[str, Any]) -> str:
@@ -63,15 +78,25 @@ def parse_rule(rule: Any) -> dict[str, Any]:
     if isinstance(rule, list | tuple) and len(rule) == 2:
         rule = {"match": rule[0], "lr": rule[1]}
     if not isinstance(rule, Mapping) or not isinstance(rule.get("match"), str):
-        raise UserError(f"Cannot read the rule {rule!r}. Give a list of (pattern, lr), or of dicts with `match`.")
+        raise UserError(
+            f"Cannot read the rule {rule!r}. Give a list of (pattern, lr), or of dicts with `match`."
+        )
     for key in {"lr", "weight_decay"} & rule.keys():
         if not (isinstance(rule[key], Real) and rule[key] >= 0):
-            raise UserError(f"The rule {rule['match']!r} has {key}={rule[key]!r}. Give a number, 0 or more.")
+            raise UserError(
+                f"The rule {rule['match']!r} has {key}={rule[key]!r}. Give a number, 0 or more."
+            )
     if not isinstance(rule.get("freeze", False), bool):
-        raise UserError(f"The rule {rule['match']!r} has freeze={rule['freeze']!r}. Give true or false.")
+        raise UserError(
+            f"The rule {rule['match']!r} has freeze={rule['freeze']!r}. Give true or false."
+        )
     for key in rule.keys() - set(_SLIPS.values()):  # an optimizer would ignore these
-        if meant := _SLIPS.get(key) or next(iter(get_close_matches(str(key), _SLIPS.values(), 1, 0.9)), None):
-            raise UserError(f"The rule {rule['match']!r} has the key {key!r}. Did you mean {meant!r}?")
+        if meant := _SLIPS.get(key) or next(
+            iter(get_close_matches(str(key), _SLIPS.values(), 1, 0.9)), None
+        ):
+            raise UserError(
+                f"The rule {rule['match']!r} has the key {key!r}. Did you mean {meant!r}?"
+            )
     if "optimizer" in rule or _names_an_optimizer(str(rule.get("name"))):
         raise UserError(
             f"The rule {rule['match']!r} names an optimizer, but one optimizer trains all the weights, and a rule's "
@@ -81,13 +106,17 @@ def parse_rule(rule: Any) -> dict[str, Any]:
     return dict(rule)
 
 # %% ../../nbs/api/optim/groups.ipynb #7577e28b
-def _claims(rules: list[dict[str, Any]], parameters: dict[str, nn.Parameter]) -> list[list[nn.Parameter]]:
+def _claims(
+    rules: list[dict[str, Any]], parameters: dict[str, nn.Parameter]
+) -> list[list[nn.Parameter]]:
     "The trainable parameters that each rule wins. A tied parameter answers to any of its names."
     free = dict.fromkeys(p for p in parameters.values() if p.requires_grad)
     claims = []
     for rule in rules:
         names = select(rule["match"], parameters)
-        matched = dict.fromkeys(parameters[name] for name in names if parameters[name].requires_grad)
+        matched = dict.fromkeys(
+            parameters[name] for name in names if parameters[name].requires_grad
+        )
         if not matched and not rule.get("freeze"):
             raise UserError(
                 f"The rule {rule['match']!r} matches only frozen parameters, such as {listing(names, 2)}. "
@@ -95,7 +124,9 @@ def _claims(rules: list[dict[str, Any]], parameters: dict[str, nn.Parameter]) ->
             )
         claims.append([p for p in matched if p in free])
         if matched and not claims[-1]:
-            log.warning(f"The rule {rule['match']!r} has no effect: earlier rules took all it matches. Move it up.")
+            log.warning(
+                f"The rule {rule['match']!r} has no effect: earlier rules took all it matches. Move it up."
+            )
         free = {p: None for p in free if p not in matched}
     return [*claims, list(free)]
 
@@ -112,9 +143,11 @@ def _norms_and_biases(modules: Sequence[nn.Module]) -> set[nn.Parameter]:
 
 def _heights(module: nn.Module) -> dict[nn.Parameter, int]:
     "How many levels below the output each parameter is. Those that are left out are at the top."
-    blocks = resolve("function", "adapt")(module).blocks
+    blocks = adapt(module).blocks
     if not blocks:
-        raise UserError("layer_decay needs blocks, and this model has no nn.ModuleList of them. Use rules instead.")
+        raise UserError(
+            "layer_decay needs blocks, and this model has no nn.ModuleList of them. Use rules instead."
+        )
     heights = {p: len(blocks) - i for i, block in enumerate(blocks) for p in block.parameters()}
     for p in module.parameters():  # what is defined before the first block feeds it
         if p in heights and heights[p] <= len(blocks):
@@ -129,7 +162,9 @@ def param_groups(
     rules: Sequence[Any] = (),
     lr: NonNegativeFloat | None = None,  # where no rule gives one; None leaves it to the optimizer
     weight_decay: NonNegativeFloat | None = None,  # likewise; norms and biases get none
-    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0,  # multiplies the rate once per block below the output
+    layer_decay: Annotated[
+        float, Field(gt=0, le=1)
+    ] = 1.0,  # multiplies the rate once per block below the output
     heads: Mapping[str, nn.Module] | None = None,  # more modules to train, each under a name
 ) -> ParamGroups:
     "Sort the trainable parameters of `module` into groups for an optimizer."
@@ -141,30 +176,49 @@ def param_groups(
         for name, p in root.named_parameters(remove_duplicate=False)
     }
     parsed = [parse_rule(rule) for rule in rules]
-    defaults = {key: value for key, value in [("lr", lr), ("weight_decay", weight_decay)] if value is not None}
-    exempt, heights = _norms_and_biases(list(roots.values())), {} if layer_decay == 1 else _heights(unwrap(module))
+    defaults = {
+        key: value
+        for key, value in [("lr", lr), ("weight_decay", weight_decay)]
+        if value is not None
+    }
+    exempt, heights = (
+        _norms_and_biases(list(roots.values())),
+        {} if layer_decay == 1 else _heights(unwrap(module)),
+    )
     if heights and lr is None:
         raise UserError("layer_decay scales the rate, and there is none. Give `lr` as well.")
 
     groups, frozen = ParamGroups(), []
-    for rule, claim in zip([*parsed, {"match": "(default)"}], _claims(parsed, parameters), strict=True):
+    for rule, claim in zip(
+        [*parsed, {"match": "(default)"}], _claims(parsed, parameters), strict=True
+    ):
         settings: dict[str, Any] = defaults | rule
         name = settings.pop("match")
         if settings.pop("freeze", False):
             frozen += claim
             continue
-        asked = "weight_decay" in rule and exempt.issuperset(claim)  # then the rule can mean nothing else
-        parts: dict[tuple[int, bool, Any], list[nn.Parameter]] = {}  # fused kernels cannot mix kinds of sharding
+        asked = "weight_decay" in rule and exempt.issuperset(
+            claim
+        )  # then the rule can mean nothing else
+        parts: dict[
+            tuple[int, bool, Any], list[nn.Parameter]
+        ] = {}  # fused kernels cannot mix kinds of sharding
         for p in claim:
             spared = p in exempt and not asked and settings.get("weight_decay") != 0
             parts.setdefault((heights.get(p, 0), spared, mesh_of(p)), []).append(p)
         for (height, spared, _), members in parts.items():
-            label = name + (f", depth -{height}" if height else "") + (", norms and biases" if spared else "")
+            label = (
+                name
+                + (f", depth -{height}" if height else "")
+                + (", norms and biases" if spared else "")
+            )
             changes = {"weight_decay": 0.0} if spared else {}
             changes |= {"lr": settings["lr"] * layer_decay**height} if height else {}
             groups.append({"name": label, "params": members} | settings | changes)
     if not groups:
-        raise UserError("Nothing would get a gradient: every parameter is frozen. Unfreeze some, or add a LoRA.")
+        raise UserError(
+            "Nothing would get a gradient: every parameter is frozen. Unfreeze some, or add a LoRA."
+        )
     for p in frozen:
         p.requires_grad_(False)
     return groups

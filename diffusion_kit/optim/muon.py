@@ -17,16 +17,20 @@ from torch.optim import Optimizer
 
 from ..core.errors import UserError
 from ..core.patterns import unwrap
-from ..core.registry import resolve
 from ..core.shards import spread_like, whole
+from ..models.load import adapt
 from .groups import rule_of
 
 # %% ../../nbs/api/optim/muon.ipynb #1ff4f91f
 def hidden_matrices(module: nn.Module) -> set[torch.Tensor]:
-    blocks = resolve("function", "adapt")(unwrap(module)).all_blocks
+    blocks = adapt(unwrap(module)).all_blocks
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    layers = [layer for root in blocks or [module] for layer in root.modules() if isinstance(layer, kinds)]
-    return {layer.weight for layer in (layers if blocks else layers[1:-1]) if layer.weight.ndim == 2}
+    layers = [
+        layer for root in blocks or [module] for layer in root.modules() if isinstance(layer, kinds)
+    ]
+    return {
+        layer.weight for layer in (layers if blocks else layers[1:-1]) if layer.weight.ndim == 2
+    }
 
 
 _STACK = 2**22  # the most values to orthogonalise at once, which bounds the memory that it takes
@@ -34,7 +38,10 @@ _STACK = 2**22  # the most values to orthogonalise at once, which bounds the mem
 
 def _orthogonalised(matrices: Tensor, group: dict[str, Any]) -> Tensor:
     "Newton-Schulz steps, which take the singular values of a stack of wide matrices towards 1."
-    x, (a, b, c) = matrices.float() if matrices.is_cpu else matrices.bfloat16(), group["ns_coefficients"]
+    x, (a, b, c) = (
+        matrices.float() if matrices.is_cpu else matrices.bfloat16(),
+        group["ns_coefficients"],
+    )
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=group["eps"])
     for _ in range(group["ns_steps"]):
         gram = x @ x.mT
@@ -51,13 +58,19 @@ class _Stacked(torch.optim.Muon):
         if not (state := self.state[p]):
             state["momentum_buffer"] = torch.zeros_like(p.grad)
         average = state["momentum_buffer"].lerp_(p.grad, 1 - group["momentum"])
-        return _turned(whole(p.grad.lerp(average, group["momentum"]) if group["nesterov"] else average), p)
+        return _turned(
+            whole(p.grad.lerp(average, group["momentum"]) if group["nesterov"] else average), p
+        )
 
     def _move(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         updates = _orthogonalised(torch.stack([self._direction(p, group) for p in weights]), group)
         for p, update in zip(weights, updates, strict=True):
             rows, columns = p.shape
-            size = 0.04 * max(rows, columns) if group["adjust_lr_fn"] == "match_rms_adamw" else max(1, rows / columns)
+            size = (
+                0.04 * max(rows, columns)
+                if group["adjust_lr_fn"] == "match_rms_adamw"
+                else max(1, rows / columns)
+            )
             if group["weight_decay"]:
                 p.mul_(1 - group["lr"] * group["weight_decay"])
             p.add_(spread_like(_turned(update, p), p), alpha=-group["lr"] * math.sqrt(size))
@@ -95,30 +108,61 @@ class Muon(Optimizer):
         matrices, others, found = [], [], dict[str, bool]()
         for group in groups:
             if not isinstance(asked := group.get("muon"), bool | None):
-                raise UserError(f"The rule {group['name']!r} has muon={asked!r}. Give true or false.")
-            taken = {p for p in group["params"] if (p in hidden if asked is None else asked and p.ndim == 2)}
+                raise UserError(
+                    f"The rule {group['name']!r} has muon={asked!r}. Give true or false."
+                )
+            taken = {
+                p
+                for p in group["params"]
+                if (p in hidden if asked is None else asked and p.ndim == 2)
+            }
             if asked:
                 rule = rule_of(group).partition(", depth")[0]
                 found[rule] = found.get(rule) or bool(taken)
             own_rate = group.pop("own_rate", not rule_of(group).startswith("(default)"))
             scale = adamw_lr / lr if not own_rate and adamw_lr and lr else 1
             if own := [p for p in group["params"] if p in taken]:
-                matrices.append(group | {"params": own, "name": f"{group['name']}, muon", "muon": True})
+                matrices.append(
+                    group | {"params": own, "name": f"{group['name']}, muon", "muon": True}
+                )
             if own := [p for p in group["params"] if p not in taken]:
-                others.append(group | {"params": own, "lr": group.get("lr", lr) * scale, "muon": False})
+                others.append(
+                    group | {"params": own, "lr": group.get("lr", lr) * scale, "muon": False}
+                )
         if idle := [rule for rule, has_matrix in found.items() if not has_matrix]:
-            raise UserError(f"The rule {idle[0]!r} has muon: true, and matches no matrix. Leave `muon` out of it.")
+            raise UserError(
+                f"The rule {idle[0]!r} has muon: true, and matches no matrix. Leave `muon` out of it."
+            )
         if not matrices:
-            raise UserError("Muon found no trainable linear layer inside the model's blocks. Use adamw.")
-        options: dict[str, Any] = {"nesterov": nesterov, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-        self._parts: dict[bool, Optimizer] = {True: _Stacked(matrices, lr, weight_decay, momentum, **options)}
+            raise UserError(
+                "Muon found no trainable linear layer inside the model's blocks. Use adamw."
+            )
+        options: dict[str, Any] = {
+            "nesterov": nesterov,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        self._parts: dict[bool, Optimizer] = {
+            True: _Stacked(matrices, lr, weight_decay, momentum, **options)
+        }
         if others:
-            self._parts[False] = torch.optim.AdamW(others, lr, betas, eps, weight_decay, fused=fused)
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
+            self._parts[False] = torch.optim.AdamW(
+                others, lr, betas, eps, weight_decay, fused=fused
+            )
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "betas": betas,
+            "eps": eps,
+        }
         super().__init__(matrices + others, defaults | options | {"muon": None})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for is_muon, part in self._parts.items():  # they work on our groups and state, so that there is one of each
+        for (
+            is_muon,
+            part,
+        ) in self._parts.items():  # they work on our groups and state, so that there is one of each
             part.param_groups = [group for group in self.param_groups if group["muon"] is is_muon]
             part.state = self.state
             part.step()

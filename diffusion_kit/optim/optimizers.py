@@ -29,16 +29,30 @@ from .state import has_modes
 
 # %% ../../nbs/api/optim/optimizers.ipynb #9783acbb
 _GROUPING = ("rules", "lr", "weight_decay", "layer_decay")
-_NOT = ("learning_rate", "wd", "warmup", "schedule", "clip_norm", "clip_value", "accumulate", "ema")  # its keys
+_NOT = (
+    "learning_rate",
+    "wd",
+    "warmup",
+    "schedule",
+    "clip_norm",
+    "clip_value",
+    "accumulate",
+    "ema",
+)  # its keys
 _OWN_RATE = ("adafactor", "prodigy", "schedulefree")
 
 
 def optimizer_keys(
     name: Any = "adamw",  # a short name, or a class by dotted path, which takes any other keys
-    lr: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None,  # the base rate; 1e-4 for AdamW
+    lr: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    | None = None,  # the base rate; 1e-4 for AdamW
     weight_decay: NonNegativeFloat | None = None,  # norms and biases get none
-    rules: Sequence[Any] = (),  # each is [pattern, lr], or has `match` and any settings; the first match wins
-    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0,  # multiplies the rate once per block below the output
+    rules: Sequence[
+        Any
+    ] = (),  # each is [pattern, lr], or has `match` and any settings; the first match wins
+    layer_decay: Annotated[
+        float, Field(gt=0, le=1)
+    ] = 1.0,  # multiplies the rate once per block below the output
     in_backward: bool = False,  # step each tensor as its gradient arrives
     offload: bool = False,  # keep the optimizer's state on the CPU
 ) -> None:
@@ -59,17 +73,24 @@ def optimizer_settings(spec: Any) -> dict[str, Any]:
             "fit cannot take a built optimizer. Give settings, such as {'name': 'adamw', 'lr': 1e-4}, "
             "or a function, such as lambda groups: torch.optim.AdamW(groups, lr=1e-4)."
         )
-    given = {"name": "adamw"} | (dict(spec) if isinstance(spec, Mapping) else {} if spec is None else {"name": spec})
+    given = {"name": "adamw"} | (
+        dict(spec) if isinstance(spec, Mapping) else {} if spec is None else {"name": spec}
+    )
     name = given.pop("name")
     if not callable(maker := maker_of(name)):
-        raise UserError(f"optimizer is {name!r}. Give a name, a class, or a function of the groups.")
+        raise UserError(
+            f"optimizer is {name!r}. Give a name, a class, or a function of the groups."
+        )
     if is_short := isinstance(name, str) and "." not in name:
         given = ({} if name.lower() in _OWN_RATE else {"lr": 1e-4}) | {"weight_decay": 0.0} | given
     ours, rules = {key: value for key, value in given.items() if key in _KEYS}, given.get("rules")
     checked_ours, _, *rules = gather(
         partial(check, optimizer_keys, ours, "optimizer"),
         partial(_check_keys, given, inspect.signature(maker).parameters, is_short),
-        *(partial(_rule, number, rule) for number, rule in enumerate(rules if isinstance(rules, list | tuple) else ())),
+        *(
+            partial(_rule, number, rule)
+            for number, rule in enumerate(rules if isinstance(rules, list | tuple) else ())
+        ),
     )
     return {"name": name} | given | checked_ours | {"rules": rules}
 
@@ -81,18 +102,29 @@ def _rule(number: int, rule: Any) -> dict[str, Any]:
         raise UserError(f"optimizer.rules.{number}: {error}") from None
 
 
-def _check_keys(given: Mapping[str, Any], takes: Mapping[str, inspect.Parameter], is_short: bool) -> None:
+def _check_keys(
+    given: Mapping[str, Any], takes: Mapping[str, inspect.Parameter], is_short: bool
+) -> None:
     known = [*_KEYS, *(key for key in list(takes)[1:] if key != "hidden")]
     unknown = [key for key in given if key not in known]
-    if not is_short and any(p.kind is p.VAR_KEYWORD for p in takes.values()):  # it would swallow a misspelt key
-        doubtful, unknown = unknown, [key for key in unknown if get_close_matches(str(key), [*known, *_NOT], 1, 0.8)]
+    if not is_short and any(
+        p.kind is p.VAR_KEYWORD for p in takes.values()
+    ):  # it would swallow a misspelt key
+        doubtful, unknown = (
+            unknown,
+            [key for key in unknown if get_close_matches(str(key), [*known, *_NOT], 1, 0.8)],
+        )
         if passed := [key for key in doubtful if key not in unknown]:
-            log.warning(f"The optimizer takes any key, so we cannot tell whether it reads {listing(passed)}.")
+            log.warning(
+                f"The optimizer takes any key, so we cannot tell whether it reads {listing(passed)}."
+            )
     problems = [f"Unknown key 'optimizer.{key}'. {suggest(key, known)}" for key in unknown]
     for key, value in given.items():  # a file has no types, and a quoted "false" would be true
         usual = takes[key].default if key in takes and key not in _KEYS else None
         if isinstance(value, str) and isinstance(usual, int | float | tuple):
-            problems.append(f"optimizer.{key} is the text {value!r}. Give a value like {json.dumps(usual)}.")
+            problems.append(
+                f"optimizer.{key} is the text {value!r}. Give a value like {json.dumps(usual)}."
+            )
     if problems:
         raise UserError("\n".join(problems))
 
@@ -102,10 +134,16 @@ def _check_rules(optimizer: Optimizer, grouping: Mapping[str, Any]) -> None:
     decay = {"weight_decay": grouping["weight_decay"]} if grouping.get("weight_decay") else {}
     for rule in [*grouping["rules"], decay]:
         for key in rule.keys() - {"match", "freeze", "name", *optimizer.defaults}:
-            raise UserError(f"{type(optimizer).__name__} has no setting {key!r}. {suggest(key, optimizer.defaults)}")
+            raise UserError(
+                f"{type(optimizer).__name__} has no setting {key!r}. {suggest(key, optimizer.defaults)}"
+            )
         for key, value in rule.items():
-            if isinstance(usual := optimizer.defaults.get(key), tuple) and numpy.shape(value) != numpy.shape(usual):
-                raise UserError(f"A rule has {key}={value!r}. Give {len(usual)} numbers, as in {usual}.")
+            if isinstance(usual := optimizer.defaults.get(key), tuple) and numpy.shape(
+                value
+            ) != numpy.shape(usual):
+                raise UserError(
+                    f"A rule has {key}={value!r}. Give {len(usual)} numbers, as in {usual}."
+                )
 
 
 def _check_rate(optimizer: Optimizer) -> None:
@@ -114,14 +152,19 @@ def _check_rate(optimizer: Optimizer) -> None:
     rate = max(group.get("lr") or 0 for group in optimizer.param_groups)
     if estimates and not isinstance(optimizer, torch.optim.Adafactor) and 0 < rate < 0.01:
         name = type(optimizer).__name__
-        raise UserError(f"{name} finds its own rate, and multiplies that by lr, which is {rate:g}. Set optimizer.lr=1.")
+        raise UserError(
+            f"{name} finds its own rate, and multiplies that by lr, which is {rate:g}. Set optimizer.lr=1."
+        )
 
 
 def _can_fuse(settings: Mapping[str, Any], weights: Collection[Tensor]) -> bool:
     return (
         maker_of(settings["name"]) in (torch.optim.AdamW, torch.optim.Adam, Muon)
         and not settings.keys() & {"fused", "foreach", "differentiable"}
-        and all(type(p) is nn.Parameter and p.dtype == torch.float32 and p.is_contiguous() for p in weights)
+        and all(
+            type(p) is nn.Parameter and p.dtype == torch.float32 and p.is_contiguous()
+            for p in weights
+        )
         and all(p.is_cpu or p.is_cuda for p in weights)
     )
 
@@ -134,9 +177,14 @@ def make_optimizer(
 ) -> Optimizer:
     "The optimizer for `module`, and for any `heads` beside it. It is ready to step."
     settings = optimizer_settings(spec)
-    maker, grouping = maker_of(settings["name"]), {key: settings[key] for key in _GROUPING if key in settings}
+    maker, grouping = (
+        maker_of(settings["name"]),
+        {key: settings[key] for key in _GROUPING if key in settings},
+    )
     options = {key: value for key, value in settings.items() if key not in _KEYS}
-    rules: Any = [rule | {"own_rate": "lr" in rule} if maker is Muon else rule for rule in grouping["rules"]]
+    rules: Any = [
+        rule | {"own_rate": "lr" in rule} if maker is Muon else rule for rule in grouping["rules"]
+    ]
     groups = param_groups(module, **grouping | {"rules": rules}, heads=heads)
     wanted = {p for group in groups for p in group["params"]}
     if dtype:
@@ -154,9 +202,13 @@ def make_optimizer(
         cure = "Use name: muon" if maker is torch.optim.Muon else "Change them under `optimizer`"
         raise UserError(f"The optimizer refused its settings: {error}. {cure}.") from error
     if wanted != {p for group in getattr(optimizer, "param_groups", []) for p in group["params"]}:
-        raise UserError("The optimizer does not hold the model's parameters. Build it from the groups it is given.")
+        raise UserError(
+            "The optimizer does not hold the model's parameters. Build it from the groups it is given."
+        )
     if not hasattr(optimizer, "defaults"):
-        raise UserError(f"{type(optimizer).__name__} is no torch optimizer. Use a subclass of torch.optim.Optimizer.")
+        raise UserError(
+            f"{type(optimizer).__name__} is no torch optimizer. Use a subclass of torch.optim.Optimizer."
+        )
     _check_rules(optimizer, grouping)
     _check_rate(optimizer)
     if has_modes(optimizer):

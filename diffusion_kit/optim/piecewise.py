@@ -34,7 +34,9 @@ class Piecewise:
                 "Turn those off, or use an optimizer from torch.optim or bitsandbytes."
             )
         self.optimizer, self.offload = optimizer, offload
-        self.places = {p: place for place, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        self.places = {
+            p: place for place, group in enumerate(optimizer.param_groups) for p in group["params"]
+        }
 
     def step_one(self, p: Tensor) -> None:
         optimizer, groups = self.optimizer, self.optimizer.param_groups

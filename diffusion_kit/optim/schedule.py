@@ -22,8 +22,15 @@ from ..core.registry import resolve
 from ..core.settings import check
 
 # %% ../../nbs/api/optim/schedule.ipynb #fb39088b
-_OWN_SCHEDULES = {"constant": (), "linear": ("end_lr",), "cosine": ("end_lr",), "wsd": ("end_lr", "decay")}
-_STOCK = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"}
+_OWN_SCHEDULES = {
+    "constant": (),
+    "linear": ("end_lr",),
+    "cosine": ("end_lr",),
+    "wsd": ("end_lr", "decay"),
+}
+_STOCK = {
+    name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"
+}
 
 
 def _stock_class(name: str) -> Any:
@@ -43,7 +50,9 @@ def _stock(settings: Mapping[str, Any], optimizer: Optimizer) -> Any:
     kind = _stock_class(options.pop("name"))
     if "schedulers" in options:
         if not all(isinstance(each, Mapping) for each in options["schedulers"]):
-            raise UserError("Give each of schedule.schedulers as settings, such as {name: LinearLR, total_iters: 9}.")
+            raise UserError(
+                "Give each of schedule.schedulers as settings, such as {name: LinearLR, total_iters: 9}."
+            )
         options["schedulers"] = [_stock(each, optimizer) for each in options["schedulers"]]
     return kind(optimizer=optimizer, **options)
 
@@ -52,7 +61,8 @@ def schedule_keys(
     name: str = "constant",  # constant, linear, cosine, wsd, or a torch scheduler, which takes any other keys
     warmup: NonNegativeInt = 0,  # updates over which the rate rises
     end_lr: NonNegativeFloat = 0.0,  # the base rate that linear, cosine and wsd fall towards
-    decay: Annotated[StrictInt, Field(gt=0)] | Annotated[float, Field(gt=0, le=1)] = 0.2,  # of wsd: updates, or a share
+    decay: Annotated[StrictInt, Field(gt=0)]
+    | Annotated[float, Field(gt=0, le=1)] = 0.2,  # of wsd: updates, or a share
 ) -> None:
     "The settings under `schedule`."
 
@@ -66,26 +76,43 @@ def schedule_settings(spec: Any) -> dict[str, Any]:
     if (name := ours["name"]) not in _OWN_SCHEDULES:
         takes = inspect.signature(kind := _stock_class(name)).parameters
         for key, value in given.items():  # a text of numbers would be read letter by letter
-            if isinstance(value, str) and key in takes and re.search(r"\b(int|float|bool)\b", str(takes[key])):
-                raise UserError(f"schedule.{key} is the text {value!r}. Give a number, or a list such as [1, 2].")
+            if (
+                isinstance(value, str)
+                and key in takes
+                and re.search(r"\b(int|float|bool)\b", str(takes[key]))
+            ):
+                raise UserError(
+                    f"schedule.{key} is the text {value!r}. Give a number, or a list such as [1, 2]."
+                )
         return ours | check(kind, given, "schedule", supplied=["optimizer"], typed=False)
     given = check(schedule_keys, given, "schedule")
     if idle := [key for key in given if key not in _OWN_SCHEDULES[name]]:
-        raise UserError(f"schedule.{idle[0]} has no effect on a {name} schedule. Remove it, or change `name`.")
+        raise UserError(
+            f"schedule.{idle[0]} has no effect on a {name} schedule. Remove it, or change `name`."
+        )
     return ours | given
 
 # %% ../../nbs/api/optim/schedule.ipynb #3719a249
 class Schedule:
     "Sets the rates of `optimizer` over a run of `steps` updates."
 
-    def __init__(self, optimizer: Optimizer, steps: int, spec: Any = None, lr: float | None = None) -> None:
+    def __init__(
+        self, optimizer: Optimizer, steps: int, spec: Any = None, lr: float | None = None
+    ) -> None:
         self.optimizer, self.steps, self.settings = optimizer, steps, schedule_settings(spec)
-        self.warmup, self.rates = self.settings.pop("warmup"), [group.get("lr") for group in optimizer.param_groups]
+        self.warmup, self.rates = (
+            self.settings.pop("warmup"),
+            [group.get("lr") for group in optimizer.param_groups],
+        )
         if None in self.rates and (self.warmup or self.settings["name"] != "constant"):
-            raise UserError(f"This {type(optimizer).__name__} sets its own rate. Leave `schedule` out.")
+            raise UserError(
+                f"This {type(optimizer).__name__} sets its own rate. Leave `schedule` out."
+            )
         self.lr = float(optimizer.defaults.get("lr") or 0 if lr is None else lr)
         if self.settings.get("end_lr", 0) > self.lr:
-            raise UserError(f"schedule.end_lr is above the rate, {self.lr:g}. Give the rate itself, not a factor.")
+            raise UserError(
+                f"schedule.end_lr is above the rate, {self.lr:g}. Give the rate itself, not a factor."
+            )
         # A torch scheduler moves a stand-in with one group, because it would not keep the ratios between several.
         self._stand_in = torch.optim.SGD([torch.zeros(())], self.lr or 1.0)
         self._scheduler: Any = None
@@ -99,14 +126,21 @@ class Schedule:
                 for _ in range(self._done, done):
                     self._scheduler.step()
         except (TypeError, ValueError, KeyError, ZeroDivisionError) as error:
-            raise UserError(f"The scheduler refused its settings: {error}. Change them under `schedule`.") from error
+            raise UserError(
+                f"The scheduler refused its settings: {error}. Change them under `schedule`."
+            ) from error
         if getattr(self._scheduler, "total_steps", math.inf) < self.steps - self.warmup:
-            raise UserError(f"The scheduler ends before the run does. Give it {self.steps - self.warmup} total_steps.")
+            raise UserError(
+                f"The scheduler ends before the run does. Give it {self.steps - self.warmup} total_steps."
+            )
         self._done = done
         return float(self._stand_in.param_groups[0]["lr"]) / (self.lr or 1.0)
 
     def _factor(self, step: int) -> float:
-        name, rise = self.settings["name"], min(1.0, (step + 1) / (self.warmup + 1))  # from above 0, to waste no update
+        name, rise = (
+            self.settings["name"],
+            min(1.0, (step + 1) / (self.warmup + 1)),
+        )  # from above 0, to waste no update
         if name not in _OWN_SCHEDULES:
             return rise * self._followed(max(0, step - self.warmup))
         decay = self.settings.get("decay", 0.2)
@@ -114,8 +148,13 @@ class Schedule:
         start = max(self.warmup, self.steps - falling if name == "wsd" else 0)
         if name == "constant" or step <= start:
             return rise
-        done, end = (step - start) / (self.steps - start), self.settings.get("end_lr", 0) / (self.lr or 1.0)
-        return end + (1 - end) * ((1 + math.cos(math.pi * done)) / 2 if name == "cosine" else 1 - done)
+        done, end = (
+            (step - start) / (self.steps - start),
+            self.settings.get("end_lr", 0) / (self.lr or 1.0),
+        )
+        return end + (1 - end) * (
+            (1 + math.cos(math.pi * done)) / 2 if name == "cosine" else 1 - done
+        )
 
     def apply(self, step: int) -> float:
         "Set each group's rate for update number `step`, from 0 and rising. Returns the base rate."
@@ -123,7 +162,9 @@ class Schedule:
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             if rate is not None:
                 group["lr"] = rate * factor
-            if momentum := self._stand_in.param_groups[0]["momentum"]:  # OneCycleLR and CyclicLR move that too
+            if momentum := self._stand_in.param_groups[0][
+                "momentum"
+            ]:  # OneCycleLR and CyclicLR move that too
                 key = "betas" if "betas" in group and not group.get("muon") else "momentum"
                 group[key] = (momentum, *group[key][1:]) if key == "betas" else momentum
                 self.moves.add(key)

@@ -26,56 +26,101 @@ class OptimizerState:
     def __init__(self, optimizer: Optimizer, names: Mapping[Any, str]) -> None:
         self.optimizer = optimizer
         self.names = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
-        self._built = [{key: digest_of(value) for key, value in part.items()} for part in self._parts()]
+        self._built = [
+            {key: digest_of(value) for key, value in part.items()} for part in self._parts()
+        ]
 
     def _parts(self) -> list[dict[str, Any]]:
         "The attributes, and then each group's settings."
-        attributes = {k: v for k, v in vars(self.optimizer).items() if isinstance(v, int | float | Tensor | None)}
-        return [attributes, *({k: v for k, v in g.items() if k != "params"} for g in self.optimizer.param_groups)]
+        attributes = {
+            k: v
+            for k, v in vars(self.optimizer).items()
+            if isinstance(v, int | float | Tensor | None)
+        }
+        return [
+            attributes,
+            *({k: v for k, v in g.items() if k != "params"} for g in self.optimizer.param_groups),
+        ]
 
     def _numbers(self, whole: dict[str, Any]) -> dict[str, int]:
         groups = zip(self.names, whole["param_groups"], strict=True)
-        return {name: number for names, group in groups for name, number in zip(names, group["params"], strict=True)}
+        return {
+            name: number
+            for names, group in groups
+            for name, number in zip(names, group["params"], strict=True)
+        }
 
     def _dtypes(self) -> list[str]:
-        return sorted({str(p.dtype) for group in self.optimizer.param_groups for p in group["params"]})
+        return sorted(
+            {str(p.dtype) for group in self.optimizer.param_groups for p in group["params"]}
+        )
 
     def state_dict(self, but: Collection[str] = ()) -> dict[str, Any]:
         "All that was learnt, `but` for the settings named, which something else moves."
         attributes, *groups = (
-            {key: value for key, value in part.items() if digest_of(value) != built.get(key) and key not in but}
+            {
+                key: value
+                for key, value in part.items()
+                if digest_of(value) != built.get(key) and key not in but
+            }
             for part, built in zip(self._parts(), self._built, strict=True)
         )
-        saved: dict[str, Any] = {"kind": type(self.optimizer).__name__, "has_modes": has_modes(self.optimizer)}
-        saved |= {"names": self.names, "dtypes": self._dtypes(), "attributes": attributes, "groups": groups}
+        saved: dict[str, Any] = {
+            "kind": type(self.optimizer).__name__,
+            "has_modes": has_modes(self.optimizer),
+        }
+        saved |= {
+            "names": self.names,
+            "dtypes": self._dtypes(),
+            "attributes": attributes,
+            "groups": groups,
+        }
         if (whole := self.optimizer.state_dict()).keys() != {"state", "param_groups"}:
             return saved | {"whole": whole}  # a layout of its own
         names = {number: name for name, number in self._numbers(whole).items()}
         tensors = {names[key]: state for key, state in whole["state"].items() if key in names}
-        return saved | {"tensors": tensors, "shared": {k: v for k, v in whole["state"].items() if k not in names}}
+        return saved | {
+            "tensors": tensors,
+            "shared": {k: v for k, v in whole["state"].items() if k not in names},
+        }
 
     def _uncast(self, states: Mapping[str, Any]) -> None:
         "torch casts state to its parameter's dtype as it loads, which would round what was kept in fp32."
         for group, names in zip(self.optimizer.param_groups, self.names, strict=True):
             for p, name in zip(group["params"], names, strict=True):
                 for key, value in states.get(name, {}).items():
-                    if isinstance(now := self.optimizer.state[p].get(key), Tensor) and now.dtype != value.dtype:
+                    if (
+                        isinstance(now := self.optimizer.state[p].get(key), Tensor)
+                        and now.dtype != value.dtype
+                    ):
                         self.optimizer.state[p][key] = value.to(now.device)
 
     def load_state_dict(self, saved: dict[str, Any], but: Collection[str] = ()) -> bool:
         "Take the state of all parameters `but` those named. Returns whether `saved` is of this kind of optimizer."
         optimizer, (_, *settings) = self.optimizer, self._parts()
-        if saved["kind"] != type(optimizer).__name__ or ("whole" in saved and (saved["names"] != self.names or but)):
+        if saved["kind"] != type(optimizer).__name__ or (
+            "whole" in saved and (saved["names"] != self.names or but)
+        ):
             return False
         if not (whole := saved.get("whole")):
             whole, kept = optimizer.state_dict(), saved["tensors"].keys() - set(but)
-            whole["state"] |= {n: saved["tensors"][name] for name, n in self._numbers(whole).items() if name in kept}
+            whole["state"] |= {
+                n: saved["tensors"][name]
+                for name, n in self._numbers(whole).items()
+                if name in kept
+            }
             whole["state"] |= saved["shared"]
         optimizer.load_state_dict(whole)
         if "whole" not in saved and saved["dtypes"] == self._dtypes():
-            self._uncast({name: state for name, state in saved["tensors"].items() if name not in but})
+            self._uncast(
+                {name: state for name, state in saved["tensors"].items() if name not in but}
+            )
         vars(optimizer).update(saved["attributes"])
-        learned = {name: group for names, group in zip(saved["names"], saved["groups"], strict=True) for name in names}
+        learned = {
+            name: group
+            for names, group in zip(saved["names"], saved["groups"], strict=True)
+            for name in names
+        }
         for group, built, names in zip(optimizer.param_groups, settings, self.names, strict=True):
             group |= built | learned.get(names[0], {})
         return True

@@ -23,24 +23,26 @@ from ..core.hooks import training_mode
 from ..core.passes import replaced
 from ..core.seeds import generator_for, reseed, seeded
 from ..core.types import Batch
-from ..data.feed import Feed
+from ..data.cache.feed import Feed
 from ..data.loader import read_batches
 from ..optim.groups import rule_of
-from .devices import accelerator_for
+from ..parallel.process_group import accelerator_for
+from ..parallel.ranks import Ranks
+from ..parallel.sharding import Shards
+from .checkpoint.state import State
 from .heap import kept_heap
 from .learner import Learner, no_gradient
-from .memory import memory_advice
+from .monitor.memory import memory_advice
 from .numerics import blockwise, shapes_vary, switches
-from .ranks import Ranks
 from .run import Row, Run
-from .sharding import Shards
 from .signals import STOPS
-from .state import State
 from .supply import feed_for, reading_of
 
 # %% ../../nbs/api/train/engine.ipynb #1169ef99
 _FAULT = 1000  # a vote to stop that is above any signal's number
-_SMALL = 10**6  # buffers up to this size are put back after a skipped update; larger ones are constant tables
+_SMALL = (
+    10**6
+)  # buffers up to this size are put back after a skipped update; larger ones are constant tables
 
 
 def _times(value: Any, factor: float) -> Any:
@@ -58,14 +60,21 @@ class _Engine:
     def __init__(self, run: Run, accelerator: Any, feed: Feed, shards: Shards | None) -> None:
         self.run, self.accelerator, self.device = run, accelerator, accelerator.device
         self.state, self.pipeline = State(run, self.device, shards), shards and shards.pipeline
-        origin = [run._origin and run._origin.checkpoint, run.settings.checkpoint]  # only the main process read these
+        origin = [
+            run._origin and run._origin.checkpoint,
+            run.settings.checkpoint,
+        ]  # only the main process read these
         checkpoint, run.settings.checkpoint = broadcast_object_list(origin)
         if checkpoint:
             self.state.load(checkpoint)
         small = [
-            name for name, p in self.state.learner.named_parameters() if p.itemsize == 1 or type(p) is not nn.Parameter
+            name
+            for name, p in self.state.learner.named_parameters()
+            if p.itemsize == 1 or type(p) is not nn.Parameter
         ]
-        vars(self.state.learner)["_ddp_params_and_buffers_to_ignore"] = small  # frozen, and gloo cannot send them
+        vars(self.state.learner)["_ddp_params_and_buffers_to_ignore"] = (
+            small  # frozen, and gloo cannot send them
+        )
         self.gradients = self.state.gradients
         self.learner = self.state.learner if shards else accelerator.prepare(self.state.learner)
         self._in_hand: Batch | None = None
@@ -75,7 +84,9 @@ class _Engine:
         self._samples = 0  # in the update in hand, over all ranks
         self.ranks = Ranks(run.rank, run._layout, self.device)
         self._feed = feed
-        self.loaded = self._reading(range(run.step, run.steps), ignored=STOPS, **reading_of(run.settings, self.device))
+        self.loaded = self._reading(
+            range(run.step, run.steps), ignored=STOPS, **reading_of(run.settings, self.device)
+        )
         self._ready = deque[Any]()  # micro-batches that were read before the ranks agreed to go on
         self._fault: Exception | None = None  # of that reading
         self._stopped_by_fault = False
@@ -87,7 +98,12 @@ class _Engine:
 
     def _next(self, means: dict[str, Any], keys: list[str]) -> tuple[Batch, Callable[[], Tensor]]:
         "The next micro-batch, and its forward pass. That returns its part of the loss, and adds its terms to `means`."
-        run, seed, precision, asked = self.run, self.run.settings.seed, self.state.precision, time.perf_counter()
+        run, seed, precision, asked = (
+            self.run,
+            self.run.settings.seed,
+            self.state.precision,
+            time.perf_counter(),
+        )
         number, samples, loaded = self._ready.popleft() if self._ready else next(self.loaded)
         batch = self._feed.complete(loaded, self.device)
         run.waited += time.perf_counter() - asked
@@ -100,8 +116,14 @@ class _Engine:
             if run.model.text_encoder:  # a pipeline has read later batches since
                 run.model.text_encoder._known = texts
             reseed(seed, "forward", number, device=self.device)
-            with nullcontext() if precision == "fp32" else torch.autocast(self.device.type, DTYPES[precision]):
-                terms = self.learner(batch, generator_for(seed, "step", number), run.step / run.steps)
+            with (
+                nullcontext()
+                if precision == "fp32"
+                else torch.autocast(self.device.type, DTYPES[precision])
+            ):
+                terms = self.learner(
+                    batch, generator_for(seed, "step", number), run.step / run.steps
+                )
             floats, share = [term.float() for term in terms.values()], len(batch) / samples
             loss: Any = sum(floats[1:], floats[0]) if floats else 0
             if not (getattr(loss, "requires_grad", False) or self.pipeline):
@@ -110,15 +132,24 @@ class _Engine:
                 part = _times(term.detach().float(), share)
                 means[name] = means[name] + part if name in means else part
                 if number == 0 and not (term.requires_grad or self.pipeline):
-                    run.model.say_once(f"The loss term {name!r} has no gradient, so it trains nothing.")
+                    run.model.say_once(
+                        f"The loss term {name!r} has no gradient, so it trains nothing."
+                    )
             return _times(loss, share * run._layout.replicas)  # whose gradients are averaged
 
         return batch, forward
 
     def _backward(self) -> tuple[dict[str, Any], list[str]]:
         "Accumulate the gradient of the next update. Returns this rank's loss terms and its samples' keys."
-        run, count, means, keys = self.run, self.run.settings.accumulate, dict[str, Any](), list[str]()
-        if not run.model.denoiser.training:  # a callback left it so, which would switch off dropout and routing
+        run, count, means, keys = (
+            self.run,
+            self.run.settings.accumulate,
+            dict[str, Any](),
+            list[str](),
+        )
+        if (
+            not run.model.denoiser.training
+        ):  # a callback left it so, which would switch off dropout and routing
             run.model.denoiser.train()
         if self.pipeline:
             self.pipeline.update([self._next(means, keys) for _ in range(count)])
@@ -134,7 +165,10 @@ class _Engine:
 
     def _buffers(self) -> list[tuple[nn.Module, str, Tensor]]:
         return [
-            (m, n, b.clone()) for m in self._holders for n, b in m.named_buffers(recurse=False) if b.numel() <= _SMALL
+            (m, n, b.clone())
+            for m in self._holders
+            for n, b in m.named_buffers(recurse=False)
+            if b.numel() <= _SMALL
         ]
 
     def update(self) -> Row:
@@ -162,8 +196,13 @@ class _Engine:
             keys = self.ranks.keys(keys)
         if run.is_main:
             log.debug("Step %d was on %s", run.step, keys)
-        row = {"step": run.step, "loss": sum(losses.values()), **rates} | {f"loss/{n}": v for n, v in losses.items()}
-        return {k: math.nan if isinstance(v, float) and not math.isfinite(v) else v for k, v in (row | notes).items()}
+        row = {"step": run.step, "loss": sum(losses.values()), **rates} | {
+            f"loss/{n}": v for n, v in losses.items()
+        }
+        return {
+            k: math.nan if isinstance(v, float) and not math.isfinite(v) else v
+            for k, v in (row | notes).items()
+        }
 
     def _read_first(self) -> None:
         "Read an update's data before it begins. Once it has, a rank that fails can no longer tell the others."
@@ -212,7 +251,9 @@ class _Engine:
             return
         # Bad samples or bad weights? The last batch that was finite tells.
         if streak and not self._is_finite_on(run.step - streak - 1):
-            self.gradients.diverged(f"The last {streak} updates were not finite, up to step {run.step}")
+            self.gradients.diverged(
+                f"The last {streak} updates were not finite, up to step {run.step}"
+            )
         self.gradients.check_growth()
 
 # %% ../../nbs/api/train/engine.ipynb #12f9aa5f
@@ -228,13 +269,20 @@ def engine_for(run: Run) -> Iterator[_Engine]:
         stack.enter_context(memory_advice(run))
         accelerator = stack.enter_context(accelerator_for(run))
         stack.enter_context(seeded(run.settings.seed, "fit", device=accelerator.device))
-        asleep = [m for addon in run.settings.addons for m in addon.modules() if not m.training and _frozen(m)]
+        asleep = [
+            m
+            for addon in run.settings.addons
+            for m in addon.modules()
+            if not m.training and _frozen(m)
+        ]
         stack.enter_context(training_mode(True, run.model.denoiser, *run.settings.addons))
         for module in asleep:  # a frozen encoder must not get dropout, or new batch statistics
             module.eval()
         for p in Learner(run).parameters():
             stack.callback(p.requires_grad_, p.requires_grad)
-        feed = stack.enter_context(feed_for(run, accelerator.device))  # first, so that encoders have the device alone
+        feed = stack.enter_context(
+            feed_for(run, accelerator.device)
+        )  # first, so that encoders have the device alone
         stack.enter_context(kept_heap(accelerator.device))
         stack.enter_context(switches(settings.tf32, settings.attention, accelerator.device))
         shards = Shards(run, accelerator.device) if run._layout.plans else None
@@ -247,7 +295,11 @@ def engine_for(run: Run) -> Iterator[_Engine]:
             shards.leave = hooks.close
         for addon in settings.addons:
             hooks.enter_context(addon._hooked(run.model))
-        stack.enter_context(blockwise(run.model, settings.gradient_checkpointing, settings.compile, shapes_vary(run)))
+        stack.enter_context(
+            blockwise(
+                run.model, settings.gradient_checkpointing, settings.compile, shapes_vary(run)
+            )
+        )
         if shards and shards.pipeline:
             stack.enter_context(shards.pipeline.relaying())
         engine = _Engine(run, accelerator, feed, shards)

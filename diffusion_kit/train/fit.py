@@ -17,12 +17,12 @@ from ..core.family import owned
 from ..core.settings import checked
 from ..models.export import check_exportable
 from ..models.load import adapt
+from ..parallel.launch import launch
 from .folder import run_folder
-from .launch import launch
-from .logbook import verbosity
 from .loop import train
+from .monitor.logbook import verbosity
+from .monitor.progress import progress as progress_bar
 from .planning import plan_run
-from .progress import progress as progress_bar
 from .run import Run
 from .settings import settings_of
 
@@ -52,20 +52,27 @@ def fit(
     resume: bool = False,  # continue the run in `out`, if there is one; the `train` command does by default
     resume_from: str | Path | None = None,  # a checkpoint or a run folder, to branch from
     log: Any = None,  # settings for the logs and trackers
-    precision: Dtype | None = None,  # of the forward pass; by default that of the frozen weights, or fp32
+    precision: Dtype
+    | None = None,  # of the forward pass; by default that of the frozen weights, or fp32
     trainable_dtype: Literal["fp32", "bf16"] = "fp32",  # of the weights that train
-    loss_scale: Literal["dynamic"] | _Amount | None = None,  # by default dynamic for fp16, and otherwise none
+    loss_scale: Literal["dynamic"]
+    | _Amount
+    | None = None,  # by default dynamic for fp16, and otherwise none
     clip_norm: _Amount | None = None,  # the largest norm of the whole gradient
     clip_value: _Amount | None = None,  # the largest size of each of its values
     max_skipped: PositiveInt = 10,  # non-finite updates in a row that stop the run
     gradient_checkpointing: bool = False,  # run each block again in backward, to save memory
-    compile: bool | dict[str, Any] = False,  # compile each block, perhaps with arguments for torch.compile
+    compile: bool
+    | dict[str, Any] = False,  # compile each block, perhaps with arguments for torch.compile
     tf32: bool | None = None,  # by default as torch has it
-    attention: _Kernel | list[_Kernel] | None = None,  # the kernels that attention may use; by default any
+    attention: _Kernel
+    | list[_Kernel]
+    | None = None,  # the kernels that attention may use; by default any
     devices: PositiveInt = 1,  # processes to start
     parallel: Any = "ddp",  # how they share the work: ddp, fsdp, tensor, pipeline, or settings
     cpu: bool = False,  # stay on the CPU even if there is a GPU
-    workers: NonNegativeInt | None = None,  # processes that read ahead, per rank; by default up to 8 on a GPU, else 0
+    workers: NonNegativeInt
+    | None = None,  # processes that read ahead, per rank; by default up to 8 on a GPU, else 0
     prefetch: PositiveInt = 2,  # micro-batches that each of them keeps ready
     pin_memory: bool | None = None,  # pin batches in a background thread; by default on a GPU
     seed: int = 0,  # of the data order, the noise and all else that is random
@@ -73,7 +80,9 @@ def fit(
     progress: bool = True,  # show a bar
 ) -> Run:
     "Train `model` on `data`, and return the run."
-    settings = settings_of({key: value for key, value in locals().items() if key not in ("model", "data")})
+    settings = settings_of(
+        {key: value for key, value in locals().items() if key not in ("model", "data")}
+    )
     if checkpoint and not out:
         raise UserError("`checkpoint` needs a run folder. Give the run an `out`.")
     model, run = adapt(model), None

@@ -17,11 +17,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from ..core.errors import UserError, log, writing
-from ..core.files import RUN_FILES, sweep, whole_file
-from .checkpoints import checkpoints_in, step_of
-from .identity import START, began_as
-from .logbook import log_text, read_log
-from .resume import find_origin
+from ..core.io.files import RUN_FILES, sweep, whole_file
+from .checkpoint.identity import START, began_as
+from .checkpoint.resume import find_origin
+from .checkpoint.saving import checkpoints_in, step_of
+from .monitor.logbook import log_text, read_log
 from .run import LOGS, Run
 
 # %% ../../nbs/api/train/folder.ipynb #bae4e945
@@ -39,7 +39,9 @@ def _locked(out: Path) -> Iterator[None]:
         try:
             lock.acquire(timeout=_PATIENCE)
         except Timeout:
-            raise UserError(f"A run is at work in {out}. Wait for it, or choose another `out`.") from None
+            raise UserError(
+                f"A run is at work in {out}. Wait for it, or choose another `out`."
+            ) from None
     try:
         yield
     finally:
@@ -67,7 +69,10 @@ def run_folder(run: Run) -> Iterator[None]:
             if run.out:
                 stack.enter_context(_locked(run.out))
             run._origin = find_origin(run)
-            run.step, began_as[run.model.denoiser] = run._origin.step, run._origin.facts["identity"][START]
+            run.step, began_as[run.model.denoiser] = (
+                run._origin.step,
+                run._origin.facts["identity"][START],
+            )
         else:
             began_as.pop(run.model.denoiser, None)
         try:
@@ -102,9 +107,13 @@ def begin(run: Run) -> None:
         return
     assert run._origin
     facts, metrics = run._origin.facts, out / "metrics.jsonl"
-    at_its_end = run.step == run.steps and [row["step"] for row in read_log(metrics)[-1:]] == [run.step]
+    at_its_end = run.step == run.steps and [row["step"] for row in read_log(metrics)[-1:]] == [
+        run.step
+    ]
     if at_its_end and (out / "final").exists():
-        return log.warning(f"The run in {out} has finished. To train it further, ask for a longer run.")
+        return log.warning(
+            f"The run in {out} has finished. To train it further, ask for a longer run."
+        )
     with writing(out):
         sweep(out, RUN_FILES)
         sweep(out / "checkpoints", r"step-\d+")

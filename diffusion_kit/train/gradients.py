@@ -18,15 +18,18 @@ from ..core.errors import Diverged, UserError, listing, log
 from ..core.shards import local
 from ..optim.groups import rule_of
 from ..optim.piecewise import Piecewise
-from .checkpoints import checkpoints_in, step_of
+from ..parallel.ranks import Ranks
+from .checkpoint.saving import checkpoints_in, step_of
 from .learner import no_gradient
-from .ranks import Ranks
 from .run import Row, Run
 
 # %% ../../nbs/api/train/gradients.ipynb #02849618
 def _dense(parameters: Any) -> list[Tensor]:
     gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
-    return [each if type(each) is Tensor and not each.is_sparse else local(each).to_dense() for each in gradients]
+    return [
+        each if type(each) is Tensor and not each.is_sparse else local(each).to_dense()
+        for each in gradients
+    ]
 
 
 class Gradients:
@@ -39,7 +42,10 @@ class Gradients:
         self.scale = settings.loss_scale or ("dynamic" if precision == "fp16" else 1)
         first = 2.0**16 if self.scale == "dynamic" else float(self.scale)
         self.scaler = torch.amp.GradScaler(run.model.device.type, first, enabled=self.scale != 1)
-        self.in_backward, offload = settings.optimizer.get("in_backward"), settings.optimizer.get("offload", False)
+        self.in_backward, offload = (
+            settings.optimizer.get("in_backward"),
+            settings.optimizer.get("offload", False),
+        )
         self.stepper = Piecewise(optimizer, offload) if self.in_backward or offload else optimizer
         self._own, self._norms = set(run.model.denoiser.parameters()), dict[Tensor, Tensor]()
         needs_whole = {
@@ -50,7 +56,9 @@ class Gradients:
             "log.gradients": settings.log["gradients"],
         }
         if self.in_backward and (clash := [name for name, used in needs_whole.items() if used]):
-            raise UserError(f"optimizer.in_backward cannot work with {listing(clash)}. Turn one side off.")
+            raise UserError(
+                f"optimizer.in_backward cannot work with {listing(clash)}. Turn one side off."
+            )
         if self.scale != 1 and settings.trainable_dtype != "fp32":
             raise UserError(
                 "A loss scale needs trainable weights in fp32. Leave `loss_scale` or `trainable_dtype` out."
@@ -76,7 +84,9 @@ class Gradients:
 
     def _norm(self, parameters: Any) -> Tensor:
         if self.shards:
-            return self._total(parameters, lambda each: torch.linalg.vector_norm(each, dtype=torch.float32) ** 2).sqrt()
+            return self._total(
+                parameters, lambda each: torch.linalg.vector_norm(each, dtype=torch.float32) ** 2
+            ).sqrt()
         stepped = [self._norms[p] for p in parameters if p in self._norms] if self._norms else []
         return nn.utils.get_total_norm([*_dense(parameters), *stepped])
 
@@ -89,14 +99,19 @@ class Gradients:
             rules[f"grad_norm/{rule_of(group)}"] += group["params"]
         total = self._total(self.parameters, lambda each: each.abs().sum(dtype=torch.float32))
         largest = nn.utils.get_total_norm(gradients, math.inf)
-        row = {"grad_norm": norm, "grad_max": self.shards.largest(largest) if self.shards else largest}
+        row = {
+            "grad_norm": norm,
+            "grad_max": self.shards.largest(largest) if self.shards else largest,
+        }
         row |= {name: self._norm(members) for name, members in rules.items() if len(rules) > 1}
         count = torch.as_tensor(self._total(self.parameters, Tensor.numel))
         return row | {"grad_mean": total / count.clamp(min=1)}
 
     def _clip(self, norm: float) -> None:
         value, most = self.run.settings.clip_value, self.run.settings.clip_norm
-        pieces = [each for p in self.parameters if (each := p.grad) is not None] if value or most else []
+        pieces = (
+            [each for p in self.parameters if (each := p.grad) is not None] if value or most else []
+        )
         pieces = list(map(local, pieces)) if self.shards else pieces
         if value and pieces:
             torch._foreach_clamp_min_(pieces, -value)
@@ -119,7 +134,9 @@ class Gradients:
         except Exception as error:  # each package has exceptions of its own
             if not first or isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise UserError(f"The optimizer failed at its first step: {error}. Change it, or its rules.") from error
+            raise UserError(
+                f"The optimizer failed at its first step: {error}. Change it, or its rules."
+            ) from error
         for addon in settings.addons:
             addon.after_update(run.model)
         if run.ema:
@@ -130,14 +147,20 @@ class Gradients:
         run = self.run
         only_scale = name == "gradient" and self.scale == "dynamic" and self.scaler.get_scale() > 1
         run.skipped, self.streak = run.skipped + 1, self.streak + (not only_scale)
-        outcome = "Tensors with such a gradient were left out" if self._norms else "That update was skipped"
+        outcome = (
+            "Tensors with such a gradient were left out"
+            if self._norms
+            else "That update was skipped"
+        )
         if run.is_main:
             say = log.info if only_scale else log.warning
             where = f"at step {run.step + 1}, on {listing(keys, 8)}"
             say(f"The {name} is {value} {where}. {outcome} ({run.skipped} so far).")
         return {"skipped": run.skipped, "skipped_keys": keys}
 
-    def apply(self, terms: dict[str, Tensor], keys: list[str], ranks: Ranks) -> tuple[dict[str, float], Row]:
+    def apply(
+        self, terms: dict[str, Tensor], keys: list[str], ranks: Ranks
+    ) -> tuple[dict[str, float], Row]:
         "Step, unless the loss `terms` of the samples `keys` or the gradient are not finite. Returns losses and notes."
         if self.shards:
             self.shards.synchronise(self.parameters)
@@ -147,7 +170,9 @@ class Gradients:
         if self.scale == "dynamic":  # get_scale() would wait
             row["loss_scale"] = self.scaler.scale(torch.ones((), device=ranks.device))
         losses, row = ranks.read(terms, row | {"gradient": norm})
-        watched = {f"loss term {name!r}": loss for name, loss in losses.items()} | {"gradient": row.pop("gradient")}
+        watched = {f"loss term {name!r}": loss for name, loss in losses.items()} | {
+            "gradient": row.pop("gradient")
+        }
         if faults := [(name, value) for name, value in watched.items() if not math.isfinite(value)]:
             row |= self._skip(*faults[0], ranks.keys(keys))
         else:
@@ -166,15 +191,28 @@ class Gradients:
             self.diverged(f"The last {self.streak} updates were not finite, up to step {run.step}")
         most = min(3 + run.steps // 10, run.steps // 2)
         if self.scale == "dynamic":
-            most = min(most + 16, run.steps - 1)  # the scale may halve that often on its way down from the start
+            most = min(
+                most + 16, run.steps - 1
+            )  # the scale may halve that often on its way down from the start
         if run.skipped > most:
-            self.diverged(f"{run.skipped} of the run's {run.steps} updates were not finite, and it may skip {most}")
+            self.diverged(
+                f"{run.skipped} of the run's {run.steps} updates were not finite, and it may skip {most}"
+            )
 
     def check_growth(self) -> None:
         "Stop a run whose main loss has exploded. Of other losses, we do not know the scale."
         run, names = self.run, ("loss/denoise", "loss/decode")
-        losses = {row["step"]: row[n] for row in run.history for n in names if n in row and "skipped" not in row}
-        if run.step >= 10 and losses and getattr(run.settings.objective, "reduction", None) == "mean":
+        losses = {
+            row["step"]: row[n]
+            for row in run.history
+            for n in names
+            if n in row and "skipped" not in row
+        }
+        if (
+            run.step >= 10
+            and losses
+            and getattr(run.settings.objective, "reduction", None) == "mean"
+        ):
             first, last = losses[min(losses)], losses[max(losses)]
             if last > 100 * max(1, first):
                 risen = min(step for step, loss in losses.items() if loss > 10 * max(1, first))
@@ -184,9 +222,15 @@ class Gradients:
         "Raise, and name the last checkpoint before the step `since`, or else before the skipping began."
         run = self.run
         since = run.step - self.streak if since is None else since
-        good = [path for path in (checkpoints_in(run.out) if run.out else []) if step_of(path) < since]
+        good = [
+            path for path in (checkpoints_in(run.out) if run.out else []) if step_of(path) < since
+        ]
         raise Diverged(
             f"{what}. Look at the samples that were named, or try a lower rate, a warm-up, clip_norm or a higher "
             "precision."
-            + (f" The last good checkpoint is {good[-1]}; give it as resume_from, with a new `out`." if good else "")
+            + (
+                f" The last good checkpoint is {good[-1]}; give it as resume_from, with a new `out`."
+                if good
+                else ""
+            )
         )

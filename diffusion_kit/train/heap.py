@@ -19,7 +19,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _NEVER, _LARGEST = -1, -3, -1, 32 * 2**20 
 
 
 def _is_ours_to_tune() -> bool:
-    chosen = {f"MALLOC_{name}_" for name in ("TRIM_THRESHOLD", "MMAP_THRESHOLD", "MMAP_MAX", "TOP_PAD")}
+    chosen = {
+        f"MALLOC_{name}_" for name in ("TRIM_THRESHOLD", "MMAP_THRESHOLD", "MMAP_MAX", "TOP_PAD")
+    }
     tuned = chosen & os.environ.keys() or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
     return platform.system() == "Linux" and platform.libc_ver()[0] == "glibc" and not tuned
 

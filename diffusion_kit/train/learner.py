@@ -43,7 +43,9 @@ class Learner(nn.Module):
         self.model, self.denoiser = run.model, run.model.denoiser
         self.objective = run.settings.objective
         self.addons: Any = nn.ModuleList(run.settings.addons)
-        self._frozen = {name for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad}
+        self._frozen = {
+            name for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad
+        }
 
     @property
     def heads(self) -> dict[str, nn.Module]:
@@ -51,20 +53,28 @@ class Learner(nn.Module):
 
     def _parts(self) -> dict[str, str]:
         "The start of each part's names, under its class and its place among its kind."
-        parts = {"objective.": self.objective} | {f"addons.{number}.": part for number, part in enumerate(self.addons)}
+        parts = {"objective.": self.objective} | {
+            f"addons.{number}.": part for number, part in enumerate(self.addons)
+        }
         return dict(zip(by_kind(parts.values()), parts, strict=True))
 
     def changing(self) -> dict[str, Any]:
         "All but the weights that were frozen from the start."
-        weights = {name: value for name, value in self.state_dict().items() if name not in self._frozen}
+        weights = {
+            name: value for name, value in self.state_dict().items() if name not in self._frozen
+        }
         needed = [type(addon).__name__ for addon in self.model.addons]
         return {"weights": weights, "parts": self._parts(), "needed": needed}
 
     def renaming(self, state: dict[str, Any]) -> Callable[[str], str]:
         "From a name in `state` to its name here, where a branch has moved or dropped an add-on."
         here = self._parts()
-        starts = {start: here.get(kind, f"dropped.{start}") for kind, start in state["parts"].items()}
-        return lambda name: next((new + name[len(old) :] for old, new in starts.items() if name.startswith(old)), name)
+        starts = {
+            start: here.get(kind, f"dropped.{start}") for kind, start in state["parts"].items()
+        }
+        return lambda name: next(
+            (new + name[len(old) :] for old, new in starts.items() if name.startswith(old)), name
+        )
 
     def restore(self, state: dict[str, Any]) -> list[str]:
         "Take what `changing` gave. Returns the names that it has no value for, as when a branch has another add-on."
@@ -72,25 +82,34 @@ class Learner(nn.Module):
         fitting = {
             name: value
             for old, value in state["weights"].items()
-            if (name := renamed(old)) in own and getattr(value, "shape", 0) == getattr(own[name], "shape", 0)
+            if (name := renamed(old)) in own
+            and getattr(value, "shape", 0) == getattr(own[name], "shape", 0)
         }
         self.load_state_dict(fitting, strict=False)
         self._frozen -= fitting.keys()
         return [name for name in own if name not in fitting and name not in self._frozen]
 
-    def forward(self, batch: Batch, generator: torch.Generator, progress: float) -> dict[str, Tensor]:
+    def forward(
+        self, batch: Batch, generator: torch.Generator, progress: float
+    ) -> dict[str, Tensor]:
         try:
             return self._terms(batch, generator, progress)
         except (TypeError, AttributeError) as error:
             if batch.pixels is None:
-                error.add_note("With the cache on, batch.pixels is None unless your part sets needs_pixels = True.")
+                error.add_note(
+                    "With the cache on, batch.pixels is None unless your part sets needs_pixels = True."
+                )
             raise
         except RuntimeError as error:
             if "mixed torch.Tensor and DTensor" in str(error):
-                raise UserError("A part reads the denoiser's weights, which this plan shards. Use ddp.") from error
+                raise UserError(
+                    "A part reads the denoiser's weights, which this plan shards. Use ddp."
+                ) from error
             raise
 
-    def _terms(self, batch: Batch, generator: torch.Generator, progress: float) -> dict[str, Tensor]:
+    def _terms(
+        self, batch: Batch, generator: torch.Generator, progress: float
+    ) -> dict[str, Tensor]:
         step = self.objective.prepare(self.model, batch, generator)
         step.progress = progress
         for addon in self.addons:
@@ -101,5 +120,7 @@ class Learner(nn.Module):
                 terms[f"{name}.{len(terms)}" if name in terms else name] = term
         for name, term in terms.items():
             if not isinstance(term, Tensor) or term.ndim:
-                raise UserError(f"The loss term {name!r} is not a tensor of one number. Return its mean().")
+                raise UserError(
+                    f"The loss term {name!r} is not a tensor of one number. Return its mean()."
+                )
         return terms

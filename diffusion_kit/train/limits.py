@@ -13,13 +13,18 @@ import torch
 from ..core.encoders import half_precision
 from ..core.errors import UserError
 from ..core.family import Family
-from ..models.base import controlnet_of, is_quantized
+from ..models.adapters.base import controlnet_of, is_quantized
 from ..optim.muon import Muon
 from ..optim.optimizers import maker_of
 from .run import Run
 
 # %% ../../nbs/api/train/limits.ipynb #79cf9185
-_OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, Muon)  # others may take a shard for the whole
+_OPTIMIZERS = (
+    torch.optim.AdamW,
+    torch.optim.Adam,
+    torch.optim.SGD,
+    Muon,
+)  # others may take a shard for the whole
 
 
 def _unproven(run: Run, plan: str) -> Iterator[str]:
@@ -28,13 +33,18 @@ def _unproven(run: Run, plan: str) -> Iterator[str]:
     fits = {"fsdp": is_known, "tensor": model.tensor_plan, "pipeline": model.can_pipeline}
     if not fits[plan]:
         yield f"this {type(model.denoiser).__name__}"
-    yield from (type(part).__name__ for part in [settings.objective, *settings.addons] if plan not in part.plans)
+    yield from (
+        type(part).__name__
+        for part in [settings.objective, *settings.addons]
+        if plan not in part.plans
+    )
     if maker_of(maker) not in _OPTIMIZERS:
         yield f"the optimizer {getattr(maker, '__name__', maker)} (adamw, adam, sgd and muon are)"
     uses = {
         "a ControlNet": controlnet_of(model.denoiser),
         "a quantised base": is_quantized(model.denoiser),
-        "DoRA": plan == "tensor" and any("lora_magnitude" in name for name, _ in model.denoiser.named_parameters()),
+        "DoRA": plan == "tensor"
+        and any("lora_magnitude" in name for name, _ in model.denoiser.named_parameters()),
         "fp16 or a loss scale (bf16 is)": settings.loss_scale not in (None, 1)
         or "fp16" in (settings.precision, half_precision(model.denoiser)),
         "optimizer.in_backward": settings.optimizer.get("in_backward"),
@@ -48,9 +58,17 @@ def check_plan(run: Run) -> None:
     layout, model = run._layout, run.model
     for plan in layout.plans:
         if unproven := list(_unproven(run, plan)):
-            raise UserError(f"Not proven under the {plan} plan: {'; '.join(unproven)}. Leave that out, or use ddp.")
+            raise UserError(
+                f"Not proven under the {plan} plan: {'; '.join(unproven)}. Leave that out, or use ddp."
+            )
     if layout.pipeline > max(1, len(model.blocks)):
-        raise UserError(f"parallel.pipeline is {layout.pipeline}, for {len(model.blocks)} blocks. Lower it.")
-    for layer in (layer for block in model.blocks for layer in block.modules()) if layout.tensor > 1 else ():
+        raise UserError(
+            f"parallel.pipeline is {layout.pipeline}, for {len(model.blocks)} blocks. Lower it."
+        )
+    for layer in (
+        (layer for block in model.blocks for layer in block.modules()) if layout.tensor > 1 else ()
+    ):
         if (heads := getattr(layer, "heads", 0)) % layout.tensor:
-            raise UserError(f"parallel.tensor is {layout.tensor}. Make it divide the model's {heads} heads.")
+            raise UserError(
+                f"parallel.tensor is {layout.tensor}. Make it divide the model's {heads} heads."
+            )

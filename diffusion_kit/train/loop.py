@@ -8,13 +8,13 @@ __all__ = ['train']
 # %% ../../nbs/api/train/loop.ipynb #51e915ee
 from collections.abc import Callable
 
-from .checkpoints import Checkpoints
+from .checkpoint.saving import Checkpoints
 from .engine import engine_for
 from .folder import begin, write_results
-from .logbook import Logbook, verbosity
+from .monitor.logbook import Logbook, verbosity
+from .monitor.trackers import tracking
 from .run import Row, Run
 from .signals import as_signal, stoppable
-from .trackers import tracking
 
 # %% ../../nbs/api/train/loop.ipynb #c4bbf002
 def train(run: Run, report: Callable[[Row], None]) -> None:

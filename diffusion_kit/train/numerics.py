@@ -63,15 +63,21 @@ def _tf32(allowed: bool) -> Iterator[None]:
 
 
 @contextmanager
-def switches(tf32: bool | None, attention: str | list[str] | None, device: torch.device) -> Iterator[None]:
+def switches(
+    tf32: bool | None, attention: str | list[str] | None, device: torch.device
+) -> Iterator[None]:
     with ExitStack() as stack:
         if tf32 is not None:
             stack.enter_context(_tf32(tf32))
         if names := [attention] if isinstance(attention, str) else attention:
             if device.type == "cpu" and not {"flash", "math"} & set(names):
-                raise UserError(f"attention is {attention!r}, which needs a GPU. Add math or flash, or leave it out.")
+                raise UserError(
+                    f"attention is {attention!r}, which needs a GPU. Add math or flash, or leave it out."
+                )
             stack.enter_context(sdpa_kernel([_KERNELS[name] for name in names]))
-            forget_graphs = partial(reset_code, _call.__code__)  # a compiled graph keeps the kernel that it began with
+            forget_graphs = partial(
+                reset_code, _call.__code__
+            )  # a compiled graph keeps the kernel that it began with
             forget_graphs()
             stack.callback(forget_graphs)
         yield
@@ -81,15 +87,24 @@ def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _wrapped(forward: Callable[..., Any], call: Callable[..., Any], again: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _wrapped(
+    forward: Callable[..., Any], call: Callable[..., Any], again: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(call, forward, *args, use_reentrant=False, **kwargs) if again else call(forward, *args, **kwargs)
+    return (
+        checkpoint(call, forward, *args, use_reentrant=False, **kwargs)
+        if again
+        else call(forward, *args, **kwargs)
+    )
 
 
 def shapes_vary(run: Run) -> bool:
     "Whether the blocks will see too many shapes to compile for each."
-    unknown = any(part.flow and isinstance(part.settings["resolution"], int | None) for part in run.data.sources)
+    unknown = any(
+        part.flow and isinstance(part.settings["resolution"], int | None)
+        for part in run.data.sources
+    )
     ragged = run.model.reads_text and run.model.ragged_text
     return unknown or ragged or len({bucket.shape for bucket in run._order.buckets}) > 4
 
@@ -98,16 +113,23 @@ def _refuse_old_fp8(model: Family) -> None:
     "Older compilers give fp8 weights to kernels that only cards from the RTX 4090 and H100 on can run."
     if model.device.type == "cuda" and torch.__version__ < "2.13" and stored_as(model) == "fp8":
         if torch.cuda.get_device_capability(model.device) < (8, 9):
-            raise UserError("On this card, compiling an fp8 base needs torch 2.13. Upgrade it, or leave `compile` out.")
+            raise UserError(
+                "On this card, compiling an fp8 base needs torch 2.13. Upgrade it, or leave `compile` out."
+            )
 
 
 @contextmanager
 def blockwise(
-    model: Family, checkpointing: bool = False, compile: bool | dict[str, Any] = False, dynamic: bool = False
+    model: Family,
+    checkpointing: bool = False,
+    compile: bool | dict[str, Any] = False,
+    dynamic: bool = False,
 ) -> Iterator[None]:
     "Checkpoint and compile each block, for the length of a block of code. With no blocks, compile the whole."
     if checkpointing and not model.blocks:
-        raise UserError("gradient_checkpointing works by blocks, and this model has no nn.ModuleList of them. Add one.")
+        raise UserError(
+            "gradient_checkpointing works by blocks, and this model has no nn.ModuleList of them. Add one."
+        )
     with ExitStack() as stack:
         call: Any = _call
         if compile is not False:
@@ -116,11 +138,19 @@ def blockwise(
             try:
                 call = torch.compile(_call, **options)
             except (TypeError, RuntimeError) as error:
-                raise UserError(f"torch.compile refused its settings: {error}. Change them under `compile`.") from error
-            stack.enter_context(torch._dynamo.config.patch(recompile_limit=256))  # for each shape and kind of block
+                raise UserError(
+                    f"torch.compile refused its settings: {error}. Change them under `compile`."
+                ) from error
+            stack.enter_context(
+                torch._dynamo.config.patch(recompile_limit=256)
+            )  # for each shape and kind of block
         for block in (
-            dict.fromkeys(model.all_blocks or [model.denoiser]) if checkpointing or compile is not False else ()
+            dict.fromkeys(model.all_blocks or [model.denoiser])
+            if checkpointing or compile is not False
+            else ()
         ):
-            wrapped = partial(_wrapped, block.forward, call, checkpointing)  # a deep copy rebinds a partial
+            wrapped = partial(
+                _wrapped, block.forward, call, checkpointing
+            )  # a deep copy rebinds a partial
             stack.enter_context(replaced(block, "forward", wrapped))
         yield

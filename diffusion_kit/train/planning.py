@@ -20,27 +20,33 @@ from ..core.parts import Addon, set_up
 from ..core.registry import name_of
 from ..core.seeds import seeded
 from ..data.chain import Chain
-from ..data.meeting import for_model, refreshed
-from ..models.base import has_base, is_quantized
-from .advice import advise
-from .devices import on_cpu
-from .identity import has_objective
+from ..data.matching import for_model, refreshed
+from ..models.adapters.base import has_base, is_quantized
+from ..parallel.process_group import on_cpu
+from .checkpoint.identity import has_objective
+from .checkpoint.storage import read_facts
 from .limits import check_plan
+from .monitor.advice import advise
 from .run import Run
 from .settings import Settings
-from .storage import read_facts
 
 # %% ../../nbs/api/train/planning.ipynb #5955e411
 def _meet(model: Family, data: Any) -> Chain:
     "Fit the data to the model, and tell the model about its data."
     ready = for_model(refreshed(data), model)
-    labelled = any(s.index.labels[row] is not None for s in ready.sources if s.classes for row in s.rows)
+    labelled = any(
+        s.index.labels[row] is not None for s in ready.sources if s.classes for row in s.rows
+    )
     labelled = labelled or any(s.index.labelled for s in ready.sources)
     if model.classes and not labelled:
-        raise UserError("The model has classes, and the data no labels. Add labels, or use load(name, data=data).")
+        raise UserError(
+            "The model has classes, and the data no labels. Add labels, or use load(name, data=data)."
+        )
     if labelled and model.classes == [] and not model.is_decoder:
         model.say_once("This model has no classes, so it ignores labels.")
-    model._notice([next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources])
+    model._notice(
+        [next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources]
+    )
     model.channels, model.classes, model.size = ready.channels, ready.classes, ready.usual_size
     model.frames = ready.usual_frames or (model.frames and 1)
     return ready
@@ -48,19 +54,45 @@ def _meet(model: Family, data: Any) -> Chain:
 
 def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     launched = int(os.environ.get("WORLD_SIZE", 1))
-    if {"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= os.environ.keys() and "WORLD_SIZE" not in os.environ:
-        raise UserError("`accelerate launch` was asked for several processes, and started one. Add --multi_gpu to it.")
+    if {
+        "ACCELERATE_USE_CPU",
+        "MASTER_ADDR",
+    } <= os.environ.keys() and "WORLD_SIZE" not in os.environ:
+        raise UserError(
+            "`accelerate launch` was asked for several processes, and started one. Add --multi_gpu to it."
+        )
     if launched > 1 and settings.devices not in (1, launched):
-        raise UserError(f"devices is {settings.devices}, but a launcher started {launched}. Leave `devices` out.")
+        raise UserError(
+            f"devices is {settings.devices}, but a launcher started {launched}. Leave `devices` out."
+        )
     ready, world_size = _meet(model, data), max(launched, settings.devices)
-    if not ready.has_epochs and (settings.epochs or (settings.checkpoint or {}).get("every_epochs")):
-        raise UserError("Data with a stream, or with a share for every source, has no epochs. Count in steps instead.")
-    run = Run(model, ready, settings, 0, rank=int(os.environ["RANK"]) if launched > 1 else 0, world_size=world_size)
+    if not ready.has_epochs and (
+        settings.epochs or (settings.checkpoint or {}).get("every_epochs")
+    ):
+        raise UserError(
+            "Data with a stream, or with a share for every source, has no epochs. Count in steps instead."
+        )
+    run = Run(
+        model,
+        ready,
+        settings,
+        0,
+        rank=int(os.environ["RANK"]) if launched > 1 else 0,
+        world_size=world_size,
+    )
     run.steps = settings.steps or math.ceil(run._order.length(settings.epochs or 0) / run._span)
     if (settings.ema or {}).get("every", 1) > run.steps:
-        raise UserError(f"The run ends after {run.steps} steps, so the EMA would never move. Lower ema.every.")
-    if not on_cpu(run) and launched == 1 and world_size > (found := torch.accelerator.device_count()):
-        raise UserError(f"devices is {world_size}, and this machine has {found} GPU(s). Lower it, or set cpu=True.")
+        raise UserError(
+            f"The run ends after {run.steps} steps, so the EMA would never move. Lower ema.every."
+        )
+    if (
+        not on_cpu(run)
+        and launched == 1
+        and world_size > (found := torch.accelerator.device_count())
+    ):
+        raise UserError(
+            f"devices is {world_size}, and this machine has {found} GPU(s). Lower it, or set cpu=True."
+        )
     return run
 
 
@@ -109,7 +141,10 @@ def _set_up(run: Run) -> None:
     if run._continues:  # and the heads of any add-on that this run gave the model
         replaced = [type(addon) for addon in settings.addons if addon not in model.addons]
         model.addons = [own for own in model.addons if type(own) not in replaced]
-    settings.addons = [*settings.addons, *(own for own in model.addons if own not in settings.addons)]
+    settings.addons = [
+        *settings.addons,
+        *(own for own in model.addons if own not in settings.addons),
+    ]
     with seeded(settings.seed, "setup", 0):
         settings.objective.setup(model)
     model.distilled = model.distilled or distilled
@@ -120,14 +155,18 @@ def _set_up(run: Run) -> None:
             if addon not in model.addons:
                 with seeded(settings.seed, "setup", place):
                     set_up(addon, model)
-            stack.enter_context(addon._hooked(model))  # so that a clash shows before the cache is filled
+            stack.enter_context(
+                addon._hooked(model)
+            )  # so that a clash shows before the cache is filled
     model.addons = [addon for addon in settings.addons if addon.needed_to_sample]
 
 
 def _check_pairs(run: Run) -> None:
     "Refuse control pictures that nothing reads. kohya's files name masks and control pictures alike."
     parts = [run.model, run.model.denoiser, run.settings.objective, *run.settings.addons]
-    if run.model.reads_control or not all(type(part).__module__.startswith("diffus") for part in parts):
+    if run.model.reads_control or not all(
+        type(part).__module__.startswith("diffus") for part in parts
+    ):
         return  # the user's own code may read them
     if any("control" in part.index.facts for part in run.data.sources):
         raise UserError(

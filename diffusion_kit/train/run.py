@@ -21,7 +21,7 @@ from ..data.chain import Chain
 from ..data.order import Order
 from ..optim.ema import Ema
 from ..optim.state import eval_weights
-from .layout import Division
+from ..parallel.mesh import Division
 from .settings import Settings
 
 # %% ../../nbs/api/train/run.ipynb #d9e70337
@@ -58,7 +58,9 @@ class Run:
     ema: Ema | None = None
     rank: int = 0
     world_size: int = 1
-    encoded: dict[str, dict[str, int]] = field(default_factory=dict)  # with a cache, what was "encoded" and "reused"
+    encoded: dict[str, dict[str, int]] = field(
+        default_factory=dict
+    )  # with a cache, what was "encoded" and "reused"
     seconds: float = 0.0  # that this process has spent on updates
     waited: float = 0.0  # and of those, on getting batches
     _origin: Origin | None = None  # in the main process, if there is a folder to write or to read
@@ -108,7 +110,9 @@ class Run:
     def log(self, **values: float) -> None:
         "Add numbers to this update's row of the history."
         if self._record is None:
-            raise UserError("There is no update to log to. Call run.log from a callback's after_step.")
+            raise UserError(
+                "There is no update to log to. Call run.log from a callback's after_step."
+            )
         self._record |= {name: float(value) for name, value in values.items()}
 
     def show(self, picture: Any, slot: str = "") -> None:
@@ -118,7 +122,13 @@ class Run:
 
     def averaged(self) -> AbstractContextManager[None]:
         "Give the model the weights to judge it by, for the length of a block: the EMA, or a schedule-free average."
-        return self.ema.applied() if self.ema else eval_weights(self.optimizer) if self._unsettled else nullcontext()
+        return (
+            self.ema.applied()
+            if self.ema
+            else eval_weights(self.optimizer)
+            if self._unsettled
+            else nullcontext()
+        )
 
     def _leave_average(self) -> None:
         "Let `model.save` find the EMA."
@@ -132,11 +142,15 @@ class Run:
 
     def plot(self) -> Any:
         "A matplotlib figure of the losses against updates."
-        from diffusion_kit.train.plot import plot_history  # matplotlib would slow every start
+        from diffusion_kit.train.monitor.plot import (
+            plot_history,  # matplotlib would slow every start
+        )
 
         return plot_history(self.history)
 
     def __repr__(self) -> str:
         loss = f", loss {self.history[-1]['loss']:.4g}" if self.history else ""
-        notes = f", {self.skipped} skipped" * bool(self.skipped) + ", interrupted" * bool(self.interrupted)
+        notes = f", {self.skipped} skipped" * bool(self.skipped) + ", interrupted" * bool(
+            self.interrupted
+        )
         return f"Run: {self.step} of {self.steps} steps{loss}{notes}"

@@ -19,12 +19,12 @@ from ..core.errors import UserError, gather
 from ..core.parts import Addon, Callback, Objective
 from ..core.registry import build, resolve
 from ..core.settings import check, with_defaults
-from ..data.cache import Cache, cache_of
+from ..data.cache.cache import Cache, cache_of
 from ..optim.ema import Ema
 from ..optim.optimizers import optimizer_settings
 from ..optim.schedule import schedule_settings
-from .layout import parallel_settings
-from .trackers import tracker_settings
+from ..parallel.mesh import parallel_settings
+from .monitor.trackers import tracker_settings
 
 # %% ../../nbs/api/train/settings.ipynb #bf9908ab
 @dataclass
@@ -83,7 +83,8 @@ def _length(steps: Any, epochs: Any) -> None:
 
 
 def checkpoint_keys(
-    every: PositiveInt | None = None,  # updates between checkpoints; 1000 if neither interval is given
+    every: PositiveInt
+    | None = None,  # updates between checkpoints; 1000 if neither interval is given
     every_epochs: PositiveInt | None = None,  # or epochs
     keep: PositiveInt | None = None,  # how many of the newest to keep; by default all
 ) -> None:
@@ -92,9 +93,13 @@ def checkpoint_keys(
 
 def log_keys(
     every: PositiveInt = 1,  # updates between rows
-    level: Literal["debug", "info", "warning", "error"] | None = None,  # of messages; info prints each row
+    level: Literal["debug", "info", "warning", "error"]
+    | None = None,  # of messages; info prints each row
     gradients: bool = False,  # log the gradient's norm, largest value and mean
-    trackers: str | list[str] | dict[str, dict[str, Any] | None] | None = None,  # names, or each one's arguments
+    trackers: str
+    | list[str]
+    | dict[str, dict[str, Any] | None]
+    | None = None,  # names, or each one's arguments
     project: str = "diffusion_kit",  # as the trackers call it
 ) -> None:
     "The settings under `log`."
@@ -165,7 +170,8 @@ def settings_of(arguments: Mapping[str, Any]) -> Settings:
     built = {**arguments, **build_sections(arguments)}
     settings = Settings(**{key: value for key, value in built.items() if key != "validation"})
     settings.out, settings.resume_from = (
-        None if path is None else Path(path).expanduser().absolute() for path in (settings.out, settings.resume_from)
+        None if path is None else Path(path).expanduser().absolute()
+        for path in (settings.out, settings.resume_from)
     )
     if settings.resume and not settings.out:
         raise UserError("`resume` needs a run folder. Give the run an `out`.")

@@ -31,7 +31,9 @@ def stoppable(run: Run) -> Iterator[None]:
             run.interrupted, first = number, time.monotonic()
             if number == signal.SIGINT:
                 log.warning("Stopping after this update. Interrupt again to stop at once.")
-        elif number == signal.SIGINT and time.monotonic() > first + 0.2:  # wrappers often pass one signal on twice
+        elif (
+            number == signal.SIGINT and time.monotonic() > first + 0.2
+        ):  # wrappers often pass one signal on twice
             raise KeyboardInterrupt
 
     with ExitStack() as stack:

@@ -15,11 +15,11 @@ from accelerate.utils import gather_object
 
 from ..core.encoders import visiting
 from ..core.parts import encoders_of
-from ..data.cache import feed_of
-from ..data.feed import Feed
-from ..data.filling import fill
+from ..data.cache.cache import feed_of
+from ..data.cache.feed import Feed
+from ..data.cache.filling import fill
 from ..data.workers import usual_workers
-from .devices import accelerator_for
+from ..parallel.process_group import accelerator_for
 from .run import Run
 from .settings import Settings
 

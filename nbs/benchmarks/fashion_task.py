@@ -18,7 +18,9 @@ import diffusion_kit as dk
 from diffusion_kit.config import read_config
 
 QUICK = bool(os.environ.get("QUICK"))  # how the tests run these pages
-OUT = None if QUICK else Path(__file__).parents[2] / "runs" / "benchmarks"  # finished runs are reused
+OUT = (
+    None if QUICK else Path(__file__).parents[2] / "runs" / "benchmarks"
+)  # finished runs are reused
 BASELINE = {
     "steps": 4 if QUICK else 3000,
     "batch_size": 64,
@@ -26,7 +28,11 @@ BASELINE = {
     "schedule": {"name": "constant", "warmup": 100},
     "ema": {"decay": 0.99},
 }
-RECIPE = {key: value for key, value in read_config(Path("nano"), ["steps=4"] * QUICK).items() if key != "data"}
+RECIPE = {
+    key: value
+    for key, value in read_config(Path("nano"), ["steps=4"] * QUICK).items()
+    if key != "data"
+}
 
 
 def split(name: str) -> Any:
@@ -35,7 +41,9 @@ def split(name: str) -> Any:
         few = list(dk.source("demo:fashion-mnist"))[name == "test" :: 28]
         images = [((each.pixels[0] + 1) * 127.5).round().byte().numpy() for each in few]
         features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(10))
-        return datasets.Dataset.from_dict({"image": images, "label": [each.label for each in few]}, features)
+        return datasets.Dataset.from_dict(
+            {"image": images, "label": [each.label for each in few]}, features
+        )
     if folder := os.environ.get("FASHION_MNIST"):
         table = datasets.Dataset.from_parquet(str(Path(folder, f"{name}.parquet")))
     else:
@@ -53,12 +61,18 @@ def classifier() -> nn.Sequential:
     stages = [(1, 16), (16, 32), (32, 64)]
     torch.manual_seed(0)
     net = nn.Sequential(
-        *(nn.Sequential(nn.Conv2d(i, o, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for i, o in stages),
+        *(
+            nn.Sequential(nn.Conv2d(i, o, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+            for i, o in stages
+        ),
         nn.Sequential(nn.Flatten(), nn.Linear(64 * 3 * 3, 64), nn.ReLU()),
         nn.Linear(64, 10),
     )
     if not (path := Path(__file__).with_name("fashion_classifier.safetensors")).exists():
-        batch, optimizer = dk.Batch.of(list(tuning_data())), torch.optim.Adam(net.parameters(), 2e-3)
+        batch, optimizer = (
+            dk.Batch.of(list(tuning_data())),
+            torch.optim.Adam(net.parameters(), 2e-3),
+        )
         labels = torch.tensor(batch.labels)
         for some in (some for _ in range(6) for some in torch.randperm(len(labels)).split(64)):
             optimizer.zero_grad()
@@ -73,17 +87,27 @@ def quality(real: Any = None) -> dk.Quality:
     "Fréchet distance on the classifier's 64 last features, for unguided samples from 16 Euler steps."
     sampling = {"guidance_scale": 1, "num_inference_steps": 2 if QUICK else 16}
     samples = 20 if QUICK else 2000
-    return dk.Quality(samples, encoder=classifier()[:-1], references=10_000, sampling=sampling, real=real)
+    return dk.Quality(
+        samples, encoder=classifier()[:-1], references=10_000, sampling=sampling, real=real
+    )
 
 
-def update_seconds(data: Any, variants: Mapping[str, Mapping[str, Any]], rounds: int, seconds: float) -> Any:
+def update_seconds(
+    data: Any, variants: Mapping[str, Mapping[str, Any]], rounds: int, seconds: float
+) -> Any:
     "Each variant's mean time for an update, in each round. They take turns of about `seconds`, through `fit`."
 
     def turn(settings: Mapping[str, Any], steps: int) -> float:
         options = {**settings, "steps": steps + 2, "log": {"level": "error"}}
         model = dk.load(data=data, **{"name": "sit-nano", **options.pop("model", {})})
         run = dk.fit(model, data, progress=False, **options)
-        return float(np.mean([row["seconds"] for row in run.timing[2:]]))  # the first two allocate memory
+        return float(
+            np.mean([row["seconds"] for row in run.timing[2:]])
+        )  # the first two allocate memory
 
-    lengths = {name: 1 if QUICK else math.ceil(seconds / turn(each, 3)) for name, each in variants.items()}
-    return in_turns({name: partial(turn, each, lengths[name]) for name, each in variants.items()}, rounds)
+    lengths = {
+        name: 1 if QUICK else math.ceil(seconds / turn(each, 3)) for name, each in variants.items()
+    }
+    return in_turns(
+        {name: partial(turn, each, lengths[name]) for name, each in variants.items()}, rounds
+    )

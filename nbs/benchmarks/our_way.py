@@ -12,10 +12,22 @@ class Laps(dk.Callback):
         lap(run.model.denoiser)
 
 
-shared: Any = {"steps": STEPS, "batch_size": BATCH_SIZE, "clip_norm": 1.0, "callbacks": [Laps()], "out": ROOT / "run"}
+shared: Any = {
+    "steps": STEPS,
+    "batch_size": BATCH_SIZE,
+    "clip_norm": 1.0,
+    "callbacks": [Laps()],
+    "out": ROOT / "run",
+}
 if JOB == "ddpm":
     dk.fit(dk.load(DDPM), dk.source(ROOT / "small"), ema=0.999, **shared)
 else:
     model = dk.load(ROOT / "flux", lora={"rank": 16}, max_length=64)
     addons = [dk.Tread(0.5, start=1, end=9)] if JOB == "routed" else []
-    dk.fit(model, dk.source(ROOT / "photos", resolution=(SIDE, SIDE)), cache=ROOT / "cache", addons=addons, **shared)
+    dk.fit(
+        model,
+        dk.source(ROOT / "photos", resolution=(SIDE, SIDE)),
+        cache=ROOT / "cache",
+        addons=addons,
+        **shared,
+    )

@@ -22,7 +22,9 @@ def lap(model: Any) -> None:
     _times.append(time.time())
     if len(_times) == STEPS:
         # Linux's own count, since getrusage would include the process that started this one.
-        resident = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        resident = 1024 * int(
+            re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        )
         trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
         peak = torch.cuda.max_memory_allocated() if gpu else resident
         print(json.dumps({"times": _times, "peak": peak, "trainable": trainable}), flush=True)

@@ -27,19 +27,27 @@ def now() -> float:
 
 def in_turns(variants: Mapping[str, Callable[[], Any]], rounds: int) -> Any:
     "A table of what each variant returns in each round. Taking turns lets a machine's drift hit all alike."
-    return pandas.DataFrame([{name: variant() for name, variant in variants.items()} for _ in range(rounds)])
+    return pandas.DataFrame(
+        [{name: variant() for name, variant in variants.items()} for _ in range(rounds)]
+    )
 
 
 def most_allocated(work: Callable[[], Any]) -> int:
     "The most bytes that `work` has added to torch's CPU memory at any one time."
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         work()
-    changes = [(e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [
+        (e.start_ns(), e.nbytes())
+        for e in trace.profiler.kineto_results.events()
+        if e.name() == "[memory]"
+    ]
     return max(accumulate(size for _, size in sorted(changes)))
 
 
 def spread(ratios: Any, digits: int = 2) -> str:
     "The median; and the quartiles, or the whole range of fewer than eight."
     ends = [0.25, 0.75] if len(ratios) >= 8 else [0, 1]
-    middle, low, high = (f"{value:.{digits}f}" for value in pandas.Series(ratios).quantile([0.5, *ends]))
+    middle, low, high = (
+        f"{value:.{digits}f}" for value in pandas.Series(ratios).quantile([0.5, *ends])
+    )
     return f"{middle}x ({low} to {high})"

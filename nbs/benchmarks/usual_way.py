@@ -55,13 +55,21 @@ def ddpm() -> None:
     from diffusers import DDPMScheduler, UNet2DModel
     from diffusers.training_utils import EMAModel
 
-    unet, scheduler = UNet2DModel.from_pretrained(DDPM).to(device), DDPMScheduler.from_pretrained(DDPM)
+    unet, scheduler = (
+        UNet2DModel.from_pretrained(DDPM).to(device),
+        DDPMScheduler.from_pretrained(DDPM),
+    )
 
     def loss_of(model: Any, clean: torch.Tensor) -> torch.Tensor:
         noise, t = torch.randn_like(clean), torch.randint(1000, (len(clean),), device=device)
         return F.mse_loss(model(scheduler.add_noise(clean, noise, t), t).sample, noise)
 
-    train(unet, Files(sorted(ROOT.glob("small/*.png")), pixels_of), loss_of, EMAModel(unet.parameters(), 0.999))
+    train(
+        unet,
+        Files(sorted(ROOT.glob("small/*.png")), pixels_of),
+        loss_of,
+        EMAModel(unet.parameters(), 0.999),
+    )
 
 
 @torch.no_grad()
@@ -73,26 +81,48 @@ def fill_cache(paths: list[Path]) -> None:
     (ROOT / "cache").mkdir(exist_ok=True)
     for path in paths:
         moments = pipeline.vae.encode(pixels_of(path, SIDE)[None].to(device)).latent_dist
-        text, pooled, _ = pipeline.encode_prompt(path.with_suffix(".txt").read_text(), max_sequence_length=64)
+        text, pooled, _ = pipeline.encode_prompt(
+            path.with_suffix(".txt").read_text(), max_sequence_length=64
+        )
         row = {"mean": moments.mean, "std": moments.std, "text": text, "pooled": pooled}
-        save_file({key: value[0].clone().contiguous() for key, value in row.items()}, ROOT / "cache" / path.stem)
+        save_file(
+            {key: value[0].clone().contiguous() for key, value in row.items()},
+            ROOT / "cache" / path.stem,
+        )
 
 
 def flux() -> None:
     from diffusers import AutoencoderKL, FluxTransformer2DModel
     from peft import LoraConfig
 
-    if new := [path for path in sorted(ROOT.glob("photos/*.jpg")) if not (ROOT / "cache" / path.stem).exists()]:
+    if new := [
+        path
+        for path in sorted(ROOT.glob("photos/*.jpg"))
+        if not (ROOT / "cache" / path.stem).exists()
+    ]:
         fill_cache(new)
     vae = AutoencoderKL.load_config(ROOT / "flux/vae")
-    transformer = FluxTransformer2DModel.from_pretrained(ROOT / "flux/transformer").requires_grad_(False)
-    layers = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
+    transformer = FluxTransformer2DModel.from_pretrained(ROOT / "flux/transformer").requires_grad_(
+        False
+    )
+    layers = [
+        "to_q",
+        "to_k",
+        "to_v",
+        "to_out.0",
+        "add_q_proj",
+        "add_k_proj",
+        "add_v_proj",
+        "to_add_out",
+    ]
     transformer.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=layers))
 
     def loss_of(model: Any, batch: Any) -> torch.Tensor:
         latents = batch["mean"] + batch["std"] * torch.randn_like(batch["std"])
         latents = F.pixel_unshuffle((latents - vae["shift_factor"]) * vae["scaling_factor"], 2)
-        places = torch.cartesian_prod(*(torch.arange(side, device=device) for side in (1, *latents.shape[2:])))
+        places = torch.cartesian_prod(
+            *(torch.arange(side, device=device) for side in (1, *latents.shape[2:]))
+        )
         clean = latents.flatten(2).transpose(1, 2)
         noise, t = torch.randn_like(clean), torch.rand(len(clean), device=device)
         predicted = model(
