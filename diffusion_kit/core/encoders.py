@@ -6,6 +6,7 @@
 __all__ = ['Fields', 'Dtype', 'DTYPES', 'half_precision', 'cast', 'Encoder', 'checking_later', 'check_finite', 'visiting']
 
 # %% ../../nbs/api/core/encoders.ipynb #9cfd6bcc
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
@@ -51,7 +52,7 @@ class Encoder:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module.eval().requires_grad_(False)
-        self._known: dict[str, Fields] = {}  # the captions of the batch in hand, from the cache
+        self._known: dict[object, dict[str, Fields]] = {}  # the texts of each open `reusing` scope
         self._unchecked: list[Tensor] | None = (
             None  # under `checking_later`, whether each result was finite
         )
@@ -102,10 +103,26 @@ class Encoder:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
 
+    @contextmanager
+    def reusing(self, texts: dict[str, Fields]) -> Iterator[None]:
+        """Answer from `texts`, which holds each caption's tensors, as `Batch.texts` does.
+
+        Within the block, a call for captions that are all there neither runs nor moves the
+        module. Scopes may overlap and end in any order, and the newest is asked first.
+        """
+        scope = object()
+        self._known[scope] = texts
+        try:
+            yield
+        finally:
+            del self._known[scope]
+
     def __call__(self, inputs: Tensor | Sequence[str], device: torch.device) -> list[Fields]:
         "The tensors of each input."
-        if not isinstance(inputs, Tensor) and all(text in self._known for text in inputs):
-            return [self._known[text] for text in inputs]
+        if not isinstance(inputs, Tensor):
+            known = ChainMap(*reversed(self._known.values()))
+            if all(caption in known for caption in inputs):
+                return [known[caption] for caption in inputs]
         with self._running(device):
             fields = self.encode(
                 to_device(inputs, device, self.dtype)

@@ -45,6 +45,12 @@ class Sample:
     framing: Framing | None = None  # a stored latent has none
 
 
+def _map_values(
+    change: Callable[[Tensor], Tensor], tensors: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    return {name: change(tensor) for name, tensor in tensors.items()}
+
+
 @dataclass(frozen=True)
 class Batch:
     "Samples of one shape."
@@ -61,6 +67,8 @@ class Batch:
         default_factory=dict
     )  # what each encoder made of the pixels
     framings: list[Framing | None] = field(default_factory=list)
+    # With a cache, the text encoder's tensors for each caption, the empty one included.
+    texts: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Self:
@@ -80,11 +88,12 @@ class Batch:
         )
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
-        encoded = {
-            name: {key: change(value) for key, value in fields.items()}
-            for name, fields in self.encoded.items()
-        }
-        paired = {role: change(value) for role, value in self.paired.items()}
+        """This batch with `change` applied to each tensor that has a row for each sample.
+
+        `texts` has no such rows, so it stays as it is.
+        """
+        encoded = {name: _map_values(change, fields) for name, fields in self.encoded.items()}
+        paired = _map_values(change, self.paired)
         return replace(
             self,
             pixels=None if self.pixels is None else change(self.pixels),
@@ -92,11 +101,17 @@ class Batch:
             encoded=encoded,
         )
 
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+        texts = {caption: _map_values(move, fields) for caption, fields in self.texts.items()}
+        return replace(self.map_tensors(move), texts=texts)
+
     def to(self, device: torch.device | str) -> Self:
-        return self.map_tensors(lambda tensor: to_device(tensor, device))
+        """This batch with all its tensors on `device`."""
+        return self._moved(lambda tensor: to_device(tensor, device))
 
     def pin_memory(self) -> Self:
-        return self.map_tensors(Tensor.pin_memory)
+        """This batch with all its tensors in pinned memory. A `DataLoader` calls this."""
+        return self._moved(Tensor.pin_memory)
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -7,7 +7,7 @@ __all__ = ['read_batches', 'micro_batches', 'batches']
 
 # %% ../../nbs/api/data/loader.ipynb #cf3fb0a3
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import count, islice
 from typing import Any
 
@@ -67,10 +67,16 @@ def read_batches(
 def micro_batches(
     order: Order, feed: Feed, device: torch.device, *share: Any, **reading: Any
 ) -> Generator[tuple[int, int, Batch], None, None]:
-    "`read_batches`, each completed on `device`."
+    """`read_batches`, each completed on `device`.
+
+    While the caller holds a batch, the text encoder answers from that batch's cached `texts`.
+    """
+    text_encoder = feed.encoders.get("text")
     with closing(read_batches(order, feed, *share, **reading)) as results:
         for number, total, loaded in results:
-            yield number, total, feed.complete(loaded, device)
+            batch = feed.complete(loaded, device)
+            with text_encoder.reusing(batch.texts) if text_encoder else nullcontext():
+                yield number, total, batch
 
 
 @checked

@@ -84,6 +84,7 @@ class _Engine:
         self._samples = 0  # in the update in hand, over all ranks
         self.ranks = Ranks(run.rank, run._layout, self.device)
         self._feed = feed
+        self.cached_texts = ExitStack()
         self.loaded = self._reading(
             range(run.step, run.steps), ignored=STOPS, **reading_of(run.settings, self.device)
         )
@@ -107,14 +108,15 @@ class _Engine:
         number, samples, loaded = self._ready.popleft() if self._ready else next(self.loaded)
         batch = self._feed.complete(loaded, self.device)
         run.waited += time.perf_counter() - asked
-        texts = getattr(run.model.text_encoder, "_known", {})
         keys += batch.keys
         self._samples = samples
 
         def forward() -> Tensor:
             self._in_hand = batch
-            if run.model.text_encoder:  # a pipeline has read later batches since
-                run.model.text_encoder._known = texts
+            # The scope lasts until the next forward pass, since validation reuses the empty caption.
+            self.cached_texts.close()
+            if run.model.text_encoder:
+                self.cached_texts.enter_context(run.model.text_encoder.reusing(batch.texts))
             reseed(seed, "forward", number, device=self.device)
             with (
                 nullcontext()
@@ -306,6 +308,7 @@ def engine_for(run: Run) -> Iterator[_Engine]:
         stack.callback(engine.ranks.close)
         stack.callback(engine.state.settle)
         stack.callback(engine.loaded.close)
+        stack.callback(engine.cached_texts.close)
         stack.callback(setattr, run, "_exits", None)
         run._exits = stack.enter_context(ExitStack())
         yield engine

@@ -296,11 +296,9 @@ class Feed:
                 caption for caption in dict.fromkeys(["", *batch.captions]) if caption not in known
             ]
             rows = self.encode_text(new, [caption in loaded.steady for caption in new], device)
-            self.encoders["text"]._known = known | dict(zip(new, rows, strict=True))
+            batch = replace(batch, texts=known | dict(zip(new, rows, strict=True)))
         return batch
 
     def close(self) -> None:
-        for encoder in self.encoders.values():
-            encoder._known = {}
         for store in self.stores.values():
             store.flush()
