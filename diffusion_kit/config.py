@@ -16,7 +16,7 @@ from typing import Any
 from .core.errors import UserError, gather, listing
 from .core.io.config_files import parse_file, parse_value
 from .core.io.recipes import recipe_file
-from .core.settings import check, with_defaults
+from .core.settings import check, unpacked, with_defaults
 from .data.chain import chain
 from .data.readers.layouts import is_local
 from .data.source import open_source, source
@@ -274,7 +274,7 @@ def read_sections(
     del arguments["data"]
     if not arguments.get("checkpoint"):
         del sections["checkpoint"]  # `fit` fills in its default, which needs no `out`
-    return model, data, arguments | sections
+    return model, data, arguments | {key: unpacked(value) for key, value in sections.items()}
 
 
 def _data(items: list[Any], model: dict[str, Any]) -> Any:

@@ -22,7 +22,7 @@ from .models.presets import LOADERS, preset
 from .models.sit import PRESETS
 from .optim.groups import param_groups
 from .optim.optimizers import make_optimizer
-from .parallel.mesh import Division, devices_for
+from .parallel.mesh import Division, devices_for, parallel_settings
 
 # %% ../nbs/api/estimate.ipynb #bc58f975
 def _bytes(value: Any) -> int:
@@ -93,6 +93,6 @@ def estimate(config: dict[str, Any]) -> dict[str, float]:
     }
     devices = devices_for(arguments)
     return {
-        name: size * Division.of(arguments["parallel"], devices).copies / devices
+        name: size * Division.of(parallel_settings(arguments["parallel"]), devices).copies / devices
         for name, size in sizes.items()
     }

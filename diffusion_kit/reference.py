@@ -8,15 +8,15 @@ __all__ = ['json_schema', 'reference_page']
 # %% ../nbs/api/reference.ipynb #9ddcc650
 import inspect
 import json
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from fastcore.docments import docments
 from pydantic import ConfigDict, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from .core.registry import SHORT_NAMES, resolve
-from .core.settings import parameters_of
+from .core.settings import Section, parameters_of
 from .core.types import Prompt
 from .data.cache.cache import Cache
 from .data.source import source
@@ -26,11 +26,11 @@ from .models.load import load, pretrained
 from .models.presets import LOADERS, preset
 from .objectives.timesteps import Timesteps
 from .optim.ema import Ema
-from .optim.optimizers import optimizer_keys
-from .optim.schedule import schedule_keys
-from .parallel.mesh import parallel_keys
+from .optim.optimizers import OptimizerSettings
+from .optim.schedule import ScheduleSettings
+from .parallel.mesh import ParallelSettings
 from .train.fit import fit
-from .train.settings import checkpoint_keys, log_keys
+from .train.settings import CheckpointSettings, LogSettings
 
 # %% ../nbs/api/reference.ipynb #937be974
 class _Section(NamedTuple):
@@ -52,15 +52,15 @@ _SECTIONS = {
     "model.controlnet": _Section((add_controlnet,), ("boolean",), ("model",)),
     **{f"model.{role}": _Section((loader,), ("string",)) for role, loader in LOADERS.items()},
     "data": _Section((source,), ("string",)),
-    "optimizer": _Section((optimizer_keys,), ("string",), is_open=True),
-    "schedule": _Section((schedule_keys,), ("string",), is_open=True),
+    "optimizer": _Section((OptimizerSettings,), ("string",), is_open=True),
+    "schedule": _Section((ScheduleSettings,), ("string",), is_open=True),
     "ema": _Section((Ema,), ("number", "boolean"), ("module",)),
     "validation": _Section((resolve("callback", "validate"),)),
     "validation.prompts": _Section((Prompt,), ("string",), is_open=True),
     "cache": _Section((Cache,), ("string",)),
-    "checkpoint": _Section((checkpoint_keys,), ("boolean",)),
-    "log": _Section((log_keys,)),
-    "parallel": _Section((parallel_keys,), ("string",)),
+    "checkpoint": _Section((CheckpointSettings,), ("boolean",)),
+    "log": _Section((LogSettings,)),
+    "parallel": _Section((ParallelSettings,), ("string",)),
     **{
         f"{key}: {name}": _part(kind, name)
         for key, kind in _PARTS.items()
@@ -76,12 +76,19 @@ class _Lenient(GenerateJsonSchema):
         return {"not": {}}  # a Python object, which no file can hold
 
 
+def _descriptions(target: Any) -> dict[str, str]:
+    """What each key means: a field's description, or the comment after or above a parameter."""
+    if inspect.isclass(target) and issubclass(target, Section):
+        return {name: field.description or "" for name, field in target.model_fields.items()}
+    comments = docments(target, returns=False)
+    return {name: " ".join((text or "").split()) for name, text in comments.items()}
+
+
 def _keys(path: str) -> dict[str, dict[str, Any]]:
     "The schema of each key of a section, without what is nested under it."
     section, keys = _SECTIONS[path], dict[str, dict[str, Any]]()
     for target in section.feeds:
-        text = inspect.getsource(inspect.unwrap(target))
-        comments = dict(re.findall(r"^ +(\w+): .*?  # (.*)$", text, re.MULTILINE))
+        comments = _descriptions(target)
         for p in parameters_of(target):
             if p.kind is not p.VAR_KEYWORD and p.name not in (*section.supplied, *keys):
                 config = ConfigDict(arbitrary_types_allowed=True)

@@ -27,7 +27,7 @@ from ..core.family import Family
 from ..core.identity import digest_of
 from ..core.parts import Callback
 from ..core.seeds import seeded
-from ..core.settings import check, checked, with_defaults
+from ..core.settings import check, checked, unpacked, with_defaults
 from ..data.chain import chain
 from .comparison import Comparison
 from .peak import PeakMemory
@@ -152,7 +152,7 @@ class _Job:
             _Offscreen(),
         ]
         arguments["validation"] = self.measuring | (arguments.get("validation") or {})
-        arguments["log"] = (arguments.get("log") or {}) | {
+        arguments["log"] = unpacked(arguments.get("log") or {}) | {
             "every": 1
         }  # so that a resume loses none of the time
         return fit(

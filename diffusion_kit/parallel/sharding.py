@@ -39,7 +39,7 @@ def _trained(run: Run) -> set[str]:
     "The names of the denoiser's weights that will train."
     learner = Learner(run)
     flags = {p: p.requires_grad for p in learner.parameters()}
-    groups = param_groups(learner.denoiser, run.settings.optimizer["rules"], heads=learner.heads)
+    groups = param_groups(learner.denoiser, run.settings.optimizer.rules, heads=learner.heads)
     for p, flag in flags.items():  # a rule freezes only when the optimizer is made
         p.requires_grad_(flag)
     members = {p for group in groups for p in group["params"]}

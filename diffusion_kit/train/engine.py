@@ -194,7 +194,7 @@ class _Engine:
             if "skipped" in notes:
                 check_finite(self._encoders)  # one of them may be the cause
         run.seconds += time.perf_counter() - began
-        if run.settings.log["level"] == "debug":
+        if run.settings.log.level == "debug":
             keys = self.ranks.keys(keys)
         if run.is_main:
             log.debug("Step %d was on %s", run.step, keys)

@@ -88,7 +88,7 @@ def fit(
     model, run = adapt(model), None
     before = dict(vars(model))
     try:
-        with verbosity(settings.log["level"]):
+        with verbosity(settings.log.level):
             run = plan_run(model, data, settings)
             if run.out:
                 check_exportable(model)

@@ -43,8 +43,8 @@ class Gradients:
         first = 2.0**16 if self.scale == "dynamic" else float(self.scale)
         self.scaler = torch.amp.GradScaler(run.model.device.type, first, enabled=self.scale != 1)
         self.in_backward, offload = (
-            settings.optimizer.get("in_backward"),
-            settings.optimizer.get("offload", False),
+            settings.optimizer.in_backward,
+            settings.optimizer.offload,
         )
         self.stepper = Piecewise(optimizer, offload) if self.in_backward or offload else optimizer
         self._own, self._norms = set(run.model.denoiser.parameters()), dict[Tensor, Tensor]()
@@ -53,7 +53,7 @@ class Gradients:
             "several processes": run.world_size > 1,
             "clip_norm": settings.clip_norm,
             "a loss scale": self.scale != 1,
-            "log.gradients": settings.log["gradients"],
+            "log.gradients": settings.log.gradients,
         }
         if self.in_backward and (clash := [name for name, used in needs_whole.items() if used]):
             raise UserError(
@@ -166,7 +166,7 @@ class Gradients:
             self.shards.synchronise(self.parameters)
         self.scaler.unscale_(self.optimizer)
         norm = self._norm(self.parameters)
-        row = self._statistics(norm) if self.run.settings.log["gradients"] else {}
+        row = self._statistics(norm) if self.run.settings.log.gradients else {}
         if self.scale == "dynamic":  # get_scale() would wait
             row["loss_scale"] = self.scaler.scale(torch.ones((), device=ranks.device))
         losses, row = ranks.read(terms, row | {"gradient": norm})

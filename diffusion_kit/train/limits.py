@@ -28,7 +28,7 @@ _OPTIMIZERS = (
 
 
 def _unproven(run: Run, plan: str) -> Iterator[str]:
-    model, settings, maker = run.model, run.settings, run.settings.optimizer["name"]
+    model, settings, maker = run.model, run.settings, run.settings.optimizer.name
     is_known = model.blocks and type(model) is not Family and not model.is_decoder
     fits = {"fsdp": is_known, "tensor": model.tensor_plan, "pipeline": model.can_pipeline}
     if not fits[plan]:
@@ -47,8 +47,8 @@ def _unproven(run: Run, plan: str) -> Iterator[str]:
         and any("lora_magnitude" in name for name, _ in model.denoiser.named_parameters()),
         "fp16 or a loss scale (bf16 is)": settings.loss_scale not in (None, 1)
         or "fp16" in (settings.precision, half_precision(model.denoiser)),
-        "optimizer.in_backward": settings.optimizer.get("in_backward"),
-        "optimizer.offload": settings.optimizer.get("offload"),
+        "optimizer.in_backward": settings.optimizer.in_backward,
+        "optimizer.offload": settings.optimizer.offload,
         "compile": plan == "tensor" and settings.compile is not False,
     }
     yield from (name for name, used in uses.items() if used)

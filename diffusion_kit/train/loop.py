@@ -19,7 +19,7 @@ from .signals import as_signal, stoppable
 # %% ../../nbs/api/train/loop.ipynb #c4bbf002
 def train(run: Run, report: Callable[[Row], None]) -> None:
     "Do the run's updates, and `report` each one's row."
-    with verbosity(run.settings.log["level"]), engine_for(run) as engine, tracking(run) as track:
+    with verbosity(run.settings.log.level), engine_for(run) as engine, tracking(run) as track:
         logbook, checkpoints = Logbook(run, track), Checkpoints(run, engine.state)
         engine.state.start_callbacks()
         begin(run)

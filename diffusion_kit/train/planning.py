@@ -67,7 +67,7 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
         )
     ready, world_size = _meet(model, data), max(launched, settings.devices)
     if not ready.has_epochs and (
-        settings.epochs or (settings.checkpoint or {}).get("every_epochs")
+        settings.epochs or (settings.checkpoint and settings.checkpoint.every_epochs)
     ):
         raise UserError(
             "Data with a stream, or with a share for every source, has no epochs. Count in steps instead."

@@ -183,7 +183,7 @@ def _trunk(path: Path) -> str | None:
 
 def identity_of(run: Run) -> dict[str, Any]:
     "What makes `run` the run that it is, by name. A digest starts with `#`."
-    settings, maker = run.settings, maker_of(run.settings.optimizer["name"])
+    settings, maker = run.settings, maker_of(run.settings.optimizer.name)
     encoders = encoders_of(run.model, settings.addons)
     facts = _of_model(run.model) | {
         "the encoders": "#"
@@ -198,7 +198,7 @@ def identity_of(run: Run) -> dict[str, Any]:
         "addons": [_of_part("addon", addon) for addon in settings.addons],
         "optimizer.name": essence(maker) if isinstance(maker, type) else _shown(maker),
         "the frozen rules": [
-            rule["match"] for rule in settings.optimizer["rules"] if rule.get("freeze")
+            rule["match"] for rule in settings.optimizer.rules if rule.get("freeze")
         ],
         "having an ema": settings.ema is not None,
         "resume_from": settings.resume_from and _trunk(settings.resume_from),
@@ -236,8 +236,8 @@ def fingerprint(run: Run) -> str:
         settings.objective,
         settings.addons,
         settings.callbacks,
-        settings.optimizer,
-        settings.schedule,
+        settings.optimizer.as_config(),
+        settings.schedule.as_config(),
     ]
     code = reach_id(
         run.model, run.model.denoiser, *parts, [part.preparation.transform for part in sources]

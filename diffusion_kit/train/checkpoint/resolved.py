@@ -16,6 +16,7 @@ from typing import Any
 
 from ...core.io.privacy import without_secrets
 from ...core.registry import describe, name_of
+from ...core.settings import Section
 from ...core.types import Prompt
 from ..run import Run
 
@@ -34,6 +35,8 @@ _PACKAGES = (
 
 def _plain(value: Any) -> Any:
     "`value` in types that YAML has. Anything else is marked as live."
+    if isinstance(value, Section):
+        return _plain(value.as_config())
     if isinstance(value, Prompt):
         return {key: _plain(item) for key, item in vars(value).items() if item not in (None, "")}
     if isinstance(value, Mapping):
@@ -69,13 +72,13 @@ def resolved(run: Run) -> dict[str, Any]:
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
-    name = settings.optimizer["name"]
+    name = settings.optimizer.name
     config: dict[str, Any] = {
         "model": run.model._recipe or run.model.denoiser,
         "data": [_source(s.settings) for s in run.data.sources],
     }
     config |= vars(settings) | {
-        "optimizer": settings.optimizer
+        "optimizer": settings.optimizer.as_config()
         | {"name": name_of("optimizer", name) if isinstance(name, type) else name},
         "objective": _part("objective", settings.objective),
         "addons": [_part("addon", addon) for addon in settings.addons],

@@ -15,12 +15,13 @@ from typing import Any
 from ...core.errors import UserError, listing, log
 from ...core.io.files import RUN_FILES
 from ...core.io.privacy import without_secrets
+from ...core.settings import unpacked
 from .identity import SHAPES, START, began_as, changes, identity_of
 from .resolved import flat, resolved
 from .saving import checkpoints_in
 from .storage import RUN_FORMAT, damage, read_facts
 from ..run import Origin, Run
-from ..settings import USUAL_CHECKPOINTS
+from ..settings import USUAL_CHECKPOINTS, CheckpointSettings
 
 # %% ../../../nbs/api/train/checkpoint/resume.ipynb #adc1d687
 _MOVE_WEIGHTS = (
@@ -146,7 +147,8 @@ def find_origin(run: Run) -> Origin:
         out and run._continues and settings.checkpoint is USUAL_CHECKPOINTS
     ):  # or it would prune what was to be kept
         with suppress(UserError, KeyError):
-            settings.checkpoint = read_facts(out)["checkpoint"] or USUAL_CHECKPOINTS
+            if stored := read_facts(out)["checkpoint"]:
+                settings.checkpoint = CheckpointSettings.from_checked(stored)
     config = resolved(run)
     facts = {
         "format": RUN_FORMAT,
@@ -154,7 +156,7 @@ def find_origin(run: Run) -> Origin:
         "identity": identity_of(run),
         "settings": flat(config),
     }
-    facts["checkpoint"] = settings.checkpoint
+    facts["checkpoint"] = unpacked(settings.checkpoint)
     facts["learnt"] = {name: getattr(run.model, name) for name in ("guided", "shift", "distilled")}
     taken = (
         sorted(path.name for path in out.iterdir() if re.fullmatch(RUN_FILES, path.name))

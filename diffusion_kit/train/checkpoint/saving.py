@@ -24,6 +24,7 @@ from .shard_files import write_pieces
 from .storage import has_other_files, pack, write_checkpoint
 from ..monitor.logbook import log_text
 from ..run import LOGS, Run
+from ..settings import CheckpointSettings
 
 if TYPE_CHECKING:
     from diffusion_kit.train.checkpoint.state import State
@@ -56,11 +57,11 @@ class Checkpoints:
     "Writes the checkpoints of `run`."
 
     def __init__(self, run: Run, state: "State") -> None:
-        self.run, self.state, settings = run, state, run.settings.checkpoint or {}
-        self.out = run.out if settings and (run.is_main or state.shards) else None
-        self.keep = settings.get("keep") if run.is_main else None
+        self.run, self.state, settings = run, state, run.settings.checkpoint or CheckpointSettings()
+        self.out = run.out if run.settings.checkpoint and (run.is_main or state.shards) else None
+        self.keep = settings.keep if run.is_main else None
         self._steps, self._tried, self._pruned = (
-            _due(run, settings.get("every"), settings.get("every_epochs")),
+            _due(run, settings.every, settings.every_epochs),
             False,
             False,
         )

@@ -41,7 +41,7 @@ class State:
             self.optimizer, {p: name for name, p in learner.named_parameters()}
         )
         self.schedule = Schedule(
-            self.optimizer, run.steps, settings.schedule, settings.optimizer.get("lr")
+            self.optimizer, run.steps, settings.schedule, settings.optimizer.lr
         )
         self.precision = precision_of(run)
         self.gradients = Gradients(run, self.optimizer, self.precision, shards)
@@ -89,7 +89,7 @@ class State:
         learnt["tensors"] = {
             renamed(name): value for name, value in learnt.get("tensors", {}).items()
         }
-        if run.settings.optimizer.get("offload"):
+        if run.settings.optimizer.offload:
             self.learner.cpu()  # or the optimizer would bring all its state to its parameters' device
         carried = self._learnt.load_state_dict(learnt, but=fresh)
         self.learner.to(self.device)

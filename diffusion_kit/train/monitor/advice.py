@@ -24,24 +24,24 @@ _EVENTS = {
 
 def _doubts(run: Run) -> Iterator[str]:
     settings, steps = run.settings, run.steps
-    if settings.schedule["warmup"] >= steps:
+    if settings.schedule.warmup >= steps:
         yield f"The run ends after {steps} steps, within its warm-up, so it never reaches its full rate."
     if (ema := settings.ema) is not None and (average := Ema(nn.Module(), **ema)).decay_at(1):
         if (start := average.decay**steps) > 0.05:
             yield f"After {steps} steps, the EMA is still {start:.0%} initial weights. Lower its decay, or add warmup."
     if ema and (left := steps % ema.get("every", 1)):
         yield f"The EMA leaves out the last {left} update(s). Make `steps` a multiple of ema.every."
-    if run.world_size == 1 and settings.parallel["name"] != "ddp":
-        yield f"parallel is {settings.parallel['name']}, and there is one process, so nothing is split. Add `devices`."
+    if run.world_size == 1 and settings.parallel.name != "ddp":
+        yield f"parallel is {settings.parallel.name}, and there is one process, so nothing is split. Add `devices`."
     if settings.trainable_dtype == "bf16":
         yield (
             "bf16 weights lose any step under about 0.3% of their size, which at a low rate is most steps. "
             "Keep trainable_dtype at fp32, unless the optimizer makes up for the rounding."
         )
-    if "max_lr" in settings.schedule and settings.optimizer.get("lr") not in (
+    if "max_lr" in settings.schedule.extras and settings.optimizer.lr not in (
         None,
         1e-4,
-        settings.schedule["max_lr"],
+        settings.schedule.extras["max_lr"],
     ):
         yield "This scheduler takes its rates from schedule.max_lr. optimizer.lr sets only the ratios between groups."
     if settings.seed in run.model._seeds and not (run._continues or settings.resume_from):

@@ -129,7 +129,7 @@ class Logbook:
             key: value for key, value in (row | timing).items() if isinstance(value, int | float)
         }
         self.track(numbers)
-        if run.settings.log["level"] in ("info", "debug"):
+        if run.settings.log.level in ("info", "debug"):
             log.info(
                 ", ".join(
                     f"{key} {value if key == 'step' else f'{value:.4g}'}"
@@ -148,7 +148,7 @@ class Logbook:
         finally:
             run._record = None
             if (
-                run.step % run.settings.log["every"] == 0
+                run.step % run.settings.log.every == 0
                 or run.step == run.steps
                 or "skipped" in row
                 or len(row) > size

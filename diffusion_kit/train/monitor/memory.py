@@ -32,7 +32,7 @@ def _savings(run: Run, batch: Batch | None) -> list[str]:
         "model.quantize=nf4": has_lora(model.denoiser) and not is_quantized(model.denoiser),
         "a model.lora": not lora,
         "optimizer.name=adamw8bit, or optimizer.offload=true": not (
-            lora or settings.optimizer.get("offload")
+            lora or settings.optimizer.offload
         ),
         "ema.device=cpu": settings.ema is not None and not settings.ema.get("device"),
         "a lower resolution": True,

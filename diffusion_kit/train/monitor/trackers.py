@@ -36,7 +36,7 @@ def tracker_settings(spec: Any) -> dict[str, dict[str, Any]]:
 
 
 def _started(run: "Run", name: str, options: dict[str, Any]) -> Any:
-    kind, project = LOGGER_TYPE_TO_CLASS[name], run.settings.log["project"]
+    kind, project = LOGGER_TYPE_TO_CLASS[name], run.settings.log.project
     if not (run.out and run._origin):
         raise UserError("Trackers keep their files in the run folder. Give the run an `out`.")
     defaults: dict[str, Any] = (
@@ -76,7 +76,9 @@ def tracking(run: "Run") -> Iterator[Callable[[dict[str, Any]], None]]:
 
     with ExitStack() as stack:
         for name, options in (
-            run.settings.log["trackers"].items() if run.is_main and run.step < run.steps else ()
+            run.settings.log.tracker_arguments.items()
+            if run.is_main and run.step < run.steps
+            else ()
         ):
             trackers.append(_started(run, name, options))
             stack.callback(trackers[-1].finish)
