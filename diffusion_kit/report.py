@@ -71,7 +71,7 @@ def _about(run: Run) -> Iterator[str]:
     for shape, count, mean, most in bucket_table(run.data):
         yield f"  {shape_name(shape):<14}{count:>9,}  {mean:.0%} (at most {most:.0%})"
     if run.data.has_epochs:
-        yield f"  {run._order.length():,} micro-batches per epoch"
+        yield f"  {run.plan.order.length():,} micro-batches per epoch"
     yield f"\nModel\n{run.model!r}\n\nParameter groups"
     groups = (state := State(run, torch.device("cpu"))).optimizer.param_groups
     yield repr(

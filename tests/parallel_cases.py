@@ -143,7 +143,7 @@ class Watch(dk.Callback):
             }
 
         run.on_exit(register_optimizer_step_pre_hook(keep).remove)
-        if run._layout.plans:
+        if run.plan.mesh.plans:
             with pytest.raises(dk.UserError, match="only a piece"):
                 run.model.save(run.out / "early")
 
@@ -203,7 +203,7 @@ def train(name, out, replicas=None, stop=None):
         "ema": run.ema and run.ema.weights,
         "history": run.history,
     }
-    return kept | vars(watch) | {"world_size": run.world_size, "replicas": run._layout.replicas}
+    return kept | vars(watch) | {"world_size": run.world_size, "replicas": run.plan.mesh.replicas}
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def test_every_subset_trains_and_leaves_the_other_terms_alone():
         step, some = tiny_step(model), list(compress(addons, chosen))
         with ExitStack() as stack:
             for addon in some:
-                stack.enter_context(addon._hooked(model)).before_forward(model, step)
+                stack.enter_context(addon.hooked(model)).before_forward(model, step)
             terms = dk.Denoise().losses(model, step)
             for addon in some:
                 terms |= addon.losses(model, step)

@@ -61,7 +61,7 @@ def gradients(model, addon):
     """Of two forward passes before one backward."""
     steps = [tiny_step(model, seed=seed) for seed in (0, 1)]
     loss = 0
-    with addon._hooked(model):
+    with addon.hooked(model):
         for step in steps:
             addon.before_forward(model, step)
             loss += sum((dk.Denoise().losses(model, step) | addon.losses(model, step)).values())

@@ -50,13 +50,6 @@ SHORT_NAMES = {
         "schedulefree": "schedulefree.AdamWScheduleFree",
     },
     "schedule": {},
-    "function": {
-        "adapt": "diffusion_kit.models.load.adapt",
-        "show": "diffusion_kit.evaluate.show.show",
-        "chain": "diffusion_kit.data.chain.chain",
-        "save": "diffusion_kit.models.export.save",
-        "sample": "diffusion_kit.models.sampling.sample.sample",
-    },
 }
 _OPTIONAL = ("bitsandbytes", "pytorch_optimizer", "prodigyopt", "schedulefree")
 

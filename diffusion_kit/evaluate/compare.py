@@ -44,7 +44,7 @@ from ..train.settings import longhand, settings_of
 # %% ../../nbs/api/evaluate/compare.ipynb #23bdcdc0
 class _Offscreen(Callback):
     def before_fit(self, run: Run) -> None:
-        run._screen = None  # or every run would show its grids
+        run.screen = None  # or every run would show its grids
 
 
 def _built(spec: Any, data: Any, seed: int) -> Family:

@@ -68,15 +68,15 @@ def prompts_like(model: Family, data: Chain, most: int) -> list[Prompt]:
 
 def of_replicas(run: Run, value: Any) -> list[Any]:
     "Each replica's `value`. Every process must ask."
-    return gather_object([value])[:: run._layout.tensor][: run._layout.replicas]
+    return gather_object([value])[:: run.plan.mesh.tensor][: run.plan.mesh.replicas]
 
 
 def drawn_together(run: Run, prompts: list[Prompt]) -> list[Any]:
     "The samples for completed `prompts`, of which each replica draws some. Every process must ask."
-    replica, replicas = run._layout.replica_of(run.rank), run._layout.replicas
+    replica, replicas = run.plan.mesh.replica_of(run.rank), run.plan.mesh.replicas
     places = list(range(replica, len(prompts), replicas))
     if (
-        run._layout.shards > 1
+        run.plan.mesh.shards > 1
     ):  # these must all make the same passes, so they split each group of like prompts
         places = [
             g[(start + replica) % len(g)]

@@ -55,7 +55,7 @@ class PeakMemory(Callback):
                 else []
             )
             tensors = [
-                *run._learner.parameters(),
+                *run.learner.parameters(),
                 *state,
                 *(run.ema.weights.values() if run.ema else ()),
             ]

@@ -141,7 +141,7 @@ class Validate(Callback):
         return grid(pictures, names, len(names), row_labels=[f"step {step}" for step in self._rows])
 
     def _measure(self, run: Run) -> None:
-        data, settings, layout = run.data.held_out, run.settings, run._layout
+        data, settings, layout = run.data.held_out, run.settings, run.plan.mesh
         share = layout.replica_of(run.rank), layout.replicas
         size = self.batch_size or settings.batch_size
         parts = of_replicas(

@@ -21,13 +21,14 @@ from torch import nn
 
 from ..core.encoders import DTYPES
 from ..core.errors import UserError, writing
-from ..core.family import Family, owned
+from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.io.files import whole_folder
 from ..core.io.privacy import without_home
 from ..core.io.text import read_json
 from ..core.noising import Shift
 from ..core.parts import Addon
+from ..core.provenance import update_record
 from ..core.registry import build
 from ..core.settings import check
 from diffusion_kit.models.adapters.base import (
@@ -44,6 +45,7 @@ from .adapters.lora_formats import save_lora_as
 from .families.pipelines import PipelineFamily
 from .precision import Storage, stored_as
 from .presets import LOADERS
+from .recipe import custom_family, encoders_changed
 from .trust import importing, remember
 
 # %% ../../nbs/api/models/export.ipynb #a53f4936
@@ -65,16 +67,14 @@ def _rebuildable(model: Family) -> bool:
 
 def _has_other_encoders(model: Family) -> bool:
     "Whether a pipeline's VAE, text encoders or vocabulary are no longer those of its folder."
-    return bool(
-        model.pipeline and model._origin and model._origin.encoders != model._encoders_mark()
-    )
+    return bool(model.pipeline and encoders_changed(model))
 
 
 def check_exportable(model: Family) -> None:
     "Refuse a model that would not reload as it is. `fit` asks before it trains."
     if has_lora(model.denoiser):
         lora_settings(model.denoiser)
-    if is_quantized(model.denoiser) and (not model._base or _has_other_encoders(model)):
+    if is_quantized(model.denoiser) and (not model.provenance.base or _has_other_encoders(model)):
         raise UserError(
             "An export cannot copy a quantised base. Load it by name, with `quantize` and a `lora`."
         )
@@ -145,7 +145,7 @@ def _write_added(model: Family, folder: Path, place: Path) -> dict[str, Any]:
     bare.denoiser = (without_controlnet if net else without_lora)(model.denoiser)
     bare.addons, bare.text_encoder, bare.distilled = [], None, None
     bare.vae = model.vae if model.pipeline else None
-    base = {} if _has_other_encoders(model) else model._base or {}
+    base = {} if _has_other_encoders(model) else model.provenance.base or {}
     if not (
         is_quantized(model.denoiser) or (base.get("weights") == weights and _rebuildable(bare))
     ):
@@ -185,8 +185,8 @@ def _write(model: Family, folder: Path) -> None:
         for role, encoder in encoders.items()
         if encoder
     }
-    if model._custom:
-        card["family"] = model._custom
+    if custom_family(model):
+        card["family"] = custom_family(model)
     (place := weights_folder(folder, card)).mkdir(exist_ok=True)
     if has_base(model.denoiser):
         card |= _write_added(model, folder, place)
@@ -208,7 +208,7 @@ def _write(model: Family, folder: Path) -> None:
 
 def save(model: Family, folder: Path, format: str | None = None) -> Path:
     "Export `model`. The folder appears whole or not at all."
-    if model._is_shard:
+    if model.provenance.is_shard:
         raise UserError(
             "This process has only a piece of the model. Save it in after_fit, or use a checkpoint."
         )
@@ -349,4 +349,4 @@ def apply_card(model: Family, card: dict[str, Any], folder: Path, trust_code: bo
             raise UserError(
                 f"Cannot read {folder / _HEADS}, whose layers the model needs. Restore it."
             ) from error
-        owned[model.denoiser] = model.addons
+        update_record(model.denoiser, addons=model.addons)

@@ -10,6 +10,7 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,7 @@ from diffusion_kit.models.hub_files import (
 from .precision import Storage, dtypes_for, rounded, store_as, widened
 from .presets import encoder_settings, preset
 from .quantize import quantization, quantize_settings, quantizing
+from .recipe import remember_recipe
 from .sit import PRESETS
 from .stock import read_model, read_pipeline
 
@@ -281,7 +283,9 @@ def _adapted(
         store_as(model, dtype or trained)
     if base["name"] != "base":
         same = (dtype or trained) == trained
-        model._base = base if same else {**base, "weights": base_id(model.denoiser), "dtype": dtype}
+        if not same:
+            base = {**base, "weights": base_id(model.denoiser), "dtype": dtype}
+        model.provenance = replace(model.provenance, base=base)
     return model
 
 
@@ -448,11 +452,12 @@ def load(
         added and stored and "into" not in stored
     ):  # not a preset, whose weights follow the version of torch
         commit = commit_of(stored["name"], stored.get("revision"))
-        model._base = (
+        base = (
             stored | {"weights": base_id(model.denoiser)} | ({"revision": commit} if commit else {})
         )
         if is_quantized(model.denoiser):  # which that digest does not cover
-            model._base["files"] = files_id(stored["name"])
+            base["files"] = files_id(stored["name"])
+        model.provenance = replace(model.provenance, base=base)
     if recipe:
         recipe |= {
             "seed": seed,
@@ -466,7 +471,9 @@ def load(
             "train_only": train_only,
             "trust_code": trust_code,
         }
-        model._recipe = recipe | added | {key: value for key, value in extras.items() if value}
+        remember_recipe(
+            model, recipe | added | {key: value for key, value in extras.items() if value}
+        )
     return model
 
 

@@ -7,6 +7,7 @@ __all__ = ['launch']
 
 # %% ../../nbs/api/parallel/launch.ipynb #043640ce
 import base64
+import copy
 import os
 import pickle
 import signal
@@ -64,9 +65,9 @@ def _work(folder: Path) -> None:
     run, job = torch.load(
         folder / "run", weights_only=False, mmap=True
     )  # which our parent has just written
-    run.rank, run._spawned, run._screen = (
+    run.rank, run.plan, run.screen = (
         rank,
-        True,
+        replace(run.plan, spawned=True),
         lambda picture, slot: send("show", picture, slot),
     )
     device = torch.device("cpu") if on_cpu(run) else torch.accelerator.current_accelerator()
@@ -211,7 +212,9 @@ def launch(
         for module in [learner, *(encoder.module for encoder in encoders)]:
             module.cpu()  # or every process would unpack it onto the first GPU
         try:
-            torch.save((replace(run, _screen=None), job), folder / "run", pickle_module=cloudpickle)
+            sent = copy.copy(run)
+            sent.screen = None
+            torch.save((sent, job), folder / "run", pickle_module=cloudpickle)
         except (pickle.PicklingError, TypeError) as error:
             raise UserError(
                 f"Cannot send this run to other processes: {error}. Open files, locks and connections "

@@ -9,6 +9,7 @@ __all__ = ['Shards', 'results_of', 'take_results']
 import copy
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -52,7 +53,8 @@ def _twin(model: Family) -> Family:
         copy.copy(model),
         {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.denoiser.parameters()},
     )
-    twin.denoiser, twin._is_shard = copy.deepcopy(model.denoiser, memo), True
+    twin.denoiser = copy.deepcopy(model.denoiser, memo)
+    twin.provenance = replace(model.provenance, is_shard=True)
     return twin
 
 
@@ -84,7 +86,7 @@ class Shards:
             raise UserError(
                 "The processes built different weights. Call torch.manual_seed before building the model."
             )
-        self.run, self.device, self.home, layout = run, device, run.model.to("cpu"), run._layout
+        self.run, self.device, self.home, layout = run, device, run.model.to("cpu"), run.plan.mesh
         self.mesh = mesh = init_device_mesh(
             device.type, tuple(layout), mesh_dim_names=layout._fields
         )
@@ -106,7 +108,7 @@ class Shards:
 
     def _cut(self, trained: set[str]) -> None:
         "A block at a time, so that neither the device nor the host ever has a second whole model."
-        model, layout, settings = self.model, self.run._layout, self.run.settings
+        model, layout, settings = self.model, self.run.plan.mesh, self.run.settings
         mesh = self.mesh["copies", "shards"] if layout.copies > 1 else self.mesh["shards"]
         paths = {module: path for path, module in model.denoiser.named_modules()}
         frozen = {p.dtype for name, p in model.denoiser.named_parameters() if name not in trained}
@@ -138,7 +140,7 @@ class Shards:
 
     def _summed_over(self, p: Tensor) -> list[str]:
         "The sides of the mesh over which nothing else has reduced the gradient of `p`."
-        name, layout = self._names.get(p), self.run._layout
+        name, layout = self._names.get(p), self.run.plan.mesh
         sides = [] if name and layout.shards > 1 else ["copies", "shards"]
         sides += ["pipeline"] * (name not in self.owners) + ["tensor"] * (name in self._partial)
         return [side for side in sides if getattr(layout, side) > 1]
@@ -173,7 +175,7 @@ class Shards:
                 mesh_of(p).size(side) for side, cut in cuts if not cut.is_replicate()
             )
             holders = self.run.world_size // (
-                self.run._layout.pipeline if self._names.get(p) in self.owners else 1
+                self.run.plan.mesh.pipeline if self._names.get(p) in self.owners else 1
             )
             total += value * pieces / holders
         dist.all_reduce(total)
@@ -220,7 +222,7 @@ class Shards:
 def results_of(run: Run) -> dict[str, Any]:
     "What training has changed."
     return {
-        "learner": run._learner and run._learner.changing(),
+        "learner": run.learner and run.learner.changing(),
         "ema": run.ema and run.ema.state_dict(),
     }
 
@@ -229,7 +231,7 @@ def take_results(run: Run, results: dict[str, Any]) -> None:
     "Give the model of `run` what a copy of it has learnt. The EMA stays on the CPU."
     if not (state := results["learner"]):
         return
-    run._learner = learner = Learner(run)
+    run.learner = learner = Learner(run)
     for name, p in learner.named_parameters():
         p.data = (
             state["weights"].get(name, p.data).to(p.device)

@@ -61,7 +61,7 @@ class _Engine:
         self.run, self.accelerator, self.device = run, accelerator, accelerator.device
         self.state, self.pipeline = State(run, self.device, shards), shards and shards.pipeline
         origin = [
-            run._origin and run._origin.checkpoint,
+            run.plan.origin and run.plan.origin.checkpoint,
             run.settings.checkpoint,
         ]  # only the main process read these
         checkpoint, run.settings.checkpoint = broadcast_object_list(origin)
@@ -82,7 +82,7 @@ class _Engine:
 
         self._encoders = list(feed.encoders.values())
         self._samples = 0  # in the update in hand, over all ranks
-        self.ranks = Ranks(run.rank, run._layout, self.device)
+        self.ranks = Ranks(run.rank, run.plan.mesh, self.device)
         self._feed = feed
         self.cached_texts = ExitStack()
         self.loaded = self._reading(
@@ -93,9 +93,9 @@ class _Engine:
         self._stopped_by_fault = False
 
     def _reading(self, updates: range, **options: Any) -> Generator[Any, None, None]:
-        run, layout = self.run, self.run._layout
-        share = run._span, layout.replica_of(run.rank), layout.replicas
-        return read_batches(run._order, self._feed, updates, *share, **options)
+        run, layout = self.run, self.run.plan.mesh
+        share = run.plan.span, layout.replica_of(run.rank), layout.replicas
+        return read_batches(run.plan.order, self._feed, updates, *share, **options)
 
     def _next(self, means: dict[str, Any], keys: list[str]) -> tuple[Batch, Callable[[], Tensor]]:
         "The next micro-batch, and its forward pass. That returns its part of the loss, and adds its terms to `means`."
@@ -137,7 +137,7 @@ class _Engine:
                     run.model.say_once(
                         f"The loss term {name!r} has no gradient, so it trains nothing."
                     )
-            return _times(loss, share * run._layout.replicas)  # whose gradients are averaged
+            return _times(loss, share * run.plan.mesh.replicas)  # whose gradients are averaged
 
         return batch, forward
 
@@ -287,7 +287,7 @@ def engine_for(run: Run) -> Iterator[_Engine]:
         )  # first, so that encoders have the device alone
         stack.enter_context(kept_heap(accelerator.device))
         stack.enter_context(switches(settings.tf32, settings.attention, accelerator.device))
-        shards = Shards(run, accelerator.device) if run._layout.plans else None
+        shards = Shards(run, accelerator.device) if run.plan.mesh.plans else None
         stack.callback(setattr, run, "model", run.model)
         run.model = shards.model if shards else run.model.to(accelerator.device)
         if accelerator.device.type not in ("cpu", "mps"):
@@ -296,7 +296,7 @@ def engine_for(run: Run) -> Iterator[_Engine]:
         if shards:
             shards.leave = hooks.close
         for addon in settings.addons:
-            hooks.enter_context(addon._hooked(run.model))
+            hooks.enter_context(addon.hooked(run.model))
         stack.enter_context(
             blockwise(
                 run.model, settings.gradient_checkpointing, settings.compile, shapes_vary(run)
@@ -309,6 +309,6 @@ def engine_for(run: Run) -> Iterator[_Engine]:
         stack.callback(engine.state.settle)
         stack.callback(engine.loaded.close)
         stack.callback(engine.cached_texts.close)
-        stack.callback(setattr, run, "_exits", None)
-        run._exits = stack.enter_context(ExitStack())
+        stack.callback(setattr, run, "exits", None)
+        run.exits = stack.enter_context(ExitStack())
         yield engine

@@ -6,6 +6,7 @@
 __all__ = ['fit']
 
 # %% ../../nbs/api/train/fit.ipynb #40ea6d55
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.encoders import Dtype
 from ..core.errors import UserError
-from ..core.family import owned
+from ..core.provenance import update_record
 from ..core.settings import checked
 from ..models.export import check_exportable
 from ..models.load import adapt
@@ -23,6 +24,7 @@ from .loop import train
 from .monitor.logbook import verbosity
 from .monitor.progress import progress as progress_bar
 from .planning import plan_run
+from .results import leave_average
 from .run import Run
 from .settings import settings_of
 
@@ -92,15 +94,15 @@ def fit(
             run = plan_run(model, data, settings)
             if run.out:
                 check_exportable(model)
-            model._seeds |= {seed}
-            model._average = None
+            seeds = model.provenance.seeds | {seed}
+            model.provenance = replace(model.provenance, seeds=seeds, average=None)
             with run_folder(run), progress_bar(run) as report:
                 launch(run, report, train)
-            run._leave_average()  # if other processes trained it
+            leave_average(run)  # if other processes trained it
     except BaseException:
         if run is None or run.step == 0:
             vars(model).update(before)
         raise
     finally:
-        owned[model.denoiser] = model.addons
+        update_record(model.denoiser, addons=model.addons)
     return run

@@ -10,6 +10,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -18,9 +19,10 @@ from filelock import FileLock, Timeout
 
 from ..core.errors import UserError, log, writing
 from ..core.io.files import RUN_FILES, sweep, whole_file
-from .checkpoint.identity import START, began_as
+from ..core.provenance import update_record
+from .checkpoint.identity import START
+from .checkpoint.listing import checkpoints_in, step_of
 from .checkpoint.resume import find_origin
-from .checkpoint.saving import checkpoints_in, step_of
 from .monitor.logbook import log_text, read_log
 from .run import LOGS, Run
 
@@ -54,8 +56,8 @@ def _locked(out: Path) -> Iterator[None]:
 
 
 def _take_back(run: Run, out: Path) -> None:
-    assert run._origin
-    if run._origin.is_new and run.step == run._origin.step and not checkpoints_in(out):
+    assert run.plan.origin
+    if run.plan.origin.is_new and run.step == run.plan.origin.step and not checkpoints_in(out):
         for name in ["config.yaml", *LOGS, "run.json"]:
             (out / name).unlink(missing_ok=True)
         shutil.rmtree(out / "samples", ignore_errors=True)
@@ -68,13 +70,12 @@ def run_folder(run: Run) -> Iterator[None]:
         if run.is_main and (run.out or run.settings.resume_from):
             if run.out:
                 stack.enter_context(_locked(run.out))
-            run._origin = find_origin(run)
-            run.step, began_as[run.model.denoiser] = (
-                run._origin.step,
-                run._origin.facts["identity"][START],
-            )
+            origin = find_origin(run)
+            run.plan = replace(run.plan, origin=origin)
+            run.step = origin.step
+            update_record(run.model.denoiser, began_as=origin.facts["identity"][START])
         else:
-            began_as.pop(run.model.denoiser, None)
+            update_record(run.model.denoiser, began_as=None)
         try:
             yield
         except BaseException:
@@ -105,8 +106,8 @@ def begin(run: Run) -> None:
     "Make the folder that of the run's first step. Called once all is set up."
     if not (out := run.out) or not run.is_main:
         return
-    assert run._origin
-    facts, metrics = run._origin.facts, out / "metrics.jsonl"
+    assert run.plan.origin
+    facts, metrics = run.plan.origin.facts, out / "metrics.jsonl"
     at_its_end = run.step == run.steps and [row["step"] for row in read_log(metrics)[-1:]] == [
         run.step
     ]
@@ -118,7 +119,7 @@ def begin(run: Run) -> None:
         sweep(out, RUN_FILES)
         sweep(out / "checkpoints", r"step-\d+")
         _set_aside(run, out)
-        config = yaml.safe_dump(run._origin.config, sort_keys=False, allow_unicode=True)
+        config = yaml.safe_dump(run.plan.origin.config, sort_keys=False, allow_unicode=True)
         for name, text in [("run.json", json.dumps(facts, indent=1)), ("config.yaml", config)]:
             with whole_file(out / name) as partial:
                 partial.write_text(text, "utf-8")

@@ -19,7 +19,7 @@ from ..core.shards import local
 from ..optim.groups import rule_of
 from ..optim.piecewise import Piecewise
 from ..parallel.ranks import Ranks
-from .checkpoint.saving import checkpoints_in, step_of
+from .checkpoint.listing import checkpoints_in, step_of
 from .learner import no_gradient
 from .run import Row, Run
 

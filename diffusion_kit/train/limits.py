@@ -55,7 +55,7 @@ def _unproven(run: Run, plan: str) -> Iterator[str]:
 
 
 def check_plan(run: Run) -> None:
-    layout, model = run._layout, run.model
+    layout, model = run.plan.mesh, run.model
     for plan in layout.plans:
         if unproven := list(_unproven(run, plan)):
             raise UserError(

@@ -13,6 +13,7 @@ from .engine import engine_for
 from .folder import begin, write_results
 from .monitor.logbook import Logbook, verbosity
 from .monitor.trackers import tracking
+from .results import leave_average
 from .run import Row, Run
 from .signals import as_signal, stoppable
 
@@ -40,7 +41,7 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
             checkpoints.finish()
             engine.raise_fault()
             write_results(run)
-            run._leave_average()
+            leave_average(run)
 
         for callback in run.settings.callbacks:
             callback.after_fit(run)

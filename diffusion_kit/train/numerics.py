@@ -106,7 +106,7 @@ def shapes_vary(run: Run) -> bool:
         for part in run.data.sources
     )
     ragged = run.model.reads_text and run.model.ragged_text
-    return unknown or ragged or len({bucket.shape for bucket in run._order.buckets}) > 4
+    return unknown or ragged or len({bucket.shape for bucket in run.plan.order.buckets}) > 4
 
 
 def _refuse_old_fp8(model: Family) -> None:

@@ -15,18 +15,22 @@ from typing import Any
 import torch
 
 from ..core.errors import UserError
-from ..core.family import Family
-from ..core.parts import Addon, set_up
+from ..core.family import Family, warn_of_unread_text
+from ..core.parts import Addon
 from ..core.registry import name_of
 from ..core.seeds import seeded
 from ..data.chain import Chain
 from ..data.matching import for_model, refreshed
+from ..data.order import Order
 from ..models.adapters.base import has_base, is_quantized
+from ..parallel.mesh import Division
 from ..parallel.process_group import on_cpu
 from .checkpoint.identity import has_objective
+from .checkpoint.listing import checkpoints_in
 from .checkpoint.storage import read_facts
 from .limits import check_plan
 from .monitor.advice import advise
+from .plan import RunPlan
 from .run import Run
 from .settings import Settings
 
@@ -44,8 +48,9 @@ def _meet(model: Family, data: Any) -> Chain:
         )
     if labelled and model.classes == [] and not model.is_decoder:
         model.say_once("This model has no classes, so it ignores labels.")
-    model._notice(
-        [next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources]
+    warn_of_unread_text(
+        model,
+        [next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources],
     )
     model.channels, model.classes, model.size = ready.channels, ready.classes, ready.usual_size
     model.frames = ready.usual_frames or (model.frames and 1)
@@ -72,15 +77,17 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
         raise UserError(
             "Data with a stream, or with a share for every source, has no epochs. Count in steps instead."
         )
-    run = Run(
-        model,
-        ready,
-        settings,
-        0,
-        rank=int(os.environ["RANK"]) if launched > 1 else 0,
-        world_size=world_size,
+    mesh = Division.of(settings.parallel, world_size)
+    plan = RunPlan(
+        order=Order(ready, settings.batch_size, settings.seed),
+        mesh=mesh,
+        span=settings.accumulate * mesh.replicas,
+        continues=bool(settings.resume and settings.out and checkpoints_in(settings.out)),
     )
-    run.steps = settings.steps or math.ceil(run._order.length(settings.epochs or 0) / run._span)
+    steps = settings.steps or math.ceil(plan.order.length(settings.epochs or 0) / plan.span)
+    rank = int(os.environ["RANK"]) if launched > 1 else 0
+    run = Run(model, ready, settings, steps, rank=rank, world_size=world_size)
+    run.plan = plan
     if (settings.ema or {}).get("every", 1) > run.steps:
         raise UserError(
             f"The run ends after {run.steps} steps, so the EMA would never move. Lower ema.every."
@@ -97,7 +104,7 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
 
 
 def _check_batches(run: Run, addon: Addon) -> None:
-    sizes = [bucket.batch_size for bucket in run._order.buckets]
+    sizes = [bucket.batch_size for bucket in run.plan.order.buckets]
     if min(sizes, default=run.settings.batch_size) < 2:
         raise UserError(
             f"{type(addon).__name__} compares the samples of a micro-batch, and batch_size is 1. Raise it, for the run "
@@ -114,7 +121,7 @@ _FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
 def _keep_first_defaults(settings: Settings) -> None:
     "A run of format 1 goes on with the defaults that it began with."
     for addon in settings.addons:
-        args, kwargs = addon._given
+        args, kwargs = addon.constructor_arguments
         given = inspect.signature(type(addon)).bind_partial(*args, **kwargs).arguments
         defaults = _FIRST_DEFAULTS.get(name_of("addon", type(addon)), {})
         vars(addon).update({key: value for key, value in defaults.items() if key not in given})
@@ -122,10 +129,10 @@ def _keep_first_defaults(settings: Settings) -> None:
 
 def _recall(run: Run) -> bool:
     "Tell the model what the weights in its checkpoint have learnt. Returns whether that was by this very objective."
-    if folder := run.out if run._continues else run.settings.resume_from:
+    if folder := run.out if run.plan.continues else run.settings.resume_from:
         with suppress(UserError, KeyError):  # a bad folder gets its own message later
             stored = read_facts(folder)
-            if stored["format"] == 1 and run._continues:
+            if stored["format"] == 1 and run.plan.continues:
                 _keep_first_defaults(run.settings)
             vars(run.model).update(stored["learnt"])
             return has_objective(run, stored["identity"])
@@ -136,9 +143,9 @@ def _set_up(run: Run) -> None:
     "Let the parts check the model and build their heads."
     model, settings, goes_on = run.model, run.settings, _recall(run)
     distilled = model.distilled
-    if goes_on or run._continues:  # the checkpoint has the teacher
+    if goes_on or run.plan.continues:  # the checkpoint has the teacher
         model.distilled = None
-    if run._continues:  # and the heads of any add-on that this run gave the model
+    if run.plan.continues:  # and the heads of any add-on that this run gave the model
         replaced = [type(addon) for addon in settings.addons if addon not in model.addons]
         model.addons = [own for own in model.addons if type(own) not in replaced]
     settings.addons = [
@@ -154,9 +161,9 @@ def _set_up(run: Run) -> None:
                 _check_batches(run, addon)
             if addon not in model.addons:
                 with seeded(settings.seed, "setup", place):
-                    set_up(addon, model)
+                    addon.set_up_for(model)
             stack.enter_context(
-                addon._hooked(model)
+                addon.hooked(model)
             )  # so that a clash shows before the cache is filled
     model.addons = [addon for addon in settings.addons if addon.needed_to_sample]
 

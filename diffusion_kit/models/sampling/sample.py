@@ -22,7 +22,7 @@ from torch import Tensor
 
 from ...core.encoders import visiting
 from ...core.errors import Diverged, UserError, suggest
-from ...core.family import Family
+from ...core.family import Family, warn_of_unread_text
 from ...core.io.pixels import to_image, to_tensor
 from ...core.noising import prediction_of
 from ...core.parts import evaluating
@@ -159,7 +159,7 @@ def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
         p = replace(p, guidance_scale=_scale(model, p), num_frames=frames, control_image=control)
         result.append(replace(p, seed=place if p.seed is None else p.seed))
     texts = [p.prompt for p in prompts if p.label is not None or not model.classes]
-    model._notice(texts + [p.negative_prompt for p in prompts])
+    warn_of_unread_text(model, texts + [p.negative_prompt for p in prompts])
     return result
 
 # %% ../../../nbs/api/models/sampling/sample.ipynb #c8654f55

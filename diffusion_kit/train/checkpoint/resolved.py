@@ -18,6 +18,7 @@ from ...core.io.privacy import without_secrets
 from ...core.registry import describe, name_of
 from ...core.settings import Section
 from ...core.types import Prompt
+from ...models.recipe import recipe_of
 from ..run import Run
 
 # %% ../../../nbs/api/train/checkpoint/resolved.ipynb #2df61d21
@@ -74,7 +75,7 @@ def resolved(run: Run) -> dict[str, Any]:
             versions[package] = version(package)
     name = settings.optimizer.name
     config: dict[str, Any] = {
-        "model": run.model._recipe or run.model.denoiser,
+        "model": recipe_of(run.model) or run.model.denoiser,
         "data": [_source(s.settings) for s in run.data.sources],
     }
     config |= vars(settings) | {

@@ -15,12 +15,14 @@ from typing import Any
 from ...core.errors import UserError, listing, log
 from ...core.io.files import RUN_FILES
 from ...core.io.privacy import without_secrets
+from ...core.provenance import record_of
 from ...core.settings import unpacked
-from .identity import SHAPES, START, began_as, changes, identity_of
+from .identity import SHAPES, START, changes, identity_of
+from .listing import checkpoints_in
 from .resolved import flat, resolved
-from .saving import checkpoints_in
 from .storage import RUN_FORMAT, damage, read_facts
-from ..run import Origin, Run
+from ..plan import Origin
+from ..run import Run
 from ..settings import USUAL_CHECKPOINTS, CheckpointSettings
 
 # %% ../../../nbs/api/train/checkpoint/resume.ipynb #adc1d687
@@ -96,7 +98,7 @@ def _continue(run: Run, out: Path, facts: dict[str, Any]) -> Path | None:
     "The checkpoint in `out` to go on from. `facts` become those of the run that is there."
     checkpoint, identity = _newest_good(out), dict(facts["identity"])
     stored = read_facts(checkpoint or out)
-    if checkpoint and began_as.get(run.model.denoiser) == stored["identity"][START]:
+    if checkpoint and record_of(run.model.denoiser).began_as == stored["identity"][START]:
         del identity[
             START
         ]  # this very run trained it, and the checkpoint replaces all that it changed
@@ -144,7 +146,7 @@ def find_origin(run: Run) -> Origin:
     "Where `run` starts from. Writes nothing."
     out, settings, checkpoint = run.out, run.settings, None
     if (
-        out and run._continues and settings.checkpoint is USUAL_CHECKPOINTS
+        out and run.plan.continues and settings.checkpoint is USUAL_CHECKPOINTS
     ):  # or it would prune what was to be kept
         with suppress(UserError, KeyError):
             if stored := read_facts(out)["checkpoint"]:

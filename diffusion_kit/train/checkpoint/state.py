@@ -45,7 +45,7 @@ class State:
         )
         self.precision = precision_of(run)
         self.gradients = Gradients(run, self.optimizer, self.precision, shards)
-        run.optimizer, run._unsettled, run._learner = (
+        run.optimizer, run.unsettled, run.learner = (
             self.optimizer,
             has_modes(self.optimizer),
             learner,
@@ -129,9 +129,9 @@ class State:
     def settle(self) -> None:
         "Leave the model with no gradients, and with the weights that a schedule-free optimizer wants evaluated."
         self.optimizer.zero_grad()
-        if self.run._unsettled:
+        if self.run.unsettled:
             self.optimizer.eval()
-        self.run._unsettled = False
+        self.run.unsettled = False
         if self.shards and self.run.model is self.shards.model:
             self.shards.leave()
             self.run.model, self.run.ema = (
@@ -142,7 +142,7 @@ class State:
     def bring_home(self) -> None:
         "After a sharded run, put what it has learnt into the caller's model. Every process must ask."
         if self.shards:
-            keep = self.run.is_main or not self.run._spawned
+            keep = self.run.is_main or not self.run.plan.spawned
             results = self.shards.gathered(results_of(self.run), keep)
             self.settle()
             if keep:

@@ -44,9 +44,11 @@ def _doubts(run: Run) -> Iterator[str]:
         settings.schedule.extras["max_lr"],
     ):
         yield "This scheduler takes its rates from schedule.max_lr. optimizer.lr sets only the ratios between groups."
-    if settings.seed in run.model._seeds and not (run._continues or settings.resume_from):
+    if settings.seed in run.model.provenance.seeds and not (
+        run.plan.continues or settings.resume_from
+    ):
         yield f"The model was trained with seed {settings.seed} before, so batches and noise repeat. Give another seed."
-    order = run._order
+    order = run.plan.order
     counts, sizes = order.counts(), [bucket.batch_size for bucket in order.buckets]
     if (batches := order.length()) > 2 * max(1, (counts / sizes).sum()):
         yield (
@@ -55,7 +57,12 @@ def _doubts(run: Run) -> Iterator[str]:
         )
     for addon in run.model.addons if run.model.pipeline else ():
         yield f"The stock pipeline lacks {type(addon).__name__}'s layers. Sample this model through dk.load."
-    if run.out and run.model.pipeline and has_base(run.model.denoiser) and not run.model._base:
+    if (
+        run.out
+        and run.model.pipeline
+        and has_base(run.model.denoiser)
+        and not run.model.provenance.base
+    ):
         yield "The export will hold a copy of this whole pipeline. To avoid that, load it by its folder or Hub id."
     if settings.cache and not encoders_of(run.model, settings.addons):
         yield "This model has no VAE or text encoder, so there is nothing to cache."

@@ -142,11 +142,11 @@ class Logbook:
         "Callbacks may add to `row` during the block. Then it is logged if it is due, come what may."
         run, size = self.run, len(row)
         run.history.append(row)
-        run._record = row
+        run.row = row
         try:
             yield
         finally:
-            run._record = None
+            run.row = None
             if (
                 run.step % run.settings.log.every == 0
                 or run.step == run.steps

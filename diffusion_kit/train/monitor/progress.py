@@ -38,14 +38,14 @@ def _inline() -> Callable[[Any, str], None] | None:
 
 @contextmanager
 def _panel(run: Run) -> Iterator[Callable[[Row], None]]:
-    if not (run._screen and run.settings.progress and is_live()):
+    if not (run.screen and run.settings.progress and is_live()):
         yield lambda row: None
         return
     from diffusion_kit.train.monitor.panel import (
         Panel,  # ipywidgets is slow to import, and scripts never need it
     )
 
-    checkpoint, screen = run._origin and run._origin.checkpoint, run._screen
+    checkpoint, screen = run.plan.origin and run.plan.origin.checkpoint, run.screen
     screen((panel := Panel(log_until(checkpoint, LOGS[0]) if checkpoint else ())).widget, "panel")
     try:
         yield panel
@@ -59,8 +59,8 @@ def _panel(run: Run) -> Iterator[Callable[[Row], None]]:
 def progress(run: Run) -> Iterator[Callable[[dict[str, float]], None]]:
     "Yields the function to call with each new row of the history."
     quiet = not (run.settings.progress and run.is_main)
-    run._screen = _inline()
-    live = run._screen is not None or sys.stderr.isatty()
+    run.screen = _inline()
+    live = run.screen is not None or sys.stderr.isatty()
     interval = 0.2 if live else 10  # spare log files
     with (
         tqdm(
@@ -77,7 +77,7 @@ def progress(run: Run) -> Iterator[Callable[[dict[str, float]], None]]:
         try:
             yield advance
         finally:
-            run._screen = None
+            run.screen = None
     if run.is_main and run.step < run.steps:
         saved = run.out and run.settings.checkpoint and run.step
         more = f"Resume it from {run.out}." if saved else "It has no checkpoint to resume from."

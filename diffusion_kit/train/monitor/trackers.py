@@ -37,7 +37,7 @@ def tracker_settings(spec: Any) -> dict[str, dict[str, Any]]:
 
 def _started(run: "Run", name: str, options: dict[str, Any]) -> Any:
     kind, project = LOGGER_TYPE_TO_CLASS[name], run.settings.log.project
-    if not (run.out and run._origin):
+    if not (run.out and run.plan.origin):
         raise UserError("Trackers keep their files in the run folder. Give the run an `out`.")
     defaults: dict[str, Any] = (
         {"logging_dir": str(run.out)} if kind.requires_logging_directory else {}
@@ -48,7 +48,7 @@ def _started(run: "Run", name: str, options: dict[str, Any]) -> Any:
         defaults = {
             "dir": str(run.out),
             "name": run.out.name,
-            "id": run._origin.facts["id"],
+            "id": run.plan.origin.facts["id"],
             "resume": "allow",
         }
     try:
@@ -59,7 +59,7 @@ def _started(run: "Run", name: str, options: dict[str, Any]) -> Any:
             f"Cannot start {name}: {error}. Check its login, and log.trackers.{name}."
         ) from error
     if name != "tensorboard":  # which would list the settings as a second run
-        tracker.store_init_configuration(run._origin.facts["settings"])
+        tracker.store_init_configuration(run.plan.origin.facts["settings"])
     return tracker
 
 
