@@ -19,6 +19,15 @@ from ..errors import UserError
 # %% ../../../nbs/api/core/io/text.ipynb #ec12aebb
 _UNMARKED_ENCODINGS = ["utf-8", "windows-1252"]  # tried in turn if there is no byte-order mark
 _ENCODINGS = [*_UNMARKED_ENCODINGS, "utf-16le", "utf-16be", "utf-32le", "utf-32be"]
+# The library takes an empty result for a failure and warns, or cannot see so short a file's mark.
+_EMPTY_FILES = (
+    b"",
+    codecs.BOM_UTF8,
+    codecs.BOM_UTF16_LE,
+    codecs.BOM_UTF16_BE,
+    codecs.BOM_UTF32_LE,
+    codecs.BOM_UTF32_BE,
+)
 # Bytes that text in Windows-1252 does not have.
 _NOT_WESTERN = re.compile(
     rb"[\xc2\xc3][\x80-\xbf]"  # an accented letter in UTF-8
@@ -29,8 +38,8 @@ _NOT_WESTERN = re.compile(
 
 def decode_text(raw: bytes, name: object) -> str:
     """The text in `raw`, with `\\n` line ends. An error calls the file `name`."""
-    if raw in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return ""  # an empty file, too short for the library to see its mark
+    if raw in _EMPTY_FILES:
+        return ""
     decoded = UnicodeDammit(raw, user_encodings=_UNMARKED_ENCODINGS)
     encoding = decoded.original_encoding
     text = (decoded.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
