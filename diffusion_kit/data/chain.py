@@ -33,6 +33,11 @@ _LEAST_ROUND = 4096
 
 def _shares(sources: Sequence[Source]) -> list[float | None]:
     """Each source's share of all samples, or `None` for those that set the epoch's length."""
+    if any(part.settings["share"] and not part for part in sources):
+        raise UserError(
+            "A source with a `share` has nothing to train on. "
+            "Leave its `share` out, or lower its `holdout`."
+        )
     shares: list[float | None] = [part.settings["share"] for part in sources]
     total = sum(filter(None, shares))
     unshared = [part for part in sources if part and not part.settings["share"]]
