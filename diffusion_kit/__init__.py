@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .core.errors import UserError
     from .core.family import Family
     from .core.hooks import after_block, before_block, block_inputs, tap
-    from .core.parts import Addon, Callback, Objective
+    from .core.parts import Addon, Callback, Objective, Phase
     from .core.types import Batch, Prompt, Sample, Step, Stream
     from .core.loss_weights import scheduled
     from .data.cache.cache import Cache
@@ -50,11 +50,12 @@ if TYPE_CHECKING:
     from .train.fit import fit
     from .train.monitor.profile import Profile
     from .train.run import Run
+    from .train.trainer import Trainer
 
 __all__ = [
     "Addon", "Batch", "BucketSampler", "Cache", "Callback", "Comparison", "Contrastive", "Decode", "Denoise",
-    "Dispersive", "Distill", "Ema", "Encoder", "Family", "LayerSync", "Objective", "Profile", "Prompt", "Quality",
-    "Reg", "Repa", "Run", "Sample", "SavedRun", "SiT", "Sprint", "Sra", "Step", "Stream", "Tread", "UserError",
+    "Dispersive", "Distill", "Ema", "Encoder", "Family", "LayerSync", "Objective", "Phase", "Profile", "Prompt", "Quality",
+    "Reg", "Repa", "Run", "Sample", "SavedRun", "SiT", "Sprint", "Sra", "Step", "Stream", "Trainer", "Tread", "UserError",
     "Validate", "Video", "after_block", "batches", "before_block", "block_inputs", "browse", "chain", "compare", "fit",
     "grid", "held_out_loss", "load", "open_run", "param_groups", "read_prompts", "scheduled", "source", "tap",
 ]
@@ -72,7 +73,7 @@ _MODULES = {
     "core.errors": ["UserError"],
     "core.family": ["Family"],
     "core.hooks": ["after_block", "before_block", "block_inputs", "tap"],
-    "core.parts": ["Addon", "Callback", "Objective"],
+    "core.parts": ["Addon", "Callback", "Objective", "Phase"],
     "core.types": ["Batch", "Prompt", "Sample", "Step", "Stream"],
     "core.loss_weights": ["scheduled"],
     "data.cache.cache": ["Cache"],
@@ -100,6 +101,7 @@ _MODULES = {
     "train.fit": ["fit"],
     "train.monitor.profile": ["Profile"],
     "train.run": ["Run"],
+    "train.trainer": ["Trainer"],
 }
 
 

@@ -24,9 +24,9 @@ from .models.load import check_load, load
 from .models.presets import LOADERS
 from .models.sampling.prompts import field_of, is_prompt_file
 from .models.sit import PRESETS
-from .parallel.launch import launch
 from .train.fit import fit
 from .train.planning import plan_run
+from .train.results import run_job
 from .train.run import Run
 from .train.settings import build_sections, longhand, settings_of
 from .train.supply import only_fill
@@ -304,5 +304,5 @@ def cache_config(config: dict[str, Any]) -> Run:
     model, items, arguments = read_sections(config, needs_length=False)
     data, arguments["parallel"] = _data(items, model), "ddp"  # no plan bears on encoders
     run = plan_run(load(**model, data=data), data, settings_of(with_defaults(fit, arguments)))
-    launch(run, print, only_fill)
+    run_job(run, print, only_fill)
     return run

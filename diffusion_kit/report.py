@@ -25,8 +25,9 @@ from .evaluate.validate import Validate
 from .models.load import load
 from .optim.groups import ParamGroups
 from .parallel.mesh import devices_for
-from .train.checkpoint.state import State
+from .parallel.strategy import Strategy
 from .train.fit import fit
+from .train.optimizers import make_optimizers
 from .train.planning import plan_run
 from .train.run import Run
 from .train.settings import settings_of
@@ -73,14 +74,15 @@ def _about(run: Run) -> Iterator[str]:
     if run.data.has_epochs:
         yield f"  {run.plan.order.length():,} micro-batches per epoch"
     yield f"\nModel\n{run.model!r}\n\nParameter groups"
-    groups = (state := State(run, torch.device("cpu"))).optimizer.param_groups
+    stepper = make_optimizers(run, Strategy(torch.device("cpu")))["model"]
+    groups = stepper.optimizer.param_groups
     yield repr(
         ParamGroups(
             {key: group.get(key, "-") for key in ("name", "params", "lr", "weight_decay")}
             for group in groups
         )
     )
-    state.schedule.apply(0)  # a torch scheduler checks its settings only when it is built
+    stepper.schedule.apply(0)  # a torch scheduler checks its settings only when it is built
 
 
 def check_config(config: dict[str, Any]) -> Iterator[str]:

@@ -29,7 +29,6 @@ from .models.encoders.text import TextEncoder
 from .models.encoders.vae import Vae
 from .models.load import load
 from .objectives.denoise import Denoise
-from .train.learner import Learner
 from .train.run import Run
 
 # %% ../nbs/api/testing.ipynb #6ea473b2
@@ -190,9 +189,7 @@ class Interrupt(Callback):
 
 def assert_same(run: Run, other: Run) -> None:
     "Two runs have the same weights, EMA and log, bit for bit."
-    torch.testing.assert_close(
-        Learner(run).state_dict(), Learner(other).state_dict(), atol=0, rtol=0
-    )
+    torch.testing.assert_close(run.learner.state_dict(), other.learner.state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(
         *(r.ema.weights if r.ema else {} for r in (run, other)), atol=0, rtol=0
     )

@@ -18,7 +18,6 @@ import diffusion_kit as dk
 from diffusion_kit.report import check_config
 from diffusion_kit.testing import Interrupt, assert_same, tiny_dino, tiny_step, tiny_unet
 from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model, tiny_pipeline
-from diffusion_kit.train.learner import Learner
 
 SPRINT, REG, VIDEO = (
     ("sit", "dit", "wan", "ltx"),
@@ -107,7 +106,7 @@ def moved(family, **options):
         run = dk.fit(
             tiny_model(family), data(family), addons=everything(family), **OPTIONS | options
         )
-        return {name: p.detach() for name, p in Learner(run).named_parameters()}
+        return {name: p.detach() for name, p in run.learner.named_parameters()}
 
     start = weights(steps=1, optimizer={"name": "sgd", "lr": 0})
     return {name: weight - start[name] for name, weight in weights(steps=3, **options).items()}

@@ -8,7 +8,7 @@ import pytest
 
 import diffusion_kit as dk
 from diffusion_kit.testing import assert_same, tiny_sit, tiny_table
-from diffusion_kit.train.checkpoint.saving import checkpoints_in, step_of
+from diffusion_kit.train.checkpoint.listing import checkpoints_in, step_of
 from diffusion_kit.train.checkpoint.storage import damage
 
 

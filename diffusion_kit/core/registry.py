@@ -50,6 +50,7 @@ SHORT_NAMES = {
         "schedulefree": "schedulefree.AdamWScheduleFree",
     },
     "schedule": {},
+    "trainer": {},
 }
 _OPTIONAL = ("bitsandbytes", "pytorch_optimizer", "prodigyopt", "schedulefree")
 

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
+    ParallelStyle,
     PrepareModuleOutput,
     RowwiseParallel,
     parallelize_module,
@@ -24,54 +25,52 @@ from ..core.errors import UserError
 from ..core.family import Family
 
 # %% ../../nbs/api/parallel/tensor_parallel.ipynb #9924a230
-def _style(kind: str) -> Any:
-    if kind in ("split", "joined"):
-        before, after = (
-            (Replicate(), Shard(-1)) if kind == "split" else ((Shard(-1),) * 2, (Replicate(),) * 2)
+def _style(kind: str) -> ParallelStyle:
+    if kind == "columns":
+        return ColwiseParallel()
+    if kind == "rows":
+        return RowwiseParallel()
+    if kind == "split":
+        return PrepareModuleOutput(output_layouts=Replicate(), desired_output_layouts=Shard(-1))
+    if kind == "joined":
+        return PrepareModuleOutput(
+            output_layouts=(Shard(-1), Shard(-1)),
+            desired_output_layouts=(Replicate(), Replicate()),
         )
-        return PrepareModuleOutput(output_layouts=before, desired_output_layouts=after)
-    return (
-        RowwiseParallel()
-        if kind == "rows"
-        else ColwiseParallel(output_layouts=None if kind else Replicate())
-    )
+    return ColwiseParallel(output_layouts=Replicate())
 
 
-def _targets(layer: Any, kind: str) -> list[nn.Module]:
-    "A LoRA's other half sees whole activations, and so is left whole."
+def _targets(layer: nn.Module, kind: str) -> list[nn.Module]:
+    """The modules to split, so as to split `layer`."""
     if isinstance(layer, LoraLayer):
-        return [
-            layer.get_base_layer(),
-            *(layer.lora_A if kind == "rows" else layer.lora_B).values(),
-        ]
-    return [layer] if kind or isinstance(layer, nn.Linear) else []
+        # A LoRA's other half sees whole activations, and so is left whole.
+        halves = layer.lora_A if kind == "rows" else layer.lora_B
+        return [layer.get_base_layer(), *halves.values()]
+    if kind or isinstance(layer, nn.Linear):
+        return [layer]
+    return []
 
 
 def split_layers(model: Family, block: nn.Module, path: str, mesh: DeviceMesh) -> set[str]:
-    "Apply the family's plan to the block at `path`. Returns the names of the `partial` weights."
+    """Apply the family's plan to the `block` at `path`. Gives the names of `partial` weights."""
 
     def kind_of(name: str) -> str:
-        return next(
-            (
-                kind
-                for pattern, kind in model.tensor_plan.items()
-                if re.search(f"({pattern})$", name)
-            ),
-            "",
-        )
+        for pattern, kind in model.tensor_plan.items():
+            if re.search(f"({pattern})$", name):
+                return kind
+        return ""
 
-    halves = {
-        part
-        for layer in block.modules()
-        if isinstance(layer, LoraLayer)
-        for part in list(layer.modules())[1:]
-    }
-    for name, layer in [
-        (name, layer) for name, layer in block.named_modules(prefix=path) if layer not in halves
-    ]:
-        if (kind := kind_of(name)) == "columns" and layer.out_features % mesh.size():
+    loras = [layer for layer in block.modules() if isinstance(layer, LoraLayer)]
+    inside_loras = {part for lora in loras for part in lora.modules() if part is not lora}
+    layer: Any
+    for name, layer in list(block.named_modules(prefix=path)):
+        if layer in inside_loras:
+            continue
+        kind = kind_of(name)
+        if kind == "columns" and layer.out_features % mesh.size():
             raise UserError(
-                f"parallel.tensor must divide the {layer.out_features} outputs of {name}. Change it."
+                f"parallel.tensor must divide the {layer.out_features} outputs of {name}. "
+                "Change it."
             )
         if hasattr(layer, "heads"):
             layer.heads //= mesh.size()

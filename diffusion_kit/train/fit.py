@@ -6,6 +6,8 @@
 __all__ = ['fit']
 
 # %% ../../nbs/api/train/fit.ipynb #40ea6d55
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,23 +16,38 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.encoders import Dtype
 from ..core.errors import UserError
+from ..core.family import Family
 from ..core.provenance import update_record
 from ..core.settings import checked
 from ..models.export import check_exportable
 from ..models.load import adapt
-from ..parallel.launch import launch
 from .folder import run_folder
 from .loop import train
 from .monitor.logbook import verbosity
 from .monitor.progress import progress as progress_bar
 from .planning import plan_run
-from .results import leave_average
+from .results import leave_average, run_job
 from .run import Run
 from .settings import settings_of
 
 # %% ../../nbs/api/train/fit.ipynb #5243a97d
 _Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Kernel = Literal["flash", "efficient", "cudnn", "math"]
+
+
+@contextmanager
+def _undone_unless_begun(model: Family) -> Iterator[list[Run]]:
+    """Undo what planning has told `model`, if the run in the yielded list makes no update."""
+    before = dict(vars(model))
+    planned: list[Run] = []
+    try:
+        yield planned
+    except BaseException:
+        if not (planned and planned[0].step):
+            vars(model).update(before)
+        raise
+    finally:
+        update_record(model.denoiser, addons=model.addons)
 
 
 @checked
@@ -42,67 +59,63 @@ def fit(
     epochs: PositiveInt | None = None,  # or passes over the data, rounded up to a whole update
     batch_size: PositiveInt = 16,  # per micro-batch
     accumulate: PositiveInt = 1,  # micro-batches per update, in each process
-    optimizer: Any = None,  # settings, or a function from groups to an optimizer; AdamW at 1e-4 by default
+    # settings, or a function from groups to an optimizer; AdamW at 1e-4 by default
+    optimizer: Any = None,
     schedule: Any = None,  # a name, or settings; constant by default
     ema: Any = None,  # a decay, or settings
     objective: Any = None,  # `Denoise()` by default
     addons: Any = (),  # a list of methods to train with
+    trainer: Any = None,  # a subclass of `Trainer`, or its dotted path, to make the updates
     callbacks: Any = (),  # a list of things that watch
     validation: Any = None,  # the arguments of a `Validate` to add to the callbacks
     cache: Any = None,  # a folder, or the arguments of a `Cache`, for what the encoders make
     checkpoint: Any = None,  # settings, or false; by default every 1000 updates, keeping two
-    resume: bool = False,  # continue the run in `out`, if there is one; the `train` command does by default
+    # continue the run in `out`, if there is one; the `train` command does by default
+    resume: bool = False,
     resume_from: str | Path | None = None,  # a checkpoint or a run folder, to branch from
     log: Any = None,  # settings for the logs and trackers
-    precision: Dtype
-    | None = None,  # of the forward pass; by default that of the frozen weights, or fp32
+    # of the forward pass; by default that of the frozen weights, or fp32
+    precision: Dtype | None = None,
     trainable_dtype: Literal["fp32", "bf16"] = "fp32",  # of the weights that train
-    loss_scale: Literal["dynamic"]
-    | _Amount
-    | None = None,  # by default dynamic for fp16, and otherwise none
+    # by default dynamic for fp16, and otherwise none
+    loss_scale: Literal["dynamic"] | _Amount | None = None,
     clip_norm: _Amount | None = None,  # the largest norm of the whole gradient
     clip_value: _Amount | None = None,  # the largest size of each of its values
     max_skipped: PositiveInt = 10,  # non-finite updates in a row that stop the run
     gradient_checkpointing: bool = False,  # run each block again in backward, to save memory
-    compile: bool
-    | dict[str, Any] = False,  # compile each block, perhaps with arguments for torch.compile
+    # compile each block, perhaps with arguments for torch.compile
+    compile: bool | dict[str, Any] = False,
     tf32: bool | None = None,  # by default as torch has it
-    attention: _Kernel
-    | list[_Kernel]
-    | None = None,  # the kernels that attention may use; by default any
+    # the kernels that attention may use; by default any
+    attention: _Kernel | list[_Kernel] | None = None,
     devices: PositiveInt = 1,  # processes to start
     parallel: Any = "ddp",  # how they share the work: ddp, fsdp, tensor, pipeline, or settings
     cpu: bool = False,  # stay on the CPU even if there is a GPU
-    workers: NonNegativeInt
-    | None = None,  # processes that read ahead, per rank; by default up to 8 on a GPU, else 0
+    # processes that read ahead, per rank; by default up to 8 on a GPU, else 0
+    workers: NonNegativeInt | None = None,
     prefetch: PositiveInt = 2,  # micro-batches that each of them keeps ready
     pin_memory: bool | None = None,  # pin batches in a background thread; by default on a GPU
     seed: int = 0,  # of the data order, the noise and all else that is random
     out: str | Path | None = None,  # the run folder; with none, nothing is written
     progress: bool = True,  # show a bar
 ) -> Run:
-    "Train `model` on `data`, and return the run."
-    settings = settings_of(
-        {key: value for key, value in locals().items() if key not in ("model", "data")}
-    )
+    """Train `model` on `data`, in place, and give the run."""
+    arguments = dict(locals())
+    del arguments["model"], arguments["data"]
+    settings = settings_of(arguments)
     if checkpoint and not out:
         raise UserError("`checkpoint` needs a run folder. Give the run an `out`.")
-    model, run = adapt(model), None
-    before = dict(vars(model))
-    try:
-        with verbosity(settings.log.level):
-            run = plan_run(model, data, settings)
-            if run.out:
-                check_exportable(model)
-            seeds = model.provenance.seeds | {seed}
-            model.provenance = replace(model.provenance, seeds=seeds, average=None)
-            with run_folder(run), progress_bar(run) as report:
-                launch(run, report, train)
-            leave_average(run)  # if other processes trained it
-    except BaseException:
-        if run is None or run.step == 0:
-            vars(model).update(before)
-        raise
-    finally:
-        update_record(model.denoiser, addons=model.addons)
+    model = adapt(model)
+
+    with verbosity(settings.log.level), _undone_unless_begun(model) as planned:
+        run = plan_run(model, data, settings)
+        planned.append(run)
+        if run.out:
+            check_exportable(model)
+        seeds = model.provenance.seeds | {seed}
+        model.provenance = replace(model.provenance, seeds=seeds, average=None)
+
+        with run_folder(run), progress_bar(run) as report:
+            run_job(run, report, train)
+        leave_average(run)  # if other processes trained it
     return run

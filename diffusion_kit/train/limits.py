@@ -13,62 +13,82 @@ import torch
 from ..core.encoders import half_precision
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.parts import Objective, overrides
 from ..models.adapters.base import controlnet_of, is_quantized
 from ..optim.muon import Muon
 from ..optim.optimizers import maker_of
+from .optimizers import named_optimizers
 from .run import Run
 
 # %% ../../nbs/api/train/limits.ipynb #79cf9185
-_OPTIMIZERS = (
-    torch.optim.AdamW,
-    torch.optim.Adam,
-    torch.optim.SGD,
-    Muon,
-)  # others may take a shard for the whole
+# Others may take a shard for the whole.
+_OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, Muon)
+
+
+def _model_fits(model: Family, plan: str) -> bool:
+    if plan == "tensor":
+        return bool(model.tensor_plan)
+    if plan == "pipeline":
+        return model.can_pipeline
+    return bool(model.blocks) and type(model) is not Family and not model.is_decoder
 
 
 def _unproven(run: Run, plan: str) -> Iterator[str]:
-    model, settings, maker = run.model, run.settings, run.settings.optimizer.name
-    is_known = model.blocks and type(model) is not Family and not model.is_decoder
-    fits = {"fsdp": is_known, "tensor": model.tensor_plan, "pipeline": model.can_pipeline}
-    if not fits[plan]:
-        yield f"this {type(model.denoiser).__name__}"
-    yield from (
-        type(part).__name__
-        for part in [settings.objective, *settings.addons]
-        if plan not in part.plans
-    )
+    """What `run` uses that is not known to work under `plan`."""
+    settings = run.settings
+    denoiser = run.model.denoiser
+    if not _model_fits(run.model, plan):
+        yield f"this {type(denoiser).__name__}"
+    for part in settings.parts:
+        if plan not in part.plans:
+            yield type(part).__name__
+    maker = settings.optimizer.name
     if maker_of(maker) not in _OPTIMIZERS:
         yield f"the optimizer {getattr(maker, '__name__', maker)} (adamw, adam, sgd and muon are)"
+
+    named = named_optimizers(run)
+    weights = dict(denoiser.named_parameters())
+    for name, (module, _) in named.items():
+        if set(module.parameters()) & set(weights.values()):
+            yield f"the optimizer {name!r}, which trains a part of the denoiser"
+
+    optimizers = [settings.optimizer, *(each.settings for each in named.values())]
+    uses_fp16 = "fp16" in (settings.precision, half_precision(denoiser))
     uses = {
-        "a ControlNet": controlnet_of(model.denoiser),
-        "a quantised base": is_quantized(model.denoiser),
-        "DoRA": plan == "tensor"
-        and any("lora_magnitude" in name for name, _ in model.denoiser.named_parameters()),
-        "fp16 or a loss scale (bf16 is)": settings.loss_scale not in (None, 1)
-        or "fp16" in (settings.precision, half_precision(model.denoiser)),
-        "optimizer.in_backward": settings.optimizer.in_backward,
-        "optimizer.offload": settings.optimizer.offload,
-        "compile": plan == "tensor" and settings.compile is not False,
+        "a ControlNet": controlnet_of(denoiser),
+        "a quantised base": is_quantized(denoiser),
+        "fp16 or a loss scale (bf16 is)": uses_fp16 or settings.loss_scale not in (None, 1),
+        "optimizer.in_backward": any(optimizer.in_backward for optimizer in optimizers),
+        "optimizer.offload": any(optimizer.offload for optimizer in optimizers),
     }
+    if plan == "tensor":
+        uses["DoRA"] = any("lora_magnitude" in name for name in weights)
+        uses["compile"] = settings.compile is not False
+    if plan == "pipeline":
+        uses["an objective's phases"] = overrides(settings.objective, Objective, "phases")
+        uses["an objective's hooks"] = overrides(settings.objective, Objective, "hooks")
+        uses["a trainer of your own"] = settings.trainer
     yield from (name for name, used in uses.items() if used)
 
 
 def check_plan(run: Run) -> None:
-    layout, model = run.plan.mesh, run.model
-    for plan in layout.plans:
+    """Refuse `run` if its parallel plan cannot do it, or is not known to."""
+    mesh = run.plan.mesh
+    blocks = run.model.blocks
+    for plan in mesh.plans:
         if unproven := list(_unproven(run, plan)):
             raise UserError(
-                f"Not proven under the {plan} plan: {'; '.join(unproven)}. Leave that out, or use ddp."
+                f"Not proven under the {plan} plan: {'; '.join(unproven)}. "
+                "Leave that out, or use ddp."
             )
-    if layout.pipeline > max(1, len(model.blocks)):
+    if mesh.pipeline > max(1, len(blocks)):
         raise UserError(
-            f"parallel.pipeline is {layout.pipeline}, for {len(model.blocks)} blocks. Lower it."
+            f"parallel.pipeline is {mesh.pipeline}, for {len(blocks)} blocks. Lower it."
         )
-    for layer in (
-        (layer for block in model.blocks for layer in block.modules()) if layout.tensor > 1 else ()
-    ):
-        if (heads := getattr(layer, "heads", 0)) % layout.tensor:
-            raise UserError(
-                f"parallel.tensor is {layout.tensor}. Make it divide the model's {heads} heads."
-            )
+    if mesh.tensor > 1:
+        for layer in torch.nn.ModuleList(blocks).modules():
+            heads = getattr(layer, "heads", 0)
+            if heads % mesh.tensor:
+                raise UserError(
+                    f"parallel.tensor is {mesh.tensor}. Make it divide the model's {heads} heads."
+                )

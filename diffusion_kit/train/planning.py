@@ -22,171 +22,203 @@ from ..core.seeds import seeded
 from ..data.chain import Chain
 from ..data.matching import for_model, refreshed
 from ..data.order import Order
+from ..data.selection import Source
 from ..models.adapters.base import has_base, is_quantized
 from ..parallel.mesh import Division
 from ..parallel.process_group import on_cpu
 from .checkpoint.identity import has_objective
 from .checkpoint.listing import checkpoints_in
 from .checkpoint.storage import read_facts
+from .learner import Learner
 from .limits import check_plan
 from .monitor.advice import advise
+from .optimizers import named_optimizers
 from .plan import RunPlan
 from .run import Run
 from .settings import Settings
+from .trainer import Trainer
 
 # %% ../../nbs/api/train/planning.ipynb #5955e411
-def _meet(model: Family, data: Any) -> Chain:
-    "Fit the data to the model, and tell the model about its data."
-    ready = for_model(refreshed(data), model)
-    labelled = any(
-        s.index.labels[row] is not None for s in ready.sources if s.classes for row in s.rows
-    )
-    labelled = labelled or any(s.index.labelled for s in ready.sources)
+def _has_labels(source: Source) -> bool:
+    if source.index.labelled:
+        return True
+    return bool(source.classes) and any(source.index.labels[row] is not None for row in source.rows)
+
+
+def _match(model: Family, data: Any) -> Chain:
+    """Fit the data to the model, and tell the model about its data."""
+    chain = for_model(refreshed(data), model)
+    labelled = any(map(_has_labels, chain.sources))
     if model.classes and not labelled:
         raise UserError(
-            "The model has classes, and the data no labels. Add labels, or use load(name, data=data)."
+            "The model has classes, and the data no labels. "
+            "Add labels, or use load(name, data=data)."
         )
     if labelled and model.classes == [] and not model.is_decoder:
         model.say_once("This model has no classes, so it ignores labels.")
-    warn_of_unread_text(
-        model,
-        [next(filter(None, s.index.captions), s.settings["caption_prefix"]) for s in ready.sources],
-    )
-    model.channels, model.classes, model.size = ready.channels, ready.classes, ready.usual_size
-    model.frames = ready.usual_frames or (model.frames and 1)
-    return ready
+    for each in chain.sources:
+        first_caption = next(filter(None, each.index.captions), "")
+        warn_of_unread_text(model, [first_caption, each.settings["caption_prefix"]])
+
+    model.channels = chain.channels
+    model.classes = chain.classes
+    model.size = chain.usual_size
+    if chain.usual_frames:
+        model.frames = chain.usual_frames
+    elif model.frames:  # a video model, on stills
+        model.frames = 1
+    return chain
+
+
+def _rank_and_world_size(settings: Settings) -> tuple[int, int]:
+    """This process's rank, and how many will train, whether a launcher starts them or we do."""
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    by_accelerate = {"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= os.environ.keys()
+    if by_accelerate and "WORLD_SIZE" not in os.environ:
+        raise UserError(
+            "`accelerate launch` was asked for several processes, and started one. "
+            "Add --multi_gpu to it."
+        )
+    devices = settings.devices
+    if launched > 1:
+        if devices not in (1, launched):
+            raise UserError(
+                f"devices is {devices}, but a launcher started {launched}. Leave `devices` out."
+            )
+        return int(os.environ["RANK"]), launched
+    if not on_cpu(settings.cpu) and devices > (found := torch.accelerator.device_count()):
+        raise UserError(
+            f"devices is {devices}, and this machine has {found} GPU(s). Lower it, or set cpu=True."
+        )
+    return 0, devices
 
 
 def _new_run(model: Family, data: Any, settings: Settings) -> Run:
-    launched = int(os.environ.get("WORLD_SIZE", 1))
-    if {
-        "ACCELERATE_USE_CPU",
-        "MASTER_ADDR",
-    } <= os.environ.keys() and "WORLD_SIZE" not in os.environ:
+    rank, world_size = _rank_and_world_size(settings)
+    chain = _match(model, data)
+    counts_epochs = settings.epochs or (settings.checkpoint and settings.checkpoint.every_epochs)
+    if counts_epochs and not chain.has_epochs:
         raise UserError(
-            "`accelerate launch` was asked for several processes, and started one. Add --multi_gpu to it."
+            "Data with a stream, or with a share for every source, has no epochs. "
+            "Count in steps instead."
         )
-    if launched > 1 and settings.devices not in (1, launched):
-        raise UserError(
-            f"devices is {settings.devices}, but a launcher started {launched}. Leave `devices` out."
-        )
-    ready, world_size = _meet(model, data), max(launched, settings.devices)
-    if not ready.has_epochs and (
-        settings.epochs or (settings.checkpoint and settings.checkpoint.every_epochs)
-    ):
-        raise UserError(
-            "Data with a stream, or with a share for every source, has no epochs. Count in steps instead."
-        )
+
     mesh = Division.of(settings.parallel, world_size)
     plan = RunPlan(
-        order=Order(ready, settings.batch_size, settings.seed),
+        order=Order(chain, settings.batch_size, settings.seed),
         mesh=mesh,
         span=settings.accumulate * mesh.replicas,
         continues=bool(settings.resume and settings.out and checkpoints_in(settings.out)),
     )
     steps = settings.steps or math.ceil(plan.order.length(settings.epochs or 0) / plan.span)
-    rank = int(os.environ["RANK"]) if launched > 1 else 0
-    run = Run(model, ready, settings, steps, rank=rank, world_size=world_size)
+    if settings.ema and settings.ema.get("every", 1) > steps:
+        raise UserError(
+            f"The run ends after {steps} steps, so the EMA would never move. Lower ema.every."
+        )
+
+    run = Run(model, chain, settings, steps, rank=rank, world_size=world_size)
     run.plan = plan
-    if (settings.ema or {}).get("every", 1) > run.steps:
-        raise UserError(
-            f"The run ends after {run.steps} steps, so the EMA would never move. Lower ema.every."
-        )
-    if (
-        not on_cpu(run)
-        and launched == 1
-        and world_size > (found := torch.accelerator.device_count())
-    ):
-        raise UserError(
-            f"devices is {world_size}, and this machine has {found} GPU(s). Lower it, or set cpu=True."
-        )
     return run
 
-
+# %% ../../nbs/api/train/planning.ipynb #cafea36d
 def _check_batches(run: Run, addon: Addon) -> None:
     sizes = [bucket.batch_size for bucket in run.plan.order.buckets]
     if min(sizes, default=run.settings.batch_size) < 2:
         raise UserError(
-            f"{type(addon).__name__} compares the samples of a micro-batch, and batch_size is 1. Raise it, for the run "
-            "and for every source. `accumulate` and `devices` do not help."
+            f"{type(addon).__name__} compares the samples of a micro-batch, and batch_size is 1. "
+            "Raise it, for the run and for every source. `accumulate` and `devices` do not help."
         )
 
 
-_FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
+_FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
     "sprint": {"grouped": False, "path_drop": 0.05},
     "sra": {"loss": "smooth_l1", "weight": 0.2},
 }
 
 
-def _keep_first_defaults(settings: Settings) -> None:
-    "A run of format 1 goes on with the defaults that it began with."
-    for addon in settings.addons:
-        args, kwargs = addon.constructor_arguments
-        given = inspect.signature(type(addon)).bind_partial(*args, **kwargs).arguments
-        defaults = _FIRST_DEFAULTS.get(name_of("addon", type(addon)), {})
-        vars(addon).update({key: value for key, value in defaults.items() if key not in given})
+def _keep_first_defaults(addon: Addon) -> None:
+    """A run of format 1 goes on with the defaults that it began with."""
+    args, kwargs = addon.constructor_arguments
+    given = inspect.signature(type(addon)).bind_partial(*args, **kwargs).arguments
+    defaults = _FORMAT_1_DEFAULTS.get(name_of("addon", type(addon)), {})
+    vars(addon).update({key: value for key, value in defaults.items() if key not in given})
 
 
 def _recall(run: Run) -> bool:
-    "Tell the model what the weights in its checkpoint have learnt. Returns whether that was by this very objective."
-    if folder := run.out if run.plan.continues else run.settings.resume_from:
-        with suppress(UserError, KeyError):  # a bad folder gets its own message later
-            stored = read_facts(folder)
-            if stored["format"] == 1 and run.plan.continues:
-                _keep_first_defaults(run.settings)
-            vars(run.model).update(stored["learnt"])
-            return has_objective(run, stored["identity"])
+    """Tell the model what its checkpoint has learnt. Gives whether this objective taught that."""
+    folder = run.out if run.plan.continues else run.settings.resume_from
+    if not folder:
+        return False
+    with suppress(UserError, KeyError):  # a bad folder gets its own message later
+        stored = read_facts(folder)
+        if stored["format"] == 1 and run.plan.continues:
+            for addon in run.settings.addons:
+                _keep_first_defaults(addon)
+        vars(run.model).update(stored["learnt"])
+        return has_objective(run, stored["identity"])
     return False
 
 
-def _set_up(run: Run) -> None:
-    "Let the parts check the model and build their heads."
-    model, settings, goes_on = run.model, run.settings, _recall(run)
+def _set_up_objective(run: Run) -> None:
+    model = run.model
+    same_objective = _recall(run)
     distilled = model.distilled
-    if goes_on or run.plan.continues:  # the checkpoint has the teacher
+    if same_objective or run.plan.continues:  # the checkpoint has the teacher
         model.distilled = None
-    if run.plan.continues:  # and the heads of any add-on that this run gave the model
-        replaced = [type(addon) for addon in settings.addons if addon not in model.addons]
-        model.addons = [own for own in model.addons if type(own) not in replaced]
-    settings.addons = [
-        *settings.addons,
-        *(own for own in model.addons if own not in settings.addons),
-    ]
-    with seeded(settings.seed, "setup", 0):
-        settings.objective.setup(model)
+    with seeded(run.settings.seed, "setup", 0):
+        run.settings.objective.setup(model)
     model.distilled = model.distilled or distilled
-    with ExitStack() as stack:
+
+
+def _set_up_parts(run: Run) -> None:
+    """Let the objective and the add-ons check the model, and build their heads."""
+    model = run.model
+    settings = run.settings
+    if run.plan.continues:  # the checkpoint has the heads of any add-on that the run gave the model
+        given_anew = [type(addon) for addon in settings.addons if addon not in model.addons]
+        model.addons = [own for own in model.addons if type(own) not in given_anew]
+    own_addons = [own for own in model.addons if own not in settings.addons]
+    settings.addons = [*settings.addons, *own_addons]
+
+    _set_up_objective(run)
+    with ExitStack() as hooks:  # all at once, so that a clash shows before the cache is filled
+        hooks.enter_context(settings.objective.hooked(model))
         for place, addon in enumerate(settings.addons, 1):
             if addon.compares_samples:
                 _check_batches(run, addon)
             if addon not in model.addons:
                 with seeded(settings.seed, "setup", place):
                     addon.set_up_for(model)
-            stack.enter_context(
-                addon.hooked(model)
-            )  # so that a clash shows before the cache is filled
+            hooks.enter_context(addon.hooked(model))
     model.addons = [addon for addon in settings.addons if addon.needed_to_sample]
 
 
 def _check_pairs(run: Run) -> None:
-    "Refuse control pictures that nothing reads. kohya's files name masks and control pictures alike."
-    parts = [run.model, run.model.denoiser, run.settings.objective, *run.settings.addons]
-    if run.model.reads_control or not all(
-        type(part).__module__.startswith("diffus") for part in parts
-    ):
+    """Refuse control pictures that nothing reads. kohya's files name masks and controls alike."""
+    code = [run.model, run.model.denoiser, *run.settings.parts]
+    is_ours = all(type(each).__module__.startswith("diffus") for each in code)  # or diffusers'
+    if run.model.reads_control or run.settings.trainer or not is_ours:
         return  # the user's own code may read them
-    if any("control" in part.index.facts for part in run.data.sources):
+    if any("control" in source.index.facts for source in run.data.sources):
         raise UserError(
-            "The data has control pictures, which this model does not read. If they are loss masks, name them as "
-            "columns={'mask': ...}. Or add a `controlnet`, or leave them out with columns={'control': None}."
+            "The data has control pictures, which this model does not read. If they are loss "
+            "masks, name them as columns={'mask': ...}. Or add a `controlnet`, or leave them out "
+            "with columns={'control': None}."
         )
 
 
 def plan_run(model: Family, data: Any, settings: Settings) -> Run:
+    """The run of `model` on `data`, checked and ready to start. Writes nothing."""
     if is_quantized(model.denoiser) and not has_base(model.denoiser):
         raise UserError("Quantised weights serve only as a frozen base. Add a `lora`.")
+    if settings.trainer and not issubclass(settings.trainer, Trainer):
+        raise UserError(
+            f"{settings.trainer.__name__} is no trainer. Subclass diffusion_kit.Trainer."
+        )
     run = _new_run(model, data, settings)
-    _set_up(run)
+    _set_up_parts(run)
+    named_optimizers(run)  # for its checks
+    run.learner = Learner(model, settings.objective, settings.addons)
     _check_pairs(run)
     check_plan(run)
     advise(run)

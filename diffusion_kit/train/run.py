@@ -19,6 +19,7 @@ from ..core.family import Family
 from ..data.chain import Chain
 from ..optim.ema import Ema
 from ..optim.state import eval_weights
+from .learner import Learner
 from .plan import RunPlan
 from .settings import Settings
 
@@ -54,8 +55,8 @@ class Run:
     waited: float = 0.0  # and of those, on getting batches
 
     plan: RunPlan = field(init=False)
-    # The denoiser, objective and add-ons as one module, once training has begun.
-    learner: Any = field(init=False, default=None)
+    # The denoiser, objective and add-ons as one module.
+    learner: Learner = field(init=False)
     # Whether the model holds a schedule-free optimizer's training weights.
     unsettled: bool = field(init=False, default=False)
     # Where `on_exit`, `log` and `show` send what they get, while there is such a place.

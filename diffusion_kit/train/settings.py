@@ -16,7 +16,7 @@ from pydantic import Field, PositiveInt
 from torch import nn
 
 from ..core.errors import UserError, gather
-from ..core.parts import Addon, Callback, Objective
+from ..core.parts import Addon, Callback, Objective, Part
 from ..core.registry import build, resolve
 from ..core.settings import Section, check, unpacked, with_defaults
 from ..data.cache.cache import Cache, cache_of
@@ -77,6 +77,7 @@ class Settings:
     ema: dict[str, Any] | None  # the arguments of `Ema`
     objective: Objective
     addons: list[Addon]
+    trainer: type | None  # a subclass of `Trainer`
     callbacks: list[Callback]
     cache: Cache | None
     checkpoint: CheckpointSettings | Literal[False]
@@ -102,6 +103,11 @@ class Settings:
     seed: int
     out: Path | None
     progress: bool
+
+    @property
+    def parts(self) -> list[Part]:
+        """The objective, and then the add-ons."""
+        return [self.objective, *self.addons]
 
 # %% ../../nbs/api/train/settings.ipynb #b867ff65
 # For each section that has a short form, the key that it sets and the type that it has.
@@ -146,6 +152,13 @@ def _objective(spec: Any) -> Objective:
     return build(Objective, spec, "objective")
 
 
+def _trainer(spec: Any) -> type | None:
+    kind = resolve("trainer", spec) if isinstance(spec, str) else spec
+    if not isinstance(kind, type | None):
+        raise UserError(f"trainer is {spec!r:.80}. Give a subclass of Trainer, not an instance.")
+    return kind
+
+
 def _checkpoint(spec: Any) -> CheckpointSettings | Literal[False]:
     if spec is False:
         return False
@@ -186,6 +199,7 @@ def build_sections(arguments: Mapping[str, Any]) -> dict[str, Any]:
         "objective": lambda: _objective(get("objective")),
         "addons": lambda: _parts(Addon, get("addons", ()), "addons"),
         "callbacks": lambda: _parts(Callback, get("callbacks", ()), "callbacks"),
+        "trainer": lambda: _trainer(get("trainer")),
         "cache": lambda: cache_of(get("cache")),
         "checkpoint": lambda: _checkpoint(get("checkpoint")),
         "parallel": lambda: parallel_settings(get("parallel")),

@@ -18,33 +18,35 @@ from .run import Run
 
 # %% ../../nbs/api/train/signals.ipynb #07615ebd
 STOPS = (signal.SIGINT, signal.SIGTERM)
+_ECHO = 0.2  # seconds; wrappers often pass one signal on twice
 
 
 @contextmanager
 def stoppable(run: Run) -> Iterator[None]:
-    "Note a signal in `run.interrupted`, in place of its usual effect."
-    first = time.monotonic()
+    """Within the block, note a signal in `run.interrupted`, in place of its usual effect."""
+    first_at = time.monotonic()
 
     def note(number: int, frame: Any) -> None:
-        nonlocal first
+        nonlocal first_at
         if not run.interrupted:
-            run.interrupted, first = number, time.monotonic()
+            run.interrupted = number
+            first_at = time.monotonic()
             if number == signal.SIGINT:
                 log.warning("Stopping after this update. Interrupt again to stop at once.")
-        elif (
-            number == signal.SIGINT and time.monotonic() > first + 0.2
-        ):  # wrappers often pass one signal on twice
+        elif number == signal.SIGINT and time.monotonic() > first_at + _ECHO:
             raise KeyboardInterrupt
 
     with ExitStack() as stack:
-        for number in STOPS if threading.current_thread() is threading.main_thread() else ():
-            stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+        if threading.current_thread() is threading.main_thread():  # no other may set handlers
+            for number in STOPS:
+                before = signal.signal(number, note)
+                stack.callback(signal.signal, number, before or signal.SIG_DFL)
         yield
 
 
 @contextmanager
 def as_signal(run: Run) -> Iterator[None]:
-    "Take a first `KeyboardInterrupt` in the block as a signal."
+    """Take a first `KeyboardInterrupt` in the block as a signal."""
     try:
         yield
     except KeyboardInterrupt:

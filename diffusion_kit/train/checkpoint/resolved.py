@@ -60,6 +60,12 @@ def _part(kind: str, part: Any) -> Any:
     return settings | {"name": part} if in_a_cell_or_function else settings
 
 
+def _class(kind: type) -> str | type:
+    """The dotted path of `kind`; or the class itself, if another process could not import it."""
+    path = name_of("trainer", kind)
+    return kind if path.startswith("__main__.") or "<locals>" in path else path
+
+
 def _source(settings: dict[str, Any]) -> dict[str, Any]:
     path = settings["path"]
     is_data = isinstance(path, Mapping | list | tuple) and not (
@@ -88,6 +94,10 @@ def resolved(run: Run) -> dict[str, Any]:
         "devices": run.world_size,
         "versions": versions,
     }
+    if settings.trainer:
+        config["trainer"] = _class(settings.trainer)
+    else:
+        del config["trainer"]
     del config["resume"]  # `train` always resumes
     return without_secrets(_plain(config))
 

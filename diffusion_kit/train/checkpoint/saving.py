@@ -8,116 +8,116 @@ __all__ = ['Checkpoints']
 # %% ../../../nbs/api/train/checkpoint/saving.ipynb #d28785c4
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import accumulate, count, islice
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from accelerate.utils import broadcast_object_list
 
 from ...core.errors import UserError, log, writing
 from ...core.io.files import flush, remove
 from .listing import checkpoints_in
 from .shard_files import write_pieces
+from .state import State
 from .storage import has_other_files, pack, write_checkpoint
 from ..monitor.logbook import log_text
 from ..run import LOGS, Run
 from ..settings import CheckpointSettings
 
-if TYPE_CHECKING:
-    from diffusion_kit.train.checkpoint.state import State
-
 # %% ../../../nbs/api/train/checkpoint/saving.ipynb #fe7006b7
-def _due(run: Run, every: int | None, every_epochs: int | None) -> Iterator[int]:
-    "The steps at which a checkpoint is due."
-    by_steps = count(run.step - run.step % every, every) if every else ()
-    ends = (
-        islice(accumulate(run.plan.order.lengths()), every_epochs - 1, None, every_epochs)
-        if every_epochs
-        else ()
-    )
-    return heapq.merge(by_steps, (math.ceil(end / run.plan.span) for end in ends))
+def _due(run: Run, settings: CheckpointSettings) -> Iterator[int]:
+    """The steps at which a checkpoint is due, in rising order."""
+    schedules: list[Iterable[int]] = []
+    if every := settings.every:
+        schedules.append(count(run.step - run.step % every, every))
+    if epochs := settings.every_epochs:
+        epoch_ends = accumulate(run.plan.order.lengths())  # in micro-batches
+        chosen = islice(epoch_ends, epochs - 1, None, epochs)
+        schedules.append(math.ceil(end / run.plan.span) for end in chosen)
+    return heapq.merge(*schedules)
 
 
 class Checkpoints:
-    "Writes the checkpoints of `run`."
+    """Writes `state` into the folder of `run` when that is due, and deletes old checkpoints."""
 
-    def __init__(self, run: Run, state: "State") -> None:
-        self.run, self.state, settings = run, state, run.settings.checkpoint or CheckpointSettings()
-        self.out = run.out if run.settings.checkpoint and (run.is_main or state.shards) else None
+    def __init__(self, run: Run, state: State) -> None:
+        self.run = run
+        self.state = state
+        self.strategy = state.strategy
+        settings = run.settings.checkpoint or CheckpointSettings()
+        takes_part = run.is_main or self.strategy.is_sharded
+        self.out = run.out if run.settings.checkpoint and takes_part else None
         self.keep = settings.keep if run.is_main else None
-        self._steps, self._tried, self._pruned = (
-            _due(run, settings.every, settings.every_epochs),
-            False,
-            False,
-        )
+        self._steps = _due(run, settings)
+        self._is_storable = False
+        self._is_pruned = False
         self._advance()
 
     def _advance(self) -> None:
         self._next = next((step for step in self._steps if step > self.run.step), math.inf)
 
     def _prune(self) -> None:
-        if self.out and self.keep and not self._pruned:
+        if self.out and self.keep and not self._is_pruned:
             with writing(self.out):
                 for checkpoint in checkpoints_in(self.out)[: -self.keep]:
                     if not has_other_files(checkpoint):
                         remove(checkpoint)
-        self._pruned = True
+        self._is_pruned = True
 
     def _save(self) -> None:
-        "Write this step's checkpoint, unless it is there."
+        """Write this step's checkpoint, unless it is there."""
         run = self.run
         if not (self.out and run.step):
             return
-        folder, shards = self.out / f"checkpoints/step-{run.step:06}", self.state.shards
-        if broadcast_object_list([folder.exists()])[0] if shards else folder.exists():
+        folder = self.out / f"checkpoints/step-{run.step:06}"
+        exists = folder.exists()
+        if self.strategy.is_sharded:
+            exists = self.strategy.broadcast(exists)
+        if exists:
             return
-        facts = (run.plan.origin.facts if run.plan.origin else {}) | {"step": run.step}
+
+        origin = run.plan.origin
+        facts = (origin.facts if origin else {}) | {"step": run.step}
+        logs = zip(LOGS, (run.history, run.timing), strict=True)
+        last_rows = {name: log_text(rows[-1:]) for name, rows in logs}
         with writing(folder, "Earlier checkpoints are intact. Free some space, and resume."):
-            last_rows = {
-                name: log_text(rows[-1:])
-                for name, rows in zip(LOGS, (run.history, run.timing), strict=True)
-            }
-            for name in LOGS if run.is_main else ():
-                flush(self.out / name)  # the earlier rows must outlast a power cut too
-            write = partial(write_pieces, shards) if shards else write_checkpoint
-            write(folder, facts, self.state.state_dict(), last_rows)
+            if run.is_main:
+                for name in LOGS:
+                    flush(self.out / name)  # the earlier rows must outlast a power cut too
+            state = self.state.state_dict()
+            if self.strategy.is_sharded:
+                write_pieces(self.strategy, run.is_main, folder, facts, state, last_rows)
+            else:
+                write_checkpoint(folder, facts, state, last_rows)
         if run.is_main:
             log.info(f"Saved {folder}")
-        self._pruned = False
+        self._is_pruned = False
 
     @contextmanager
     def on_failure(self) -> Iterator[None]:
-        "Save if the block fails, unless that was halfway through a step of the optimizer."
+        """Save if the block fails, unless that was halfway through moving the weights."""
         try:
             yield
         except Exception:
-            with suppress(UserError):  # the first error is the one to tell
-                needs_others = self.state.shards is not None  # which may be gone
-                if self.state.is_whole and not needs_others:
+            needs_others = self.strategy.is_sharded  # which may be gone
+            if self.state.guard.is_whole and not needs_others:
+                with suppress(UserError):  # the first error is the one to tell
                     self._save()
             raise
 
     def after_step(self) -> None:
-        if self.state.gradients.streak:
+        """After an update, write a checkpoint if one is due."""
+        if self.state.guard.streak:
             return
-        if self.out and not self._tried:
-            pack(
-                self.state.state_dict(), {}
-            )  # state that cannot be stored stops the run now, not hours in
-        self._tried = True
+        if self.out and not self._is_storable:
+            pack(self.state.state_dict(), {})  # what cannot be stored stops the run now, not later
+            self._is_storable = True
         self._prune()
         if self.run.step >= self._next:
             self._save()
             self._advance()
 
     def finish(self) -> None:
-        "Save the run as it ends, and leave the model ready to use."
-        self.state.check_weights()
+        """Save the run as it ends."""
+        self.state.guard.check_weights()
         self._save()
-        if not self.state.gradients.streak:
+        if not self.state.guard.streak:
             self._prune()
-        self.state.bring_home()
-        self.state.settle()

@@ -14,84 +14,69 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
-from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor
 
 from ...core.errors import UserError
 from ...core.io.files import whole_folder
-from ...core.shards import mesh_of
-from ...parallel.sharding import Shards
+from ...parallel.strategy import Strategy
 from .storage import pack, read_state, seal
 
 # %% ../../../nbs/api/train/checkpoint/shard_files.ipynb #40d10534
 def _merged(tree: Any, other: Any) -> Any:
-    "Pipeline stages each have the optimizer's state for their own blocks."
+    """Two packed trees as one, since a process may have state only for the weights it holds."""
     if not (isinstance(tree, dict) and "dict" in tree):
         return tree
     pairs = {json.dumps(key): [key, value] for key, value in tree["dict"]}
     for key, value in other["dict"]:
-        ours = pairs.setdefault(json.dumps(key), [key, value])
-        ours[1] = _merged(ours[1], value)
+        pair = pairs.setdefault(json.dumps(key), [key, value])
+        pair[1] = _merged(pair[1], value)
     return {"dict": list(pairs.values())}
 
 
-def _is_ours(shards: Shards, path: str, tensor: Tensor) -> bool:
-    "What is not sharded is the main process's, as in any run."
-    if (name := shards.weight_at(path)) and name in shards.owners:
-        return bool(shards.weights[name].numel())
-    return shards.run.is_main or mesh_of(tensor) is not None
-
-
 def write_pieces(
-    shards: Shards, folder: Path, facts: dict[str, Any], state: Any, logs: Mapping[str, str]
+    strategy: Strategy,
+    is_main: bool,
+    folder: Path,
+    facts: dict[str, Any],
+    state: dict[str, Any],
+    logs: Mapping[str, str],
 ) -> None:
-    "Called by every process."
-    tensors, is_main = dict[str, Tensor](), shards.run.is_main
-    tree = functools.reduce(
-        _merged, gather_object([pack(state if is_main else state | {"callbacks": {}}, tensors)])
-    )
-    with whole_folder(folder) if is_main else nullcontext() as partial:
-        (place,) = broadcast_object_list([partial])
-        if not all(gather_object([place.is_dir()])):
+    """As `write_checkpoint`, for a sharded `state`. Every process must call it."""
+    if not is_main:
+        state = state | {"callbacks": {}}
+    tensors: dict[str, Tensor] = {}
+    tree = functools.reduce(_merged, strategy.gather([pack(state, tensors)]))
+    own = {path: each.contiguous() for path, each in tensors.items() if strategy.owns(path, each)}
+
+    with whole_folder(folder) if is_main else nullcontext(folder) as partial:
+        partial = strategy.broadcast(partial)
+        if not all(strategy.gather([partial.is_dir()])):
             raise UserError(
-                f"Some processes cannot see {folder.parent}. Put `out` on a disk that all nodes share."
+                f"Some processes cannot see {folder.parent}. "
+                "Put `out` on a disk that all nodes share."
             )
-        own = {
-            path: tensor.contiguous()
-            for path, tensor in tensors.items()
-            if _is_ours(shards, path, tensor)
-        }
+        writer = dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True)
         try:
-            dcp.save(
-                own, storage_writer=dcp.HuggingFaceStorageWriter(str(place), save_distributed=True)
-            )
+            dcp.save(own, storage_writer=writer)
         except dcp.CheckpointException as error:  # which is no Exception
-            raise next(iter(error.failures.values()))[0] from None
+            cause, _ = next(iter(error.failures.values()))
+            raise cause from None
         if is_main:
-            seal(place, tree, facts, logs)
+            seal(partial, tree, facts, logs)
 
 
-def read_pieces(folder: Path, shards: Shards | None) -> Any:
-    "The state in a checkpoint of either kind, spread as the weights of `shards` are."
-    if shards is None and (folder / "state.safetensors").exists():
+def read_pieces(folder: Path, strategy: Strategy) -> dict[str, Any]:
+    """The state in a checkpoint of either kind, spread as `strategy` has spread the weights."""
+    if not strategy.is_sharded and (folder / "state.safetensors").exists():
         return read_state(folder)
-    reader, tensors = dcp.HuggingFaceStorageReader(str(folder)), {}
-    stored: Any = reader.read_metadata().state_dict_metadata
-    for path, facts in stored.items():
-        like = shards.weights[name] if shards and (name := shards.weight_at(path)) else None
-        if like is not None and facts.size and (like.shape == facts.size or not like.numel()):
-            tensors[path] = torch.empty_like(
-                like, dtype=facts.properties.dtype, requires_grad=False
-            )
-        else:
-            tensors[path] = torch.empty(facts.size, dtype=facts.properties.dtype)
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    tensors = {
+        path: strategy.buffer_for(path, stored.size, stored.properties.dtype)
+        for path, stored in reader.read_metadata().state_dict_metadata.items()
+    }
+    wanted = {path: tensor for path, tensor in tensors.items() if tensor.numel()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(
-            {path: tensor for path, tensor in tensors.items() if tensor.numel()},
-            storage_reader=reader,
-            no_dist=True,
-        )
+        dcp.load(wanted, storage_reader=reader, no_dist=True)
     return read_state(folder, tensors)
