@@ -19,55 +19,61 @@ from .adapters.base import base_weights, has_base
 
 # %% ../../nbs/api/models/precision.ipynb #2ba84487
 Storage = Dtype | Literal["fp8"]
-_EXCEPTIONS = "_keep_in_fp32_modules", "_skip_layerwise_casting_patterns"
+_FP8_MAX = 448  # e4m3 has no infinity, so a larger value would be NaN
 
 
 def widened(dtype: str) -> str:
-    "The dtype in which weights that are stored as `dtype` are read and used."
+    """The dtype in which weights that are stored as `dtype` are read and used."""
     return "bf16" if dtype == "fp8" else dtype
 
 
 def dtypes_for(model: Family, dtype: str) -> dict[nn.Parameter, torch.dtype]:
-    "The dtype of each weight of the base. Layers that diffusers keeps wider stay so."
-    denoiser, base = model.denoiser, set(base_weights(model.denoiser))
-    exact, wide = (getattr(denoiser, name, None) or () for name in _EXCEPTIONS)
-    linear = {
-        m.weight for block in model.blocks for m in block.modules() if isinstance(m, nn.Linear)
-    }
+    """The dtype of each weight of a base that is stored as `dtype`.
 
-    def dtype_of(name: str, p: nn.Parameter) -> torch.dtype:
-        if set(exact) & set(name.split(".")):
-            return torch.float32
-        small = (
-            dtype == "fp8" and p in linear and not any(re.search(pattern, name) for pattern in wide)
-        )
-        return torch.float8_e4m3fn if small else DTYPES[widened(dtype)]
+    Layers that diffusers keeps wider stay so.
+    """
+    denoiser = model.denoiser
+    fp32_modules = set(getattr(denoiser, "_keep_in_fp32_modules", None) or ())
+    delicate_patterns = getattr(denoiser, "_skip_layerwise_casting_patterns", None) or ()
+    base = set(base_weights(denoiser))
+    block_layers = [layer for block in model.blocks for layer in block.modules()]
+    linear_weights = {layer.weight for layer in block_layers if isinstance(layer, nn.Linear)}
 
-    return {
-        p: dtype_of(name, p)
-        for name, p in denoiser.named_parameters()
-        if p in base and p.is_floating_point()
-    }
+    def is_delicate(name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in delicate_patterns)
+
+    dtypes = {}
+    for name, p in denoiser.named_parameters():
+        if p not in base or not p.is_floating_point():
+            continue
+        if fp32_modules.intersection(name.split(".")):
+            dtypes[p] = torch.float32
+        elif dtype == "fp8" and p in linear_weights and not is_delicate(name):
+            dtypes[p] = torch.float8_e4m3fn
+        else:
+            dtypes[p] = DTYPES[widened(dtype)]
+    return dtypes
 
 
 def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    # By way of bf16, in which a large model is read. e4m3 has no infinity, so a larger value would be NaN.
-    return (weight.bfloat16().clamp(-448, 448) if dtype.itemsize == 1 else weight).to(dtype)
+    """`weight` in `dtype`. It gets to fp8 by way of bf16, in which a large model is read."""
+    if dtype.itemsize == 1:
+        weight = weight.bfloat16().clamp(-_FP8_MAX, _FP8_MAX)
+    return weight.to(dtype)
 
 
 def store_as(model: Family, dtype: str) -> None:
-    "Cast all weights but a LoRA's or a ControlNet's."
+    """Cast the denoiser's weights in place, all but a LoRA's or a ControlNet's."""
     if dtype == "fp8" and not has_base(model.denoiser):
         raise UserError("fp8 is for a frozen base. Add a `lora`, or choose another dtype.")
-    for p, kind in dtypes_for(model, dtype).items():
-        p.grad, p.data = None, rounded(p.data, kind)
+    for p, target in dtypes_for(model, dtype).items():
+        p.grad = None
+        p.data = rounded(p.data, target)
 
 
 def stored_as(model: Family) -> str | None:
-    "The dtype that `store_as` was given, if it was one of the small ones."
-    fits = (
-        name
-        for name in ("bf16", "fp16", "fp8")
-        if all(p.dtype == k for p, k in dtypes_for(model, name).items())
-    )
-    return next(fits, None)
+    """The dtype that `store_as` was given, if it was bf16, fp16 or fp8."""
+    for dtype in ("bf16", "fp16", "fp8"):
+        if all(p.dtype == target for p, target in dtypes_for(model, dtype).items()):
+            return dtype
+    return None

@@ -21,36 +21,39 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from ..core.errors import UserError, suggest
 
 # %% ../../nbs/api/models/quantize.ipynb #ea761acd
-def quantize_settings(spec: Any) -> Any:
-    "`spec` in the types that a file can hold."
+def quantize_settings(spec: Any) -> str | Mapping[str, Any]:
+    """The `quantize` argument of `load`, checked, and in types that a JSON file can hold."""
     if isinstance(spec, QuantizationConfigMixin):
         return json.loads(spec.to_json_string(use_diff=False))
-    if not (spec in ("int8", "nf4") or (isinstance(spec, Mapping) and "quant_method" in spec)):
-        raise UserError(
-            f"quantize is {spec!r:.60}. Give int8, nf4, or a diffusers config with its quant_method."
-        )
-    return spec
+    if spec in ("int8", "nf4"):
+        return spec
+    if isinstance(spec, Mapping) and "quant_method" in spec:
+        return spec
+    raise UserError(
+        f"quantize is {spec!r:.60}. Give int8, nf4, or a diffusers config with its quant_method."
+    )
 
 
 @contextmanager
 def quantizing() -> Iterator[None]:
-    "Each back end refuses in a way of its own."
+    """Turn a back end's refusal into a `UserError`. Each raises errors of its own kinds."""
     try:
         yield
     except UserError:
         raise
     except (ImportError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise UserError(
-            f"Cannot apply model.quantize ({type(error).__name__}: {error}). Check its settings, and install what it "
-            "needs: pip install torchao bitsandbytes"
+            f"Cannot apply model.quantize ({type(error).__name__}: {error}). "
+            "Check its settings, and install what it needs: pip install torchao bitsandbytes"
         ) from error
 
 
 @quantizing()
-def quantization(spec: Any, dtype: torch.dtype) -> Any:
-    "The diffusers config for the settings `spec`, in a model that computes in `dtype`."
+def quantization(spec: Any, dtype: torch.dtype) -> QuantizationConfigMixin:
+    """The diffusers config for what `quantize_settings` gave, in a model that uses `dtype`."""
     if spec == "int8":
-        return diffusers.TorchAoConfig(import_module("torchao.quantization").Int8WeightOnlyConfig())
+        torchao = import_module("torchao.quantization")
+        return diffusers.TorchAoConfig(torchao.Int8WeightOnlyConfig())
     if spec == "nf4":
         if not torch.accelerator.is_available():
             raise UserError("quantize=nf4 needs a GPU. On a CPU, use int8.")
@@ -58,8 +61,8 @@ def quantization(spec: Any, dtype: torch.dtype) -> Any:
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
     config = DiffusersAutoQuantizer.from_dict(copy.deepcopy(dict(spec)))
-    if unknown := [key for key in spec if key not in config.to_dict()]:  # diffusers would drop them
-        raise UserError(
-            f"Unknown key 'model.quantize.{unknown[0]}'. {suggest(unknown[0], config.to_dict())}"
-        )
+    known = config.to_dict()
+    unknown = [key for key in spec if key not in known]
+    if unknown:  # diffusers would drop them
+        raise UserError(f"Unknown key 'model.quantize.{unknown[0]}'. {suggest(unknown[0], known)}")
     return config

@@ -9,10 +9,10 @@ __all__ = ['add_controlnet', 'without_controlnet']
 import copy
 import json
 from pathlib import Path
-from typing import Any
 
 from diffusers import (
     ControlNetModel,
+    ModelMixin,
     SD3ControlNetModel,
     SD3Transformer2DModel,
     UNet2DConditionModel,
@@ -26,97 +26,109 @@ from .base import has_base, is_quantized
 from ..hub_files import loading, located, read_config
 
 # %% ../../../nbs/api/models/adapters/controlnet.ipynb #d5e7d9c2
-def _for_unet(model: Family, layers: int | None) -> Any:
+# The settings in which a stored ControlNet must agree with its base.
+_SHAPE_KEYS = (
+    "in_channels",
+    "cross_attention_dim",
+    "block_out_channels",
+    "num_attention_heads",
+    "joint_attention_dim",
+)
+
+
+def _new_for_unet(model: Family, layers: int | None) -> ControlNetModel:
+    if model.vae is None:
+        raise UserError(
+            "A ControlNet's size follows the VAE, and this UNet is alone. Load its whole pipeline."
+        )
     if layers:
         raise UserError("A UNet's ControlNet copies its whole first half. Leave `layers` out.")
-    widths = (16, 32, 96, 256)[
-        : model.vae.scale.bit_length()
-    ]  # each after the first halves the control picture
+    # Each stage after the first halves the control picture, down to the size of the latents.
+    stages = model.vae.scale.bit_length()
+    widths = (16, 32, 96, 256)[:stages]
     return ControlNetModel.from_unet(model.denoiser, conditioning_embedding_out_channels=widths)
 
 
-def _for_sd3(model: Family, layers: int | None) -> Any:
+def _new_for_sd3(model: Family, layers: int | None) -> SD3ControlNetModel:
+    layers = layers or len(model.blocks) // 2
     most = len(model.blocks) - 1  # the last block has no output for the text
-    if (layers := layers or len(model.blocks) // 2) > most:
+    if layers > most:
         raise UserError(
             f"controlnet.layers is {layers}, and this model has {most} blocks to copy. Lower it."
         )
-    base: Any = model.denoiser  # the stock from_transformer would rewrite this one's config
-    net = SD3ControlNetModel.from_config(
+    # The stock `from_transformer` would rewrite the base's config.
+    base: SD3Transformer2DModel = model.denoiser
+    controlnet = SD3ControlNetModel.from_config(
         dict(base.config), num_layers=layers, force_zeros_for_pooled_projection=False
     )
-    net.load_state_dict(base.state_dict(), strict=False)
-    return net
+    controlnet.load_state_dict(base.state_dict(), strict=False)
+    return controlnet
 
 
-def _stored(model: Family, kind: Any, name: str | Path) -> Any:
+def _read_controlnet(base: ModelMixin, kind: type[ModelMixin], name: str | Path) -> ModelMixin:
+    """The ControlNet of class `kind` that is stored at `name`, if it fits the denoiser `base`."""
     with loading(located(name), "a ControlNet") as name:
-        config, base = read_config(name, "config.json", None) or {}, model.denoiser.config
-        shared = (
-            "in_channels",
-            "cross_attention_dim",
-            "block_out_channels",
-            "num_attention_heads",
-            "joint_attention_dim",
+        config = read_config(name, "config.json", None) or {}
+        same_shape = all(
+            json.dumps(config.get(key)) == json.dumps(base.config[key])  # a tuple equals its list
+            for key in _SHAPE_KEYS
+            if key in base.config
         )
-        odd = [
-            key
-            for key in shared
-            if key in base and json.dumps(config.get(key)) != json.dumps(base[key])
-        ]  # type: ignore[index, operator]
-        if config.get("_class_name") != kind.__name__ or odd:
+        if config.get("_class_name") != kind.__name__ or not same_shape:
             raise UserError(
-                f"{name} holds no {kind.__name__} of this model's shape. Give one that was made for it."
+                f"{name} holds no {kind.__name__} of this model's shape. "
+                "Give one that was made for it."
             )
         if config.get("extra_conditioning_channels") or config.get("global_pool_conditions"):
             raise UserError(
                 f"{name} is a ControlNet for inpainting or shuffling. Give a plain one."
             )
-        net, report = kind.from_pretrained(name, output_loading_info=True)
-    if report["missing_keys"]:
-        raise UserError(
-            f"The ControlNet in {name} lacks {listing(report['missing_keys'], 3)}. Replace its files."
-        )
-    return net
+        controlnet, report = kind.from_pretrained(name, output_loading_info=True)
+    if missing := report["missing_keys"]:
+        raise UserError(f"The ControlNet in {name} lacks {listing(missing, 3)}. Replace its files.")
+    return controlnet
 
-
+# %% ../../../nbs/api/models/adapters/controlnet.ipynb #4f952e4a
 def add_controlnet(
     model: Family,
     layers: PositiveInt | None = None,  # for SD3, how many blocks to copy; by default half
     init: str | Path | None = None,  # a ControlNet's folder or Hub id to go on from
 ) -> None:
-    "Freeze the denoiser, and give it a trainable ControlNet."
+    """Freeze the denoiser, and give it a trainable ControlNet."""
     is_unet = isinstance(model.denoiser, UNet2DConditionModel)
     if not (is_unet or isinstance(model.denoiser, SD3Transformer2DModel)):
         raise UserError(
-            f"There is no ControlNet for a {type(model.denoiser).__name__}. Use SD 1.5, SDXL or SD3."
+            f"There is no ControlNet for a {type(model.denoiser).__name__}. "
+            "Use SD 1.5, SDXL or SD3."
         )
     if has_base(model.denoiser):
         raise UserError(
-            "This model has a LoRA or a ControlNet already. Leave `controlnet` out, or merge the LoRA."
+            "This model has a LoRA or a ControlNet already. "
+            "Leave `controlnet` out, or merge the LoRA."
         )
     if init and layers:
         raise UserError("controlnet.init brings its own layers. Leave `layers` out.")
+    if not init and is_quantized(model.denoiser):
+        raise UserError(
+            "A new ControlNet copies its base, which is quantised. "
+            "Give controlnet.init, or a `dtype`."
+        )
+
     if init:
-        net = _stored(model, ControlNetModel if is_unet else SD3ControlNetModel, init)
-    elif is_quantized(model.denoiser):
-        raise UserError(
-            "A new ControlNet copies its base, which is quantised. Give controlnet.init, or a `dtype`."
-        )
-    elif is_unet and model.vae is None:
-        raise UserError(
-            "A ControlNet's size follows the VAE, and this UNet is alone. Load its whole pipeline."
-        )
+        kind = ControlNetModel if is_unet else SD3ControlNetModel
+        controlnet = _read_controlnet(model.denoiser, kind, init)
+    elif is_unet:
+        controlnet = _new_for_unet(model, layers)
     else:
-        net = (_for_unet if is_unet else _for_sd3)(model, layers)
+        controlnet = _new_for_sd3(model, layers)
     model.denoiser.requires_grad_(False)
-    model.denoiser.controlnet = net.to(model.device).train(model.denoiser.training)
+    model.denoiser.controlnet = controlnet.to(model.device).train(model.denoiser.training)
 
 
 def without_controlnet(denoiser: nn.Module) -> nn.Module:
-    "A view of `denoiser` with no ControlNet."
+    """A view of `denoiser` that shares all its layers but the ControlNet."""
     bare = copy.copy(denoiser)
-    bare._modules = {
-        name: child for name, child in denoiser._modules.items() if name != "controlnet"
-    }
+    bare._modules = dict(denoiser._modules)  # noqa: SLF001 (a shallow copy shares this table)
+    if hasattr(bare, "controlnet"):
+        del bare.controlnet
     return bare

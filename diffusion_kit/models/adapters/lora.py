@@ -24,70 +24,97 @@ from .lora_files import inject, take_over
 
 # %% ../../../nbs/api/models/adapters/lora.ipynb #6ffc7716
 def _rule(match: str, rank: PositiveInt | None = None, alpha: PositiveFloat | None = None) -> None:
-    "The keys of one of `rules`."
+    """The keys of one of `rules`."""
+
+
+def _target_layers(model: Family, targets: str | list[str] | None) -> list[str]:
+    """The names of the linear and convolution layers that `targets` match, each once."""
+    if isinstance(targets, str):
+        patterns = [targets]
+    elif targets:
+        patterns = targets
+    else:
+        patterns = ["|".join(model.lora_targets) or ".*"]
+    modules = model.denoiser.named_modules()
+    layers = [name for name, module in modules if isinstance(module, nn.Linear | nn.Conv2d)]
+    matched = [name for pattern in patterns for name in select(pattern, layers)]
+    return list(dict.fromkeys(matched))
+
+
+def _ranks_and_alphas(
+    rules: Sequence[Mapping[str, Any]], layers: list[str], rank: int, alpha: float | None
+) -> tuple[dict[str, int], dict[str, float]]:
+    """peft's `rank_pattern` and `alpha_pattern`, for those of `layers` that a rule matches."""
+    ranks: dict[str, int] = {}
+    alphas: dict[str, float] = {}
+    for number, given in enumerate(rules):
+        rule = check(_rule, given, f"model.lora.rules.{number}")
+        for name in select(rule["match"], layers):
+            key = f"^{name}"
+            if key not in ranks:  # the first match wins
+                ranks[key] = rule.get("rank") or rank
+                alphas[key] = rule.get("alpha") or alpha or ranks[key]
+    return ranks, alphas
 
 
 def add_lora(
     model: Family,
     rank: Annotated[int, Field(gt=0, le=4096)] | None = None,  # 16 by default
     alpha: PositiveFloat | None = None,  # by default each layer's rank, for a scale of 1
-    targets: str
-    | list[str]
-    | None = None,  # patterns; by default the family's, which are mostly its attention
-    rules: Sequence[
-        Mapping[str, Any]
-    ] = (),  # each has `match`, and a `rank` or an `alpha`; the first match wins
+    # patterns; by default the family's, which are mostly its attention
+    targets: str | list[str] | None = None,
+    # each has `match`, and a `rank` or an `alpha`; the first match wins
+    rules: Sequence[Mapping[str, Any]] = (),
     dora: bool = False,  # learn each output's magnitude apart from its direction
-    init: str
-    | Path
-    | None = None,  # a LoRA's file, folder or Hub id to go on from, which settles all the above
+    # a LoRA's file, folder or Hub id to go on from, which settles all the above
+    init: str | Path | None = None,
 ) -> None:
-    "Freeze the denoiser, and add trainable adapters."
+    """Freeze the denoiser, and add trainable adapters."""
     if has_lora(model.denoiser):
         raise UserError("This model has a LoRA already. Leave `lora` out to go on training it.")
     if controlnet_of(model.denoiser):
         raise UserError(
-            "A model trains a LoRA or a ControlNet. Merge the LoRA into the base first, or leave one out."
+            "A model trains a LoRA or a ControlNet. "
+            "Merge the LoRA into the base first, or leave one out."
         )
     if init and (rank or alpha or targets or rules or dora):
         raise UserError("lora.init brings its own ranks and targets. Leave the other settings out.")
     if init:
         take_over(model, str(init))
-    else:
-        layers = [
-            name
-            for name, m in model.denoiser.named_modules()
-            if isinstance(m, nn.Linear | nn.Conv2d)
-        ]
-        patterns = (
-            [targets]
-            if isinstance(targets, str)
-            else targets or ["|".join(model.lora_targets) or ".*"]
-        )
-        chosen = list(
-            dict.fromkeys(name for pattern in patterns for name in select(pattern, layers))
-        )
-        ranks, alphas = dict[str, int](), dict[str, float]()
-        for number, given in enumerate(rules):
-            rule = check(_rule, given, f"model.lora.rules.{number}")
-            for key in [f"^{name}" for name in select(rule["match"], chosen)]:
-                ranks.setdefault(key, rule.get("rank") or rank or 16)
-                alphas.setdefault(key, rule.get("alpha") or alpha or ranks[key])
-        usual = {"r": rank or 16, "lora_alpha": alpha or rank or 16, "use_dora": dora}
-        inject(model.denoiser, chosen, **usual, rank_pattern=ranks, alpha_pattern=alphas)
+        return
+
+    rank = rank or 16
+    layers = _target_layers(model, targets)
+    ranks, alphas = _ranks_and_alphas(rules, layers, rank, alpha)
+    inject(
+        model.denoiser,
+        layers,
+        r=rank,
+        lora_alpha=alpha or rank,
+        use_dora=dora,
+        rank_pattern=ranks,
+        alpha_pattern=alphas,
+    )
 
 # %% ../../../nbs/api/models/adapters/lora.ipynb #3a1c4067
+def _merged(layer: LoraLayer) -> nn.Module:
+    """A copy of the base layer under `layer`, with the adapter's change added to its weight."""
+    layer = copy.deepcopy(layer)
+    dtype = layer.get_base_layer().weight.dtype
+    layer.float().merge()  # so that the sum is rounded once
+    return layer.to(dtype).get_base_layer()
+
+
 def without_lora(denoiser: nn.Module, merged: bool = False) -> nn.Module:
-    "A copy of the layers under the adapters, which shares their weights; or with the adapters added to them."
-    bare = copy.deepcopy(denoiser, {id(p): p for p in denoiser.parameters()})
+    """A copy of `denoiser` with no adapters, which shares its weights.
+
+    With `merged`, each adapted layer gets a weight of its own, with the adapter added to it.
+    """
+    shared_weights = {id(p): p for p in denoiser.parameters()}
+    bare = copy.deepcopy(denoiser, memo=shared_weights)
     for name, module in list(bare.named_modules()):
         if isinstance(module, LoraLayer):
-            if merged:
-                module = copy.deepcopy(module)
-                dtype = module.get_base_layer().weight.dtype
-                module.float().merge()  # so that the sum is rounded once
-                module.to(dtype)
-            bare.set_submodule(name, module.get_base_layer())
+            bare.set_submodule(name, _merged(module) if merged else module.get_base_layer())
     for name in ("peft_config", "_hf_peft_config_loaded"):
         vars(bare).pop(name, None)
     return bare

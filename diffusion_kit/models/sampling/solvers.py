@@ -15,70 +15,81 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers import FlowMatchEulerDiscreteScheduler, SchedulerMixin
 from diffusers.utils.torch_utils import randn_tensor
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...core.noising import Shift, prediction_of, shifted
 
 # %% ../../../nbs/api/models/sampling/solvers.ipynb #702a08a7
+def _unshifted_times(steps: int, even: bool, sde: bool = False) -> NDArray[np.float64] | None:
+    """The time at which each of a flow's steps starts, or `None` to leave that to the scheduler."""
+    if sde:
+        return np.linspace(1, min(0.04, 1 / steps), steps)
+    if even:
+        return np.linspace(1, 1 / steps, steps)
+    return None
+
+
 def _started(
-    scheduler: Any,
+    scheduler: SchedulerMixin,
     steps: int,
-    times: Any,
+    times: NDArray[np.float64] | None,
     shift: Shift,
     shape: Sequence[int],
-    mu: Any,
-    **changes: Any,
-) -> Any:
-    "A copy of `scheduler` that is ready to step, through the flow's `times` if there are any."
-    scheduler, config = (
-        copy.deepcopy(scheduler),
-        scheduler.config,
-    )  # schedulers keep state between steps
+    mu: Callable[[], float],
+    **changes: Any,  # to the scheduler's config
+) -> SchedulerMixin:
+    """A copy of `scheduler` that is ready to step, through the flow's `times` if there are any."""
+    config = scheduler.config
+    scheduler = copy.deepcopy(scheduler)  # schedulers keep state between steps
     if "learned" in (config.get("variance_type") or ""):  # we predict no variance
-        scheduler.variance_type = changes["variance_type"] = "fixed_small"
+        scheduler.variance_type = "fixed_small"
+        changes["variance_type"] = "fixed_small"
     scheduler.register_to_config(**changes)
+
     options: dict[str, Any] = {"num_inference_steps": steps}
     if isinstance(scheduler, FlowMatchEulerDiscreteScheduler):
-        options |= {"mu": mu()} if config.use_dynamic_shifting else {}
+        if config.use_dynamic_shifting:
+            options["mu"] = mu()
         if times is not None:
-            options["sigmas"] = shifted(
-                times, 1 if config.shift != 1 or "mu" in options else shift, shape
-            )
+            has_own_shift = config.shift != 1 or config.use_dynamic_shifting
+            options["sigmas"] = shifted(times, 1 if has_own_shift else shift, shape)
     scheduler.set_timesteps(**options)
     return scheduler
 
 
 def flow_times(
-    scheduler: Any, steps: int, shape: Sequence[int], shift: Shift, even: bool, mu: Any
+    scheduler: SchedulerMixin,
+    steps: int,
+    shape: Sequence[int],
+    shift: Shift,
+    even: bool,
+    mu: Callable[[], float],
 ) -> Tensor:
-    "The times that `integrate` steps a flow through, from 1 to 0."
-    return _started(
-        scheduler, steps, np.linspace(1, 1 / steps, steps) if even else None, shift, shape, mu
-    ).sigmas
+    """The (steps + 1,) times, from 1 to 0, of a flow that `integrate` gets these arguments for."""
+    times = _unshifted_times(steps, even)
+    return _started(scheduler, steps, times, shift, shape, mu).sigmas
 
 
 def _sde_step(
-    x: Tensor, velocity: Tensor, times: Tensor, generators: list[torch.Generator]
+    x: Tensor, velocity: Tensor, t: float, t_next: float, generators: list[torch.Generator]
 ) -> Tensor:
-    now, then = times[:2].tolist()
-    if then == 0:
-        return x - now * velocity
-    drift = velocity + (1 - now) * velocity + x  # the velocity, less t times the score
-    return (
-        x
-        - (now - then) * drift
-        + math.sqrt(2 * now * (now - then)) * randn_tensor(x.shape, generators, x.device)
-    )
+    """One Euler-Maruyama step. The last one, to 0, adds no noise."""
+    if t_next == 0:
+        return x - t * velocity
+    dt = t - t_next
+    drift = velocity + (1 - t) * velocity + x  # the velocity, less t times the score
+    noise = randn_tensor(x.shape, generators, x.device)
+    return x - dt * drift + math.sqrt(2 * t * dt) * noise
 
 
 def integrate(
-    predict: Callable[
-        [dict[str, Tensor], Tensor], dict[str, Tensor]
-    ],  # noisy tensors and t to predictions
+    # noisy tensors and t to predictions
+    predict: Callable[[dict[str, Tensor], Tensor], dict[str, Tensor]],
     shapes: Mapping[str, Sequence[int]],  # of one sample of each tensor
-    scheduler: Any,
+    scheduler: SchedulerMixin,
     steps: int,
     seeds: Sequence[int],  # one per sample
     device: torch.device,
@@ -87,48 +98,49 @@ def integrate(
     even: bool = True,  # space a flow's times evenly; otherwise as the scheduler does
     mu: Callable[[], float] = float,  # for a scheduler with dynamic shifting
 ) -> dict[str, Tensor]:
-    "Denoise pure noise in `steps` steps. The first tensor is the picture."
-    generators, picture = (
-        [torch.Generator().manual_seed(seed) for seed in seeds],
-        next(iter(shapes)),
-    )
-    times = (
-        np.linspace(1, min(0.04, 1 / steps) if sde else 1 / steps, steps) if even or sde else None
-    )
+    """Denoise pure noise in `steps` steps, and give a (len(seeds), *shape) tensor for each name.
+
+    The first of `shapes` is the picture's.
+    """
+    batch_size = len(seeds)
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    is_flow = prediction_of(scheduler) == "flow"
+
+    picture, *streams = shapes
+    times = _unshifted_times(steps, even, sde)
     start = partial(_started, scheduler, steps, times, shift, shapes[picture], mu)
-    # Only a picture lies between -1 and 1.
-    schedulers = {
-        name: start() if name == picture else start(clip_sample=False, thresholding=False)
-        for name in shapes
-    }
-    first = schedulers[picture]
-    options = (
-        {"generator": generators} if "generator" in inspect.signature(first.step).parameters else {}
-    )
-    centre = (
-        0.0 if prediction_of(scheduler) == "flow" else 0.5
-    )  # mid-level, so that rounding cannot leave it
-    scale = getattr(first, "init_noise_sigma", 1.0)
+    main = start()
+    schedulers = {picture: main}
+    for name in streams:  # only a picture lies between -1 and 1
+        schedulers[name] = start(clip_sample=False, thresholding=False)
+    takes_generator = "generator" in inspect.signature(main.step).parameters
+    options = {"generator": generators} if takes_generator else {}
+
+    noise_scale = getattr(main, "init_noise_sigma", 1.0)
     state = {
-        name: scale * randn_tensor((len(seeds), *shape), generators, device)
+        name: noise_scale * randn_tensor((batch_size, *shape), generators, device)
         for name, shape in shapes.items()
     }
-    for number, level in enumerate(first.timesteps):
-        t = torch.full(
-            (len(seeds),),
-            (float(level) + centre) / scheduler.config.num_train_timesteps,
-            device=device,
-        )
-        scaled = (
-            {name: schedulers[name].scale_model_input(x, level) for name, x in state.items()}
-            if centre
-            else state
-        )
-        predictions = predict(scaled, t)
-        state = {
-            name: _sde_step(x, predictions[name].float(), first.sigmas[number:], generators)
-            if sde
-            else schedulers[name].step(predictions[name].float(), level, x, **options).prev_sample
-            for name, x in state.items()
-        }
+    for index, timestep in enumerate(main.timesteps):
+        if is_flow:
+            level = float(timestep)
+            inputs = state
+        else:
+            level = float(timestep) + 0.5  # mid-level, so that rounding cannot leave it
+            inputs = {
+                name: schedulers[name].scale_model_input(x, timestep) for name, x in state.items()
+            }
+        t = torch.full((batch_size,), level / scheduler.config.num_train_timesteps, device=device)
+        predictions = predict(inputs, t)
+
+        stepped = {}
+        for name, x in state.items():
+            prediction = predictions[name].float()
+            if sde:
+                t_now, t_next = main.sigmas[index : index + 2].tolist()
+                stepped[name] = _sde_step(x, prediction, t_now, t_next, generators)
+            else:
+                output = schedulers[name].step(prediction, timestep, x, **options)
+                stepped[name] = output.prev_sample
+        state = stepped
     return state

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from io import BytesIO
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,7 +20,7 @@ from ...core.io.display import AS_TEXT
 
 # %% ../../../nbs/api/models/sampling/video.ipynb #24f24725
 class Video(list[Image.Image]):
-    "The frames of a clip."
+    """The frames of a clip, as a list of PIL images, and the rate at which they play."""
 
     def __init__(self, frames: Iterable[Image.Image], frame_rate: float = 8) -> None:
         super().__init__(frames)
@@ -31,55 +30,50 @@ class Video(list[Image.Image]):
         import av  # only here, so that all but video works where PyAV is absent
 
         width, height = self[0].size
-        with av.open(file := BytesIO(), "w", format="mp4") as output:
-            rate = Fraction(self.frame_rate).limit_denominator(1001)
-            stream: Any = output.add_stream("libx264", rate=rate, options={"crf": "16"})
-            stream.width, stream.height = (
-                width + width % 2,
-                height + height % 2,
-            )  # as browsers need them
-            for frame in self:
-                levels = np.pad(
-                    np.array(frame.convert("RGB")),
-                    [(0, height % 2), (0, width % 2), (0, 0)],
-                    "edge",
-                )
-                output.mux(stream.encode(av.VideoFrame.from_ndarray(levels, format="rgb24")))
-            output.mux(stream.encode())
+        padding = [(0, height % 2), (0, width % 2), (0, 0)]  # browsers need even sides
+        rate = Fraction(self.frame_rate).limit_denominator(1001)
+        file = BytesIO()
+        with av.open(file, "w", format="mp4") as output:
+            stream = output.add_stream("libx264", rate=rate, options={"crf": "16"})
+            assert isinstance(stream, av.VideoStream)
+            stream.width = width + width % 2
+            stream.height = height + height % 2
+            for image in self:
+                pixels = np.pad(np.array(image.convert("RGB")), padding, "edge")
+                frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+                output.mux(stream.encode(frame))
+            output.mux(stream.encode())  # what the encoder still holds
         return file.getvalue()
 
     def save(self, path: str | Path) -> None:
-        "Write an H.264 MP4. An odd side gains one pixel."
+        """Write an H.264 MP4. An odd side gains one pixel."""
         Path(path).expanduser().write_bytes(self._mp4())
 
     def strip(self) -> Image.Image:
-        "The first, middle and last frames, side by side."
-        return Image.fromarray(
-            np.hstack([np.array(self[i]) for i in sorted({0, len(self) // 2, len(self) - 1})])
-        )
+        """The first, middle and last frames, side by side."""
+        indices = sorted({0, len(self) // 2, len(self) - 1})
+        return Image.fromarray(np.hstack([np.array(self[index]) for index in indices]))
 
     def _repr_html_(self) -> str:
-        source, width = (
-            f"data:video/mp4;base64,{base64.b64encode(self._mp4()).decode()}",
-            max(128, self[0].width),
-        )
+        source = f"data:video/mp4;base64,{base64.b64encode(self._mp4()).decode()}"
+        width = max(128, self[0].width)
         return f'<video src="{source}" width="{width}" controls autoplay loop muted></video>'
 
     def __repr__(self) -> str:
-        return f"Video: {len(self)} frames of {self[0].height}x{self[0].width}, at {self.frame_rate:g} a second"
+        width, height = self[0].size
+        return f"Video: {len(self)} frames of {height}x{width}, at {self.frame_rate:g} a second"
 
 
 class Players:
-    "Clips side by side under their labels, for a notebook."
+    """Clips side by side under their labels, for a notebook."""
 
     def __init__(self, videos: Iterable[Video], labels: Sequence[str]) -> None:
         self.shown = list(zip(videos, labels, strict=False))
 
     def _repr_html_(self) -> str:
-        figures = (
-            f'<figure style="margin: 4px"><figcaption style="max-width: 20em">{html.escape(label)}</figcaption>'
-            f"{video._repr_html_()}</figure>"
-            for video, label in self.shown
-        )
+        figures = []
+        for video, label in self.shown:
+            caption = f'<figcaption style="max-width: 20em">{html.escape(label)}</figcaption>'
+            figures.append(f'<figure style="margin: 4px">{caption}{video._repr_html_()}</figure>')
         style = f'class="{AS_TEXT}" style="display: flex; flex-wrap: wrap"'
         return f"<div {style}>{''.join(figures)}</div>"
