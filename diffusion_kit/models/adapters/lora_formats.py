@@ -9,6 +9,7 @@ __all__ = ['save_lora_as']
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import ModelMixin
@@ -119,7 +120,7 @@ _COMFYUI_NAMES = _KOHYA_NAMES | {
 }
 
 # %% ../../../nbs/api/models/adapters/lora_formats.ipynb #4b92893c
-def _joined(layers: list[nn.Module], adapter: str, rank: int) -> tuple[Tensor, Tensor]:
+def _joined(layers: list[LoraLayer | nn.Linear], adapter: str, rank: int) -> tuple[Tensor, Tensor]:
     """The down and up matrices of one adapter that does the work of those on `layers`.
 
     Their scales are folded in, and zeros pad the result to at least `rank`.
@@ -174,7 +175,7 @@ def save_lora_as(model: Family, file: Path, format: str) -> None:
     unwritten = set(settings["target_modules"])
     for name, parts in supported[pipeline](model.denoiser).items():
         if needs_every_layer or unwritten.intersection(parts):
-            layers = [model.denoiser.get_submodule(part) for part in parts]
+            layers: list[Any] = [model.denoiser.get_submodule(part) for part in parts]
             down, up = _joined(layers, adapter, rank)
             tensors |= _entries(name, down, up, pipeline, format)
             unwritten -= set(parts)
