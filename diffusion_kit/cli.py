@@ -8,11 +8,10 @@ __all__ = ['main', 'demo', 'train', 'check', 'cache', 'sample', 'export', 'conve
 # %% ../nbs/api/cli.ipynb #75536738
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import redirect_stdout
-from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -20,22 +19,27 @@ from .core.errors import UserError, writing
 from .core.io.recipes import RECIPES
 from .core.startup import import_for_good
 
+if TYPE_CHECKING:
+    from diffusion_kit.data.cache.cache import Cache
+
 # %% ../nbs/api/cli.ipynb #8b97112d
-_DEMO = [  # what it changes in the recipe `nano`
+_DEMO = [  # what the demo changes in the recipe `nano`
     "steps=1500",
     "objective.condition_dropout=0.1",
     "validation={every: 500, seeds: 5}",
     f"validation.prompts={[{'label': label, 'num_inference_steps': 16} for label in range(10)]}",
 ]
 
-
-_TRUST = click.option(
+_config_argument = click.argument("config", type=click.Path(path_type=Path))
+_overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+_trust_option = click.option(
     "--trust-code", is_flag=True, help="Import an add-on that lies in the run's own folder."
 )
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the command. A user's mistake prints its message, and exits with 2."""
         try:
             return super().invoke(ctx)
         except UserError as error:
@@ -45,79 +49,108 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands)
 def main() -> None:
-    "Train diffusion models, and sample from them."
+    """Train diffusion models, and sample from them."""
     sys.path.append(str(Path.cwd()))  # for parts that are named by dotted path
-
-
-def _train(config: dict[str, Any], default_out: Path) -> None:
-    from diffusion_kit.config import fit_config
-
-    run = fit_config(config | {"out": config.get("out") or default_out})
-    if run.step < run.steps:
-        sys.exit(128 + run.interrupted)
-    if run.out and run.is_main:
-        grids = sorted(run.out.glob("samples/*.png"))
-        for label, paths in [
-            ("Samples", grids[-1:]),
-            ("Loss plot", [run.out / "loss.png"]),
-            ("Model", [run.out / "final"]),
-        ]:
-            for path in paths:
-                click.echo(f"{label + ':':<11}{path}")
-
-
-@main.command()
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-def demo(overrides: tuple[str, ...]) -> None:
-    "Train a small SiT on the embedded Fashion-MNIST."
-    import_for_good("diffusion_kit.config")
-    from diffusion_kit.config import read_config
-
-    folders = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
-    _train(
-        read_config(Path("nano"), [*_DEMO, *overrides]),
-        next(folder for folder in folders if not folder.exists()),
-    )
-
-
-def _with_config(command: Callable[..., None]) -> click.Command:
-    command = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(command)
-    return main.command()(click.argument("config", type=click.Path(path_type=Path))(command))
 
 
 def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
     import_for_good("diffusion_kit.config")
     from diffusion_kit.config import read_config
 
-    sys.path.append(str(config.absolute().parent))
+    sys.path.append(str(config.absolute().parent))  # for parts in modules beside the file
     return read_config(config, overrides)
 
+# %% ../nbs/api/cli.ipynb #5b0055e2
+def _train(config: dict[str, Any], default_out: Path) -> None:
+    from diffusion_kit.config import fit_config
 
-@_with_config
+    run = fit_config(config | {"out": config.get("out") or default_out})
+    if run.step < run.steps:
+        sys.exit(128 + run.interrupted)  # as a shell reports a signal
+    if run.out and run.is_main:
+        grids = sorted(run.out.glob("samples/*.png"))
+        if grids:
+            click.echo(f"Samples:   {grids[-1]}")
+        click.echo(f"Loss plot: {run.out / 'loss.png'}")
+        click.echo(f"Model:     {run.out / 'final'}")
+
+
+def _new_demo_folder() -> Path:
+    folder = Path("runs", "demo")
+    number = 1
+    while folder.exists():
+        number += 1
+        folder = Path("runs", f"demo-{number}")
+    return folder
+
+
+@main.command()
+@_overrides_argument
+def demo(overrides: tuple[str, ...]) -> None:
+    """Train a small SiT on the embedded Fashion-MNIST."""
+    import_for_good("diffusion_kit.config")
+    from diffusion_kit.config import read_config
+
+    _train(read_config(Path("nano"), [*_DEMO, *overrides]), _new_demo_folder())
+
+
+@main.command()
+@_config_argument
+@_overrides_argument
 def train(config: Path, overrides: tuple[str, ...]) -> None:
-    "Train from a YAML, JSON or TOML file, or from a recipe."
+    """Train from a YAML, JSON or TOML file, or from a recipe."""
     _train(_read(config, overrides), Path("runs", config.stem))
 
 
-@_with_config
+def _print_memory(sizes: dict[str, float]) -> None:
+    for name, size in (sizes | {"in all": sum(sizes.values())}).items():
+        click.echo(f"{name:<18}{size / 1e9:8.2f} GB")
+    click.echo(
+        "That is for each of the config's `devices`, before activations, encoders and add-ons."
+    )
+
+
+@main.command()
+@_config_argument
+@_overrides_argument
 @click.option("--memory", is_flag=True, help="Only estimate the memory, with no weights loaded.")
 def check(config: Path, overrides: tuple[str, ...], memory: bool) -> None:
-    "Report data faults, buckets and parameter groups, without training."
+    """Report data faults, buckets and parameter groups, without training."""
     from diffusion_kit.estimate import estimate
     from diffusion_kit.report import check_config
 
+    settings = _read(config, overrides)
     if memory:
-        sizes = estimate(_read(config, overrides))
-        for name, size in (sizes | {"in all": sum(sizes.values())}).items():
-            click.echo(f"{name:<18}{size / 1e9:8.2f} GB")
-        return click.echo(
-            "That is for each of the config's `devices`, before activations, encoders and add-ons."
-        )
-    for line in check_config(_read(config, overrides)):
-        click.echo(line)
+        _print_memory(estimate(settings))
+    else:
+        for line in check_config(settings):
+            click.echo(line)
+
+# %% ../nbs/api/cli.ipynb #f74dc4d5
+def _report_cache_size(folder: "Cache", prune: float | None, as_json: bool) -> None:
+    freed = 0 if prune is None else folder.prune(prune)
+    if as_json:
+        click.echo(json.dumps({"bytes": folder.size, "freed": freed}))
+        return
+    click.echo(f"{folder!r}: {folder.path}")
+    if prune is not None:
+        click.echo(f"Freed {freed / 1e6:,.1f} MB")
 
 
-@_with_config
+def _counts_by_kind(encoded: Mapping[str, Mapping[str, int]]) -> dict[str, dict[str, int]]:
+    """Add up each encoder's counts under `latents`, `text` or `features`."""
+    totals = {kind: {"encoded": 0, "reused": 0} for kind in ("latents", "text")}
+    for name, counts in encoded.items():
+        kind = name.partition("-")[0]  # add-ons' encoders are named features-DIGEST
+        total = totals.setdefault(kind, dict.fromkeys(counts, 0))
+        for key, count in counts.items():
+            total[key] += count
+    return totals
+
+
+@main.command()
+@_config_argument
+@_overrides_argument
 @click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON.")
 @click.option("--size", is_flag=True, help="Only report the cache's size.")
 @click.option(
@@ -129,33 +162,38 @@ def check(config: Path, overrides: tuple[str, ...], memory: bool) -> None:
 def cache(
     config: Path, overrides: tuple[str, ...], as_json: bool, size: bool, prune: float | None
 ) -> None:
-    "Encode latents and captions ahead of training."
+    """Encode latents and captions ahead of training."""
     from diffusion_kit.config import cache_config
     from diffusion_kit.data.cache.cache import cache_of
 
     settings = _read(config, overrides)
-    if (folder := cache_of(settings.get("cache"))) is None:
+    folder = cache_of(settings.get("cache"))
+    if folder is None:
         raise UserError(f"{config} names no cache. Add `cache: {{path: cache}}` to it.")
     if size or prune is not None:
-        freed = 0 if prune is None else folder.prune(prune)
-        said = f"{folder!r}: {folder.path}" + (
-            f"\nFreed {freed / 1e6:,.1f} MB" if prune is not None else ""
-        )
-        return click.echo(json.dumps({"bytes": folder.size, "freed": freed}) if as_json else said)
+        _report_cache_size(folder, prune, as_json)
+        return
+
     with redirect_stdout(sys.stderr):  # libraries and the user's parts may print
         run = cache_config(settings)
-    counts = {name: {"encoded": 0, "reused": 0} for name in ("latents", "text")}
-    for name, more in run.encoded.items():  # add-ons' encoders are named features-DIGEST
-        total = counts.setdefault(name.partition("-")[0], dict.fromkeys(more, 0))
-        total |= {key: total[key] + number for key, number in more.items()}
-    lines = [
-        f"{name}: {count['encoded']:,} encoded, {count['reused']:,} reused"
-        for name, count in counts.items()
-    ]
-    if run.is_main:
-        click.echo(
-            json.dumps(counts) if as_json else "\n".join([*lines, f"{folder!r}: {folder.path}"])
-        )
+    if not run.is_main:
+        return
+    totals = _counts_by_kind(run.encoded)
+    if as_json:
+        click.echo(json.dumps(totals))
+        return
+    for kind, counts in totals.items():
+        click.echo(f"{kind}: {counts['encoded']:,} encoded, {counts['reused']:,} reused")
+    click.echo(f"{folder!r}: {folder.path}")
+
+# %% ../nbs/api/cli.ipynb #2367fdab
+def _refuse_overwriting(pictures: list[Path]) -> None:
+    for picture in pictures:
+        for path in (picture, picture.with_suffix(".mp4")):
+            if path.exists():
+                raise UserError(
+                    f"{path} exists already. Choose another --out, or empty that folder."
+                )
 
 
 @main.command()
@@ -172,9 +210,9 @@ def cache(
     type=click.Path(file_okay=False, path_type=Path),
     help="A folder for pictures.",
 )
-@_TRUST
+@_trust_option
 def sample(run: str, prompts: Path, out: Path, trust_code: bool) -> None:
-    "Draw one picture for each prompt, from a run folder or any model."
+    """Draw one picture for each prompt, from a run folder or any model."""
     import_for_good("diffusion_kit.models.load")
     import torch
 
@@ -183,18 +221,17 @@ def sample(run: str, prompts: Path, out: Path, trust_code: bool) -> None:
 
     wanted = read_prompts(prompts)
     files = [out / f"{number:05}.png" for number in range(len(wanted))]
-    if taken := [
-        path for file in files for path in (file, file.with_suffix(".mp4")) if path.exists()
-    ]:
-        raise UserError(f"{taken[0]} exists already. Choose another --out, or empty that folder.")
-    model = load(Path(run).absolute() if Path(run).exists() else run, trust_code=trust_code)
-    pictures = model.to(
-        torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    ).sample(wanted)
+    _refuse_overwriting(files)
+
+    name = Path(run).absolute() if Path(run).exists() else run
+    model = load(name, trust_code=trust_code)
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    pictures = model.to(device).sample(wanted)
     with writing(out, "Choose another --out."):
         out.mkdir(parents=True, exist_ok=True)
         for file, picture in zip(files, pictures, strict=True):
-            picture.save(file.with_suffix(".mp4") if isinstance(picture, list) else file)
+            is_clip = isinstance(picture, list)
+            picture.save(file.with_suffix(".mp4") if is_clip else file)
     click.echo(f"Wrote {len(files)} picture(s) to {out}")
 
 
@@ -210,20 +247,22 @@ def sample(run: str, prompts: Path, out: Path, trust_code: bool) -> None:
 @click.option(
     "--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", help="Of a merged model."
 )
-@_TRUST
-def export(run: str, kind: str, out: Path, dtype: str, trust_code: bool) -> None:
-    "Write a run's LoRA for another tool, or merged into its base."
+@_trust_option
+def export(
+    run: str, kind: str, out: Path, dtype: Literal["fp32", "bf16"], trust_code: bool
+) -> None:
+    """Write a run's LoRA for another tool, or merged into its base."""
     import_for_good("diffusion_kit.models.load")
     from diffusion_kit.models.load import load
 
-    model = load(run, dtype=dtype if kind == "merged" else None, trust_code=trust_code)  # type: ignore[arg-type]
+    model = load(run, dtype=dtype if kind == "merged" else None, trust_code=trust_code)
     click.echo(f"Wrote {model.save(out, kind)}")
 
 
 @main.command()
 @click.argument("file", type=click.Path(path_type=Path))
 def convert(file: Path) -> None:
-    "Print another trainer's config or data set file as ours."
+    """Print another trainer's config or data set file as ours."""
     from diffusion_kit.convert import converted
 
     click.echo(converted(file), nl=False)
@@ -232,13 +271,13 @@ def convert(file: Path) -> None:
 @main.command()
 @click.argument("name", type=click.Choice(list(RECIPES)))
 def recipe(name: str) -> None:
-    "Print a config that ships with the package."
+    """Print a config that ships with the package."""
     click.echo(RECIPES[name].read_text("utf-8"), nl=False)
 
 
 @main.command()
 def schema() -> None:
-    "Print the JSON Schema of a config."
+    """Print the JSON Schema of a config."""
     from diffusion_kit.reference import json_schema
 
     click.echo(json.dumps(json_schema(), indent=1))

@@ -23,28 +23,54 @@ from ..core.settings import checked
 from ..core.shards import local, mesh_of
 
 # %% ../../nbs/api/optim/ema.ipynb #3af13877
-def _rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    "Rounded up or down at random, and right on average. To the nearest, a 16-bit average would never move."
-    kind = torch.finfo(dtype)
-    spacing = (torch.ldexp(torch.full_like(exact, 0.5), exact.frexp().exponent)).clamp(
-        min=kind.tiny
-    ) * kind.eps
-    return ((exact / spacing + torch.rand_like(exact)).floor() * spacing).to(dtype)
+def _round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round up or down at random, so that the result is right on average.
+
+    Rounded to the nearest value, a 16-bit average would never move.
+    """
+    info = torch.finfo(dtype)
+    power_of_two = torch.ldexp(torch.full_like(exact, 0.5), exact.frexp().exponent)
+    spacing = power_of_two.clamp(min=info.tiny) * info.eps  # between neighbours in `dtype`
+    steps = (exact / spacing + torch.rand_like(exact)).floor()
+    return (steps * spacing).to(dtype)
+
+
+def _lerp_in_fp32(average: Tensor, weight: Tensor, share: float) -> None:
+    """Move `average` towards a `weight` of another dtype or device, in place."""
+    exact = average.float().lerp(weight.to(average.device, torch.float32), share)
+    if average.dtype != torch.float32:
+        exact = _round_stochastically(exact, average.dtype)
+    average.copy_(exact)
+
+
+def _gamma_of(sigma_rel: float) -> float:
+    """The exponent of the power profile that has this relative width (Karras et al. 2024)."""
+    inverse_square = sigma_rel**-2
+    roots = np.roots([1, 7, 16 - inverse_square, 12 - inverse_square])
+    return float(roots.real.max())
+
+
+def _check_device(device: str | None) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError):
+        raise UserError(
+            f"ema.device is {device!r}, which this machine lacks. Give cpu, or leave it out."
+        ) from None
 
 
 class Ema:
-    "An exponential moving average of the trainable parameters of `module`."
+    """An exponential moving average of the trainable parameters of `module`."""
 
     @checked
     def __init__(
         self,
         module: nn.Module,
         decay: Annotated[float, Field(ge=0, lt=1)] | None = None,  # per update; 0.999 by default
-        warmup: StrictBool
-        | Annotated[float, Field(gt=0, le=1)]
-        | None = None,  # or its power; on unless `decay` is set
-        sigma_rel: Annotated[float, Field(ge=0.001, le=0.28)]
-        | None = None,  # the power profile, in place of those two
+        # or its power; on unless `decay` is set
+        warmup: StrictBool | Annotated[float, Field(gt=0, le=1)] | None = None,
+        # the power profile, in place of those two
+        sigma_rel: Annotated[float, Field(ge=0.001, le=0.28)] | None = None,
         every: PositiveInt = 1,  # average only at every Nth update, with the decay of all N
         dtype: Dtype = "fp32",  # 16-bit averages are rounded stochastically
         device: str | None = None,  # cpu saves the GPU's memory; by default the weights' own
@@ -53,22 +79,15 @@ class Ema:
             raise UserError(
                 "ema.sigma_rel sets the decay by itself. Leave `decay` and `warmup` out."
             )
-        try:
-            torch.empty(0, device=device)
-        except (RuntimeError, AssertionError):
-            raise UserError(
-                f"ema.device is {device!r}, which this machine lacks. Give cpu, or leave it out."
-            ) from None
+        _check_device(device)
         if warmup is None:  # or a short run would export little but its initial weights
             warmup = decay is None
-        self.decay, self.power = (
-            0.999 if decay is None else decay,
-            2 / 3 if warmup is True else warmup,
-        )
-        self.gamma = sigma_rel and float(
-            np.roots([1, 7, 16 - sigma_rel**-2, 12 - sigma_rel**-2]).real.max()
-        )
-        self.every, self.updates, self._live = every, 0, dict(module.named_parameters())
+        self.decay = 0.999 if decay is None else decay
+        self.power = 2 / 3 if warmup is True else warmup
+        self.gamma = _gamma_of(sigma_rel) if sigma_rel else None
+        self.every = every
+        self.updates = 0
+        self._live = dict(module.named_parameters())
         self.weights = {
             name: p.detach().to(device or p.device, DTYPES[dtype], copy=True)
             for name, p in self._live.items()
@@ -76,64 +95,66 @@ class Ema:
         }
 
     def decay_at(self, n: int) -> float:
-        "The decay for update number `n`, from 1."
+        """The decay for update number `n`, from 1."""
         if self.gamma:
             return (1 - 1 / n) ** (self.gamma + 1)
-        return min(self.decay, 1 - n**-self.power) if self.power else self.decay
+        if self.power:
+            return min(self.decay, 1 - n**-self.power)
+        return self.decay
 
     @torch.no_grad()
     def update(self) -> None:
-        "Call after each update of the weights."
+        """Move the average towards the module's weights. Call it after each of their updates."""
         self.updates += 1
         if self.updates % self.every:
             return
-        share = 1 - math.prod(self.decay_at(self.updates - back) for back in range(self.every))
+        decay = math.prod(self.decay_at(self.updates - back) for back in range(self.every))
+        share = 1 - decay
+
         averages, weights = [], []
         for name, stored in self.weights.items():
             average: Tensor = stored
             weight: Tensor = self._live[name]
-            if type(stored) is not Tensor:
+            if type(stored) is not Tensor:  # it is sharded
                 average, weight = local(average), local(weight)
             if average.dtype == weight.dtype == torch.float32 and average.device == weight.device:
                 averages.append(average)
                 weights.append(weight)
             else:  # one at a time, so that there is never a second copy of them all
-                exact = average.float().lerp(weight.to(average.device, torch.float32), share)
-                average.copy_(
-                    exact if average.dtype == torch.float32 else _rounded(exact, average.dtype)
-                )
+                _lerp_in_fp32(average, weight, share)
         if averages:
-            torch._foreach_lerp_(averages, weights, share)
+            torch._foreach_lerp_(averages, weights, share)  # noqa: SLF001
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        "Give the module the averaged weights for the length of a block."
-        with ExitStack() as stack:
+        """Give the module the averaged weights for the length of a block."""
+        with ExitStack() as restore:
             for name, average in self.weights.items():
-                if mesh_of(p := self._live[name]) is None:
-                    stack.callback(setattr, p, "data", p.data)
+                p = self._live[name]
+                if mesh_of(p) is None:
+                    restore.callback(setattr, p, "data", p.data)
                     p.data = average.to(p.data)
                 else:  # FSDP keeps its own view of a shard's memory
-                    stack.callback(local(p).copy_, local(p).clone())
+                    restore.callback(local(p).copy_, local(p).clone())
                     local(p).copy_(local(average))
             yield
 
     def state_dict(self) -> dict[str, Any]:
+        """The number of updates so far, and the averaged weights by name. They are not copies."""
         return {"updates": self.updates, "weights": self.weights}
 
-    def _live_id(self) -> str:
-        "A digest of the weights that it averages, as they are now."
-        return weights_id(self._live[name] for name in self.weights)
-
-    def _take(self, module: nn.Module, state: dict[str, Any]) -> None:
-        "Become the average of `module`, holding the very tensors of `state`."
-        self._live, self.updates, self.weights = (
-            dict(module.named_parameters()),
-            state["updates"],
-            state["weights"],
-        )
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Copy in what `state_dict` gave."""
         self.updates = state["updates"]
         for name, average in self.weights.items():
             local(average).copy_(local(state["weights"][name]))
+
+    def _live_id(self) -> str:
+        """A digest of the module's own trainable weights, which tells if they change later."""
+        return weights_id(self._live[name] for name in self.weights)
+
+    def _take(self, module: nn.Module, state: dict[str, Any]) -> None:
+        """Become the average of `module`, and hold the tensors of `state` without copying them."""
+        self._live = dict(module.named_parameters())
+        self.updates = state["updates"]
+        self.weights = state["weights"]

@@ -6,10 +6,11 @@
 __all__ = ['ParamGroups', 'rule_of', 'parse_rule', 'param_groups']
 
 # %% ../../nbs/api/optim/groups.ipynb #fdf6219c
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from numbers import Real
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import Field, NonNegativeFloat
 from torch import nn, optim
@@ -23,27 +24,30 @@ from ..core.settings import checked
 from ..core.shards import mesh_of
 from ..models.load import adapt
 
-# %% ../../nbs/api/optim/groups.ipynb #28b16650
-class ParamGroups(list[dict[str, Any]]):
-    "A list of parameter groups that displays as a table."
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from torch.distributed.device_mesh import DeviceMesh
 
-    def _table(self) -> Any:
+# %% ../../nbs/api/optim/groups.ipynb #28b16650
+def _table_row(group: Mapping[str, Any]) -> dict[str, str | int]:
+    row = {
+        "name": group["name"],
+        "tensors": len(group["params"]),
+        "size": sum(p.numel() for p in group["params"]),
+    }
+    for key, value in group.items():
+        if key not in ("params", "name"):
+            row[key] = f"{value:.3g}" if isinstance(value, float) else str(value)
+    return row
+
+
+class ParamGroups(list[dict[str, Any]]):
+    """A list of parameter groups that displays as a table."""
+
+    def _table(self) -> "DataFrame":
         import pandas
 
-        rows = [
-            {
-                "name": group["name"],
-                "tensors": len(group["params"]),
-                "size": sum(p.numel() for p in group["params"]),
-            }
-            | {
-                key: f"{v:.3g}" if isinstance(v, float) else str(v)
-                for key, v in group.items()
-                if key not in _OWN_KEYS
-            }
-            for group in self
-        ]
-        return pandas.DataFrame(rows).fillna("-")
+        return pandas.DataFrame([_table_row(group) for group in self]).fillna("-")
 
     def __repr__(self) -> str:
         return self._table().to_string(index=False)
@@ -52,8 +56,13 @@ class ParamGroups(list[dict[str, Any]]):
         return self._table().to_html(index=False, border=0, classes=AS_TEXT)
 
 
-_OWN_KEYS = ("params", "name")
-_SLIPS = {
+def rule_of(group: Mapping[str, Any]) -> str:
+    """A group's name, the same for its norms and biases as for the rest."""
+    return str(group.get("name", "(default)")).replace(", norms and biases", "")
+
+# %% ../../nbs/api/optim/groups.ipynb #abe8b619
+# Keys that an optimizer would ignore in a rule, and the key that was meant.
+_MISSPELLINGS = {
     "learning_rate": "lr",
     "LR": "lr",
     "frozen": "freeze",
@@ -62,98 +71,133 @@ _SLIPS = {
 }
 
 
-def rule_of(group: Mapping[str, Any]) -> str:
-    "A group's name, the same for its norms and biases as for the rest."
-    return str(group.get("name", "(default)")).replace(", norms and biases", "")
+def _key_meant_by(key: str) -> str:
+    """The key of a rule that `key` is a misspelling of, or else `key` itself."""
+    if key in _MISSPELLINGS:
+        return _MISSPELLINGS[key]
+    near = get_close_matches(str(key), _MISSPELLINGS.values(), n=1, cutoff=0.9)
+    return near[0] if near else key
 
 
 def _names_an_optimizer(name: str) -> bool:
-    known = {*SHORT_NAMES["optimizer"], *(each.lower() for each in optim.__all__)}
+    known = {*SHORT_NAMES["optimizer"], "soap", "shampoo", "lamb", "came"}
+    known |= {each.lower() for each in optim.__all__}
     word = name.rpartition(".")[2].lower()
-    return word in {*known, "soap", "shampoo", "lamb", "came"} or "adam" in word
+    return word in known or "adam" in word
 
 
 def parse_rule(rule: Any) -> dict[str, Any]:
-    "A rule in either form, as a dict."
+    """Check a rule, which is `(pattern, lr)` or a dict with `match`, and return it as a dict."""
     if isinstance(rule, list | tuple) and len(rule) == 2:
         rule = {"match": rule[0], "lr": rule[1]}
     if not isinstance(rule, Mapping) or not isinstance(rule.get("match"), str):
         raise UserError(
-            f"Cannot read the rule {rule!r}. Give a list of (pattern, lr), or of dicts with `match`."
+            f"Cannot read the rule {rule!r}. "
+            "Give a list of (pattern, lr), or of dicts with `match`."
         )
-    for key in {"lr", "weight_decay"} & rule.keys():
-        if not (isinstance(rule[key], Real) and rule[key] >= 0):
+    pattern = rule["match"]
+    for key in ("lr", "weight_decay"):
+        if key in rule and not (isinstance(rule[key], Real) and rule[key] >= 0):
             raise UserError(
-                f"The rule {rule['match']!r} has {key}={rule[key]!r}. Give a number, 0 or more."
+                f"The rule {pattern!r} has {key}={rule[key]!r}. Give a number, 0 or more."
             )
     if not isinstance(rule.get("freeze", False), bool):
-        raise UserError(
-            f"The rule {rule['match']!r} has freeze={rule['freeze']!r}. Give true or false."
-        )
-    for key in rule.keys() - set(_SLIPS.values()):  # an optimizer would ignore these
-        if meant := _SLIPS.get(key) or next(
-            iter(get_close_matches(str(key), _SLIPS.values(), 1, 0.9)), None
-        ):
-            raise UserError(
-                f"The rule {rule['match']!r} has the key {key!r}. Did you mean {meant!r}?"
-            )
+        raise UserError(f"The rule {pattern!r} has freeze={rule['freeze']!r}. Give true or false.")
+    for key in rule:
+        meant = _key_meant_by(key)
+        if meant != key:
+            raise UserError(f"The rule {pattern!r} has the key {key!r}. Did you mean {meant!r}?")
     if "optimizer" in rule or _names_an_optimizer(str(rule.get("name"))):
         raise UserError(
-            f"The rule {rule['match']!r} names an optimizer, but one optimizer trains all the weights, and a rule's "
-            "`name` is only its label. Leave that out."
+            f"The rule {pattern!r} names an optimizer, but one optimizer trains all the weights, "
+            "and a rule's `name` is only its label. Leave that out."
         )
-    compile_pattern(rule["match"])
+    compile_pattern(pattern)  # to refuse a bad one now
     return dict(rule)
 
 # %% ../../nbs/api/optim/groups.ipynb #7577e28b
-def _claims(
+def _assign(
     rules: list[dict[str, Any]], parameters: dict[str, nn.Parameter]
 ) -> list[list[nn.Parameter]]:
-    "The trainable parameters that each rule wins. A tied parameter answers to any of its names."
-    free = dict.fromkeys(p for p in parameters.values() if p.requires_grad)
-    claims = []
+    """The trainable parameters that each rule wins, and last those that no rule matches.
+
+    A tied parameter answers to any of its names.
+    """
+    unassigned = dict.fromkeys(p for p in parameters.values() if p.requires_grad)  # an ordered set
+    assigned = []
     for rule in rules:
-        names = select(rule["match"], parameters)
+        pattern = rule["match"]
+        names = select(pattern, parameters)
         matched = dict.fromkeys(
             parameters[name] for name in names if parameters[name].requires_grad
         )
         if not matched and not rule.get("freeze"):
             raise UserError(
-                f"The rule {rule['match']!r} matches only frozen parameters, such as {listing(names, 2)}. "
+                f"The rule {pattern!r} matches only frozen parameters, "
+                f"such as {listing(names, 2)}. "
                 "Remove the rule, unfreeze them, or add them to the LoRA's targets."
             )
-        claims.append([p for p in matched if p in free])
-        if matched and not claims[-1]:
+        won = [p for p in matched if p in unassigned]
+        if matched and not won:
             log.warning(
-                f"The rule {rule['match']!r} has no effect: earlier rules took all it matches. Move it up."
+                f"The rule {pattern!r} has no effect: earlier rules took all it matches. "
+                "Move it up."
             )
-        free = {p: None for p in free if p not in matched}
-    return [*claims, list(free)]
+        for p in won:
+            del unassigned[p]
+        assigned.append(won)
+    return [*assigned, list(unassigned)]
 
 
-def _norms_and_biases(modules: Sequence[nn.Module]) -> set[nn.Parameter]:
-    return {
-        p
-        for root in modules
-        for module in root.modules()
-        for name, p in module.named_parameters(recurse=False)
-        if p.ndim < 2 or name == "bias" or type(module).__name__.rstrip("123d").endswith("Norm")
-    }
+def _norms_and_biases(roots: Iterable[nn.Module]) -> set[nn.Parameter]:
+    found = set()
+    for root in roots:
+        for module in root.modules():
+            is_norm = type(module).__name__.rstrip("123d").endswith("Norm")  # or BatchNorm2d
+            for name, p in module.named_parameters(recurse=False):
+                if is_norm or name == "bias" or p.ndim < 2:
+                    found.add(p)
+    return found
 
 
-def _heights(module: nn.Module) -> dict[nn.Parameter, int]:
-    "How many levels below the output each parameter is. Those that are left out are at the top."
+def _depths(module: nn.Module) -> dict[nn.Parameter, int]:
+    """How many levels below the output each parameter is. Those after the blocks are left out."""
     blocks = adapt(module).blocks
     if not blocks:
         raise UserError(
-            "layer_decay needs blocks, and this model has no nn.ModuleList of them. Use rules instead."
+            "layer_decay needs blocks, and this model has no nn.ModuleList of them. "
+            "Use rules instead."
         )
-    heights = {p: len(blocks) - i for i, block in enumerate(blocks) for p in block.parameters()}
+    depths = {p: len(blocks) - i for i, block in enumerate(blocks) for p in block.parameters()}
     for p in module.parameters():  # what is defined before the first block feeds it
-        if p in heights and heights[p] <= len(blocks):
+        if p in depths:
             break
-        heights[p] = len(blocks) + 1
-    return heights
+        depths[p] = len(blocks) + 1
+    return depths
+
+
+class _GroupKey(NamedTuple):
+    """What the parameters of one rule must have in common to share a group."""
+
+    depth: int
+    no_weight_decay: bool
+    device_mesh: "DeviceMesh | None"  # fused kernels cannot mix kinds of sharding
+
+
+def _make_group(
+    members: list[nn.Parameter], settings: Mapping[str, Any], key: _GroupKey, layer_decay: float
+) -> dict[str, Any]:
+    """One group for an optimizer. `settings` are its rule's, over the defaults."""
+    options = dict(settings)
+    label = options.pop("match")
+    options.pop("freeze", None)
+    if key.depth:
+        label += f", depth -{key.depth}"
+        options["lr"] = options["lr"] * layer_decay**key.depth
+    if key.no_weight_decay:
+        label += ", norms and biases"
+        options["weight_decay"] = 0.0
+    return {"name": label, "params": members} | options
 
 
 @checked
@@ -162,13 +206,13 @@ def param_groups(
     rules: Sequence[Any] = (),
     lr: NonNegativeFloat | None = None,  # where no rule gives one; None leaves it to the optimizer
     weight_decay: NonNegativeFloat | None = None,  # likewise; norms and biases get none
-    layer_decay: Annotated[
-        float, Field(gt=0, le=1)
-    ] = 1.0,  # multiplies the rate once per block below the output
+    # multiplies the rate once per block below the output
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0,
     heads: Mapping[str, nn.Module] | None = None,  # more modules to train, each under a name
 ) -> ParamGroups:
-    "Sort the trainable parameters of `module` into groups for an optimizer."
-    module = module.denoiser if isinstance(module, Family) else module
+    """Sort the trainable parameters of `module` into groups for an optimizer."""
+    if isinstance(module, Family):
+        module = module.denoiser
     roots = {"": module} | {f"{name}.": head for name, head in (heads or {}).items()}
     parameters = {
         prefix + plain_name(root, name): p
@@ -176,45 +220,30 @@ def param_groups(
         for name, p in root.named_parameters(remove_duplicate=False)
     }
     parsed = [parse_rule(rule) for rule in rules]
-    defaults = {
-        key: value
-        for key, value in [("lr", lr), ("weight_decay", weight_decay)]
-        if value is not None
-    }
-    exempt, heights = (
-        _norms_and_biases(list(roots.values())),
-        {} if layer_decay == 1 else _heights(unwrap(module)),
-    )
-    if heights and lr is None:
+    given = {"lr": lr, "weight_decay": weight_decay}
+    defaults = {key: value for key, value in given.items() if value is not None}
+    norms_and_biases = _norms_and_biases(roots.values())
+    depths = {} if layer_decay == 1 else _depths(unwrap(module))
+    if depths and lr is None:
         raise UserError("layer_decay scales the rate, and there is none. Give `lr` as well.")
 
-    groups, frozen = ParamGroups(), []
-    for rule, claim in zip(
-        [*parsed, {"match": "(default)"}], _claims(parsed, parameters), strict=True
-    ):
-        settings: dict[str, Any] = defaults | rule
-        name = settings.pop("match")
-        if settings.pop("freeze", False):
-            frozen += claim
+    groups = ParamGroups()
+    frozen = []
+    default_rule: dict[str, Any] = {"match": "(default)"}
+    for rule, won in zip([*parsed, default_rule], _assign(parsed, parameters), strict=True):
+        if rule.get("freeze"):
+            frozen += won
             continue
-        asked = "weight_decay" in rule and exempt.issuperset(
-            claim
-        )  # then the rule can mean nothing else
-        parts: dict[
-            tuple[int, bool, Any], list[nn.Parameter]
-        ] = {}  # fused kernels cannot mix kinds of sharding
-        for p in claim:
-            spared = p in exempt and not asked and settings.get("weight_decay") != 0
-            parts.setdefault((heights.get(p, 0), spared, mesh_of(p)), []).append(p)
-        for (height, spared, _), members in parts.items():
-            label = (
-                name
-                + (f", depth -{height}" if height else "")
-                + (", norms and biases" if spared else "")
-            )
-            changes = {"weight_decay": 0.0} if spared else {}
-            changes |= {"lr": settings["lr"] * layer_decay**height} if height else {}
-            groups.append({"name": label, "params": members} | settings | changes)
+        settings = defaults | rule
+        # A rule that sets weight decay for norms and biases alone can mean nothing else.
+        decays_norms = "weight_decay" in rule and norms_and_biases.issuperset(won)
+        spares_norms = not decays_norms and settings.get("weight_decay") != 0
+        members = defaultdict(list)
+        for p in won:
+            key = _GroupKey(depths.get(p, 0), spares_norms and p in norms_and_biases, mesh_of(p))
+            members[key].append(p)
+        groups += [_make_group(members[key], settings, key, layer_decay) for key in members]
+
     if not groups:
         raise UserError(
             "Nothing would get a gradient: every parameter is frozen. Unfreeze some, or add a LoRA."

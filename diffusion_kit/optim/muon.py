@@ -22,73 +22,142 @@ from ..models.load import adapt
 from .groups import rule_of
 
 # %% ../../nbs/api/optim/muon.ipynb #1ff4f91f
-def hidden_matrices(module: nn.Module) -> set[torch.Tensor]:
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# The most values to orthogonalise at once, which bounds the memory that it takes.
+_MAX_STACK_VALUES = 2**22
+
+
+def _layers_of(module: nn.Module) -> list[nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d]:
+    return [layer for layer in module.modules() if isinstance(layer, _LAYERS)]
+
+
+def hidden_matrices(module: nn.Module) -> set[Tensor]:
+    """The weights of the linear layers in the blocks of `module`.
+
+    With no blocks, they are those of all its layers but the first and the last.
+    """
     blocks = adapt(unwrap(module)).all_blocks
-    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    layers = [
-        layer for root in blocks or [module] for layer in root.modules() if isinstance(layer, kinds)
-    ]
-    return {
-        layer.weight for layer in (layers if blocks else layers[1:-1]) if layer.weight.ndim == 2
-    }
+    if blocks:
+        layers = [layer for block in blocks for layer in _layers_of(block)]
+    else:
+        layers = _layers_of(module)[1:-1]
+    return {layer.weight for layer in layers if layer.weight.ndim == 2}
 
 
-_STACK = 2**22  # the most values to orthogonalise at once, which bounds the memory that it takes
+def _orthogonalise(matrices: Tensor, group: dict[str, Any]) -> Tensor:
+    """Take the singular values of wide `matrices`, (count, rows, columns), towards 1.
 
-
-def _orthogonalised(matrices: Tensor, group: dict[str, Any]) -> Tensor:
-    "Newton-Schulz steps, which take the singular values of a stack of wide matrices towards 1."
-    x, (a, b, c) = (
-        matrices.float() if matrices.is_cpu else matrices.bfloat16(),
-        group["ns_coefficients"],
-    )
+    Each Newton-Schulz step is x <- a x + (b G + c G²) x, where G is x times its transpose.
+    """
+    a, b, c = group["ns_coefficients"]
+    x = matrices.float() if matrices.is_cpu else matrices.bfloat16()
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=group["eps"])
     for _ in range(group["ns_steps"]):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
     return x
 
 
-def _turned(matrix: Tensor, like: Tensor) -> Tensor:
-    return matrix.T if like.shape[0] > like.shape[1] else matrix
+def _transpose_if_tall(matrix: Tensor, weight: Tensor) -> Tensor:
+    rows, columns = weight.shape
+    return matrix.T if rows > columns else matrix
 
 
-class _Stacked(torch.optim.Muon):
-    def _direction(self, p: Any, group: dict[str, Any]) -> Tensor:
-        if not (state := self.state[p]):
+def _lr_scale(weight: Tensor, adjust_lr_fn: str) -> float:
+    rows, columns = weight.shape
+    if adjust_lr_fn == "match_rms_adamw":
+        return math.sqrt(0.04 * max(rows, columns))  # 0.2 times the root of the longer side
+    return math.sqrt(max(1, rows / columns))
+
+
+class _StackedMuon(torch.optim.Muon):
+    """torch's Muon, with matrices of one shape orthogonalised together."""
+
+    def _direction(self, p: Tensor, group: dict[str, Any]) -> Tensor:
+        """Update the momentum of `p`, and return the wide, unsharded matrix to orthogonalise."""
+        assert p.grad is not None
+        state = self.state[p]
+        if not state:
             state["momentum_buffer"] = torch.zeros_like(p.grad)
-        average = state["momentum_buffer"].lerp_(p.grad, 1 - group["momentum"])
-        return _turned(
-            whole(p.grad.lerp(average, group["momentum"]) if group["nesterov"] else average), p
-        )
+        direction = state["momentum_buffer"].lerp_(p.grad, 1 - group["momentum"])
+        if group["nesterov"]:
+            direction = p.grad.lerp(direction, group["momentum"])
+        return _transpose_if_tall(whole(direction), p)
 
-    def _move(self, weights: list[Tensor], group: dict[str, Any]) -> None:
-        updates = _orthogonalised(torch.stack([self._direction(p, group) for p in weights]), group)
+    def _step_together(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        updates = _orthogonalise(torch.stack([self._direction(p, group) for p in weights]), group)
         for p, update in zip(weights, updates, strict=True):
-            rows, columns = p.shape
-            size = (
-                0.04 * max(rows, columns)
-                if group["adjust_lr_fn"] == "match_rms_adamw"
-                else max(1, rows / columns)
-            )
             if group["weight_decay"]:
                 p.mul_(1 - group["lr"] * group["weight_decay"])
-            p.add_(spread_like(_turned(update, p), p), alpha=-group["lr"] * math.sqrt(size))
+            lr = group["lr"] * _lr_scale(p, group["adjust_lr_fn"])
+            p.add_(spread_like(_transpose_if_tall(update, p), p), alpha=-lr)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Step each group's matrices, in stacks of one device, dtype and shape."""
         for group in self.param_groups:
-            alike = defaultdict[Any, list[Tensor]](list)
-            for p in (p for p in group["params"] if p.grad is not None):
-                alike[p.device, p.dtype, *sorted(p.shape)].append(p)
-            for weights in alike.values():
-                count = max(1, _STACK // weights[0].numel())
+            stackable = defaultdict(list)
+            for p in group["params"]:
+                if p.grad is not None:
+                    stackable[p.device, p.dtype, *sorted(p.shape)].append(p)
+            for weights in stackable.values():
+                count = max(1, _MAX_STACK_VALUES // weights[0].numel())
                 for start in range(0, len(weights), count):
-                    self._move(weights[start : start + count], group)
+                    self._step_together(weights[start : start + count], group)
+
+# %% ../../nbs/api/optim/muon.ipynb #b86c39e4
+def _for_muon(group: dict[str, Any], hidden: Collection[Tensor]) -> set[Tensor]:
+    """The parameters of `group` that Muon trains: the hidden ones, unless its rule chooses."""
+    choice = group.get("muon")
+    if choice is None:
+        return {p for p in group["params"] if p in hidden}
+    if not isinstance(choice, bool):
+        raise UserError(f"The rule {group['name']!r} has muon={choice!r}. Give true or false.")
+    return {p for p in group["params"] if choice and p.ndim == 2}
+
+
+def _split_groups(
+    groups: Iterable[dict[str, Any]], hidden: Collection[Tensor], lr: float, adamw_lr: float | None
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Split `groups` into Muon's and AdamW's."""
+    muon_groups, adamw_groups = [], []
+    has_matrix: dict[str, bool] = {}  # for each rule that asks for Muon
+    for group in groups:
+        chosen = _for_muon(group, hidden)
+        matrices = [p for p in group["params"] if p in chosen]
+        others = [p for p in group["params"] if p not in chosen]
+        if group.get("muon"):
+            rule = rule_of(group).partition(", depth")[0]
+            has_matrix[rule] = has_matrix.get(rule, False) or bool(matrices)
+
+        # `make_optimizer` says whether a rule gave the rate. Otherwise assume that any rule did.
+        is_default = rule_of(group).startswith("(default)")
+        has_own_rate = group.pop("own_rate", not is_default)
+        others_lr = group.get("lr", lr)
+        if adamw_lr and lr and not has_own_rate:
+            others_lr = others_lr * (adamw_lr / lr)
+
+        if matrices:
+            name = f"{group['name']}, muon"
+            muon_groups.append(group | {"params": matrices, "name": name, "muon": True})
+        if others:
+            adamw_groups.append(group | {"params": others, "lr": others_lr, "muon": False})
+
+    idle = [rule for rule, found in has_matrix.items() if not found]
+    if idle:
+        raise UserError(
+            f"The rule {idle[0]!r} has muon: true, and matches no matrix. Leave `muon` out of it."
+        )
+    if not muon_groups:
+        raise UserError(
+            "Muon found no trainable linear layer inside the model's blocks. Use adamw."
+        )
+    return muon_groups, adamw_groups
 
 
 class Muon(Optimizer):
-    "Muon for the `hidden` parameters and `AdamW` for the others, as one optimizer."
+    """Muon for the `hidden` parameters and `AdamW` for the others, as one optimizer."""
 
     def __init__(
         self,
@@ -105,64 +174,32 @@ class Muon(Optimizer):
         eps: float = 1e-8,
         fused: bool | None = None,  # for the others
     ) -> None:
-        matrices, others, found = [], [], dict[str, bool]()
-        for group in groups:
-            if not isinstance(asked := group.get("muon"), bool | None):
-                raise UserError(
-                    f"The rule {group['name']!r} has muon={asked!r}. Give true or false."
-                )
-            taken = {
-                p
-                for p in group["params"]
-                if (p in hidden if asked is None else asked and p.ndim == 2)
-            }
-            if asked:
-                rule = rule_of(group).partition(", depth")[0]
-                found[rule] = found.get(rule) or bool(taken)
-            own_rate = group.pop("own_rate", not rule_of(group).startswith("(default)"))
-            scale = adamw_lr / lr if not own_rate and adamw_lr and lr else 1
-            if own := [p for p in group["params"] if p in taken]:
-                matrices.append(
-                    group | {"params": own, "name": f"{group['name']}, muon", "muon": True}
-                )
-            if own := [p for p in group["params"] if p not in taken]:
-                others.append(
-                    group | {"params": own, "lr": group.get("lr", lr) * scale, "muon": False}
-                )
-        if idle := [rule for rule, has_matrix in found.items() if not has_matrix]:
-            raise UserError(
-                f"The rule {idle[0]!r} has muon: true, and matches no matrix. Leave `muon` out of it."
-            )
-        if not matrices:
-            raise UserError(
-                "Muon found no trainable linear layer inside the model's blocks. Use adamw."
-            )
-        options: dict[str, Any] = {
+        muon_groups, adamw_groups = _split_groups(groups, hidden, lr, adamw_lr)
+        muon_options: dict[str, Any] = {
             "nesterov": nesterov,
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
         }
-        self._parts: dict[bool, Optimizer] = {
-            True: _Stacked(matrices, lr, weight_decay, momentum, **options)
-        }
-        if others:
-            self._parts[False] = torch.optim.AdamW(
-                others, lr, betas, eps, weight_decay, fused=fused
-            )
+        muon = _StackedMuon(muon_groups, lr, weight_decay, momentum, **muon_options)
+        self._parts: dict[bool, Optimizer] = {True: muon}  # by the groups' `muon` setting
+        if adamw_groups:
+            adamw = torch.optim.AdamW(adamw_groups, lr, betas, eps, weight_decay, fused=fused)
+            self._parts[False] = adamw
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
             "momentum": momentum,
             "betas": betas,
             "eps": eps,
+            **muon_options,
+            "muon": None,
         }
-        super().__init__(matrices + others, defaults | options | {"muon": None})
+        super().__init__(muon_groups + adamw_groups, defaults)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for (
-            is_muon,
-            part,
-        ) in self._parts.items():  # they work on our groups and state, so that there is one of each
+        """Step the matrices with Muon, and then the rest with AdamW."""
+        for is_muon, part in self._parts.items():
+            # Both work on our groups and state, so that there is one of each to schedule and save.
             part.param_groups = [group for group in self.param_groups if group["muon"] is is_muon]
             part.state = self.state
             part.step()

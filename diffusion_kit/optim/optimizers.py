@@ -257,5 +257,5 @@ def make_optimizer(
     _check_rules(optimizer, settings)
     _check_rate(optimizer)
     if has_modes(optimizer):
-        optimizer.train()
+        optimizer.train()  # type: ignore[attr-defined]
     return optimizer
