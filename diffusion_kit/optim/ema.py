@@ -149,11 +149,11 @@ class Ema:
         for name, average in self.weights.items():
             local(average).copy_(local(state["weights"][name]))
 
-    def _live_id(self) -> str:
+    def live_id(self) -> str:
         """A digest of the module's own trainable weights, which tells if they change later."""
         return weights_id(self._live[name] for name in self.weights)
 
-    def _take(self, module: nn.Module, state: dict[str, Any]) -> None:
+    def adopt(self, module: nn.Module, state: dict[str, Any]) -> None:
         """Become the average of `module`, and hold the tensors of `state` without copying them."""
         self._live = dict(module.named_parameters())
         self.updates = state["updates"]

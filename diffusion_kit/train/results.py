@@ -42,18 +42,18 @@ def take_results(run: Run, results: dict[str, Any]) -> None:
     restore_weights(run.learner, stored)
     if results["ema"]:
         run.ema = Ema(nn.Module(), **settings.ema or {})
-        run.ema._take(run.learner, results["ema"])
+        run.ema.adopt(run.learner, results["ema"])
 
 
 def _average_if_unchanged(ema: Ema, trained: str) -> AbstractContextManager[None]:
-    return ema.applied() if ema._live_id() == trained else nullcontext()
+    return ema.applied() if ema.live_id() == trained else nullcontext()
 
 
 def leave_average(run: Run) -> None:
     """Let `model.save` find the EMA of `run`, for as long as the weights stay as they are."""
     model = run.model
     if run.ema and not model.provenance.average:
-        average = partial(_average_if_unchanged, run.ema, run.ema._live_id())
+        average = partial(_average_if_unchanged, run.ema, run.ema.live_id())
         model.provenance = replace(model.provenance, average=average)
 
 # %% ../../nbs/api/train/results.ipynb #7baeaad1
