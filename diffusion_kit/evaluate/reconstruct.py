@@ -16,7 +16,7 @@ from torch import Tensor
 from ..core.family import Family
 from ..core.io.pixels import to_image
 from ..core.parts import encoders_of, evaluating
-from ..data.cache.cache import Cache, cache_of, feed_of
+from ..data.cache.cache import Cache, feed_of
 from ..data.loader import micro_batches
 from ..data.matching import for_model
 from ..data.order import Order
@@ -41,7 +41,7 @@ def reconstruct(
     """The mean PSNR on `data`, and the first eight targets, each with its reconstruction."""
     data = for_model(data, model)
     order = Order(data, batch_size)
-    feed = feed_of(data, encoders_of(model), cache_of(cache), needs_pixels=True)
+    feed = feed_of(data, encoders_of(model), cache, needs_pixels=True)
     scores: list[float] = []
     pairs: list[tuple[Image.Image, Image.Image]] = []
     with evaluating(model):
