@@ -10,8 +10,8 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch._C._profiler import _ExperimentalConfig
-from torch.autograd import ProfilerConfig, ProfilerState
+from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy, _profiler_enabled
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 from ..core.errors import log
 from ..core.parts import Callback
@@ -24,7 +24,7 @@ def _start_tracing() -> None:
     """Record each allocation and release of tensors' memory on the CPU.
 
     This is torch's older profiler. The newer one sees the same allocations, but writes notes
-    straight to the process's standard error.
+    straight to the process's standard error. Only this private form gives each allocation.
     """
     config = ProfilerConfig(
         ProfilerState.CPU,
@@ -35,13 +35,15 @@ def _start_tracing() -> None:
         with_modules=False,
         experimental_config=_ExperimentalConfig(),
     )
-    torch.autograd._enable_profiler_legacy(config)  # noqa: SLF001
+    _enable_profiler_legacy(config)
 
 
 def _stop_tracing() -> list[int]:
     """The bytes of each allocation since `_start_tracing`, in order. A release is negative."""
-    threads = torch.autograd._disable_profiler_legacy()  # noqa: SLF001
-    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    threads = _disable_profiler_legacy()
+    events = [
+        event for thread in threads for event in thread if str(event.kind()) == "memory_alloc"
+    ]
     if events:
         events.sort(key=events[0].cpu_elapsed_us)  # interleave the threads by time
     return [event.cpu_memory_usage() for event in events]
@@ -49,7 +51,7 @@ def _stop_tracing() -> list[int]:
 
 def _is_profiled(run: Run) -> bool:
     """Whether another profiler is on in the second update. Two at once crash the process."""
-    if torch.autograd._profiler_enabled():  # noqa: SLF001
+    if _profiler_enabled():
         return True
     starts = [each.start for each in run.settings.callbacks if isinstance(each, Profile)]
     # In a short run, a `Profile` starts early enough to trace the last update.
