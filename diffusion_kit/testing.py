@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['randomize', 'tiny_table', 'tiny_sit', 'tiny_unet', 'tiny_vae', 'tiny_text_encoder', 'tiny_dino', 'tiny_step',
-           'tiny_video', 'wide_profile', 'Interrupt', 'assert_same', 'write_shard']
+           'tiny_video', 'wide_profile', 'Interrupt', 'Adversarial', 'assert_same', 'write_shard']
 
 # %% ../nbs/api/testing.ipynb #a06c79a1
 import struct
 import tarfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,10 +19,11 @@ import numpy as np
 import torch
 from diffusers import AutoencoderKL, UNet2DModel
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.functional import softplus
 
 from .core.family import Family
-from .core.parts import Callback
+from .core.parts import Callback, Phase
 from .core.seeds import generator_for, seeded
 from .core.types import Batch, Step
 from .models.encoders.text import TextEncoder
@@ -185,6 +186,37 @@ class Interrupt(Callback):
     def after_step(self, run: Run) -> None:
         if run.step == self.step:
             raise KeyboardInterrupt
+
+
+class Adversarial(Denoise):
+    """Denoising, and a critic of the predictions. The model has a turn in every second update."""
+
+    def setup(self, model: Family) -> None:
+        """Build the critic."""
+        super().setup(model)
+        channels = model.channels or 3
+        self.critic = nn.Sequential(nn.Conv2d(channels, 4, 3), nn.SiLU(), nn.Conv2d(4, 1, 3))
+
+    def optimizers(self) -> dict[str, tuple[nn.Module, Any]]:
+        """Adam for the critic, with a large `eps` so that rounding is not magnified."""
+        return {"critic": (self.critic, {"lr": 0.01, "eps": 1e-3})}
+
+    def phases(self, update: int) -> Iterator[Phase]:
+        """The critic, and then perhaps the model."""
+        yield Phase("critic", self.critic_losses)
+        if update % 2 == 0:
+            yield Phase("model", self.losses)
+
+    def critic_losses(self, model: Family, step: Step) -> dict[str, Tensor]:
+        """Tell the target from the prediction."""
+        real = self.critic(step.target)
+        fake = self.critic(model.forward(step))
+        return {"critic": (softplus(-real) + softplus(fake)).mean()}
+
+    def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
+        """Denoise, and fool the critic."""
+        terms = super().losses(model, step)
+        return terms | {"fool": softplus(-self.critic(step.prediction)).mean()}
 
 
 def assert_same(run: Run, other: Run) -> None:

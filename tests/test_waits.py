@@ -13,6 +13,7 @@ from diffusion_kit.core.registry import SHORT_NAMES
 from diffusion_kit.data.cache.cache import feed_of
 from diffusion_kit.data.matching import for_model
 from diffusion_kit.testing import (
+    Adversarial,
     tiny_dino,
     tiny_sit,
     tiny_table,
@@ -105,6 +106,11 @@ def test_a_family_with_no_cache_adds_no_wait_to_those_of_its_stock_encoders(fami
     assert {
         place: count for place, count in watch.waits.items() if place.startswith("diffusion_kit")
     } == {THE_READ: 1}
+
+
+def test_two_optimizers_wait_once_for_each_phase():
+    watch = watched(tiny_sit(), tiny_table(4), objective=Adversarial(), precision="fp16")
+    assert watch.waits == {THE_READ: 2}
 
 
 def latent_sit(**options):

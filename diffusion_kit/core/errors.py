@@ -19,35 +19,36 @@ log = logging.getLogger("diffusion_kit")
 
 
 class UserError(ValueError):
-    "A mistake in data, settings or usage. The message names the cause and the cure."
+    """A mistake in data, settings or usage. The message names the cause and the cure."""
 
 
 class Diverged(UserError):
-    "Training has stopped giving finite numbers."
+    """Training has stopped giving finite numbers."""
 
 # %% ../../nbs/api/core/errors.ipynb #efa5ae8b
 def listing(items: Iterable[object], most: int = 12) -> str:
-    "`items` joined by commas, cut short after `most`."
+    """`items` joined by commas, cut short after `most`."""
     words = [str(item) for item in items]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    "A sentence with the choice nearest to `word`, or with all of them if none is near."
+    """A sentence with the choice nearest to `word`, or with all of them if none is near."""
     known = list(choices)
     near = difflib.get_close_matches(str(word), known, n=1)
-    return (
-        f"Did you mean {near[0]!r}?" if near else f"Choose from: {listing(known, 30) or '(none)'}."
-    )
+    if near:
+        return f"Did you mean {near[0]!r}?"
+    return f"Choose from: {listing(known, 30) or '(none)'}."
 
 # %% ../../nbs/api/core/errors.ipynb #17a0d98f
 def gather(*checks: Callable[[], Any]) -> list[Any]:
-    "The result of each check, or one `UserError` with the messages of all that failed."
-    results, problems = [], []
-    for run in checks:
+    """The result of each check, or one `UserError` with the messages of all that failed."""
+    results = []
+    problems = []
+    for check in checks:
         try:
-            results.append(run())
+            results.append(check())
         except UserError as error:
             problems.append(str(error))
     if problems:
@@ -59,10 +60,9 @@ def gather(*checks: Callable[[], Any]) -> list[Any]:
 def writing(
     path: object, cure: str = "Free some space, or choose another place."
 ) -> Iterator[None]:
-    "Turn a failure to write `path` into a `UserError`."
+    """Turn a failure to write `path` within the block into a `UserError` that ends in `cure`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"Cannot write to {path}: {getattr(error, 'strerror', None) or error}. {cure}"
-        ) from error
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot write to {path}: {reason}. {cure}") from error

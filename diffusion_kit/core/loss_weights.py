@@ -30,10 +30,14 @@ Weight = _Amount | _Points | Callable[[float], float]
 
 
 def scheduled(weight: Weight, progress: float | None) -> float:
-    "The value of `weight` when the share `progress` of the run is done."
+    """The value of `weight` when the share `progress` of the run is done.
+
+    A weight is a number, a list of (progress, value) points, or a function of the progress.
+    """
     if progress is None and not isinstance(weight, int | float):
         raise UserError(
-            "A schedule needs the run's progress. In your own loop, set addon.progress, from 0 to 1."
+            "A schedule needs the run's progress. "
+            "In your own loop, set addon.progress, from 0 to 1."
         )
     progress = progress or 0.0
     if isinstance(weight, list):

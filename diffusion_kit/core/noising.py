@@ -23,7 +23,7 @@ _DDPM_TYPES = {"epsilon": "epsilon", "v": "v_prediction"}
 
 
 def prediction_of(scheduler: Any) -> str:
-    "What a model that is sampled by `scheduler` predicts."
+    """What a model that is sampled by this diffusers `scheduler` predicts: flow, epsilon or v."""
     stock = scheduler.config.get("prediction_type")
     if isinstance(scheduler, FlowMatchEulerDiscreteScheduler) or stock == "flow_prediction":
         return "flow"
@@ -32,51 +32,54 @@ def prediction_of(scheduler: Any) -> str:
             return name
     raise UserError(
         f"Cannot train for a {type(scheduler).__name__} that predicts {stock!r}. Use "
-        "FlowMatchEulerDiscreteScheduler, or a DDPM-style scheduler that predicts epsilon or v_prediction."
+        "FlowMatchEulerDiscreteScheduler, or a DDPM-style scheduler that predicts epsilon or "
+        "v_prediction."
     )
 
 
 def make_scheduler(prediction: str, like: Any = None) -> Any:
-    "A scheduler for `prediction`, with the noise levels of `like` where it has any."
+    """A scheduler for `prediction`, with the noise levels of the scheduler `like` if it has any."""
     if prediction == "flow":
-        return (
-            like
-            if isinstance(like, FlowMatchEulerDiscreteScheduler)
-            else FlowMatchEulerDiscreteScheduler()
-        )
+        if isinstance(like, FlowMatchEulerDiscreteScheduler):
+            return like
+        return FlowMatchEulerDiscreteScheduler()
     template = like if like and prediction_of(like) != "flow" else DDPMScheduler()
     config = {key: value for key, value in template.config.items() if not key.startswith("_")}
     return type(template).from_config(config | {"prediction_type": _DDPM_TYPES[prediction]})
 
 
 def timestep(scheduler: Any, t: Tensor) -> Tensor:
-    "`t` on the scheduler's own scale, which is what stock models take."
+    """The times `t`, from 0 to 1, on the scheduler's own scale, which is what stock models take."""
     levels = scheduler.config.num_train_timesteps
-    return (
-        t * levels
-        if prediction_of(scheduler) == "flow"
-        else (t * levels).long().clamp(max=levels - 1)
-    )
+    if prediction_of(scheduler) == "flow":
+        return t * levels
+    return (t * levels).long().clamp(max=levels - 1)
 
 
 def add_noise(scheduler: Any, clean: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-    "The noisy input and the target, for one `t` per sample."
-    prediction, t = prediction_of(scheduler), t.reshape(-1, *[1] * (clean.ndim - 1))
+    """The noisy input and the target, both shaped as `clean` and `noise`, for `t` of (batch,)."""
+    prediction = prediction_of(scheduler)
+    t = t.reshape(-1, *[1] * (clean.ndim - 1))
     if prediction == "flow":
         return (1 - t) * clean + t * noise, noise - clean
-    signal = to_device(scheduler.alphas_cumprod, clean.device)[timestep(scheduler, t)]
-    alpha, sigma = signal.sqrt(), (1 - signal).sqrt()
-    return (
-        alpha * clean + sigma * noise,
-        noise if prediction == "epsilon" else alpha * noise - sigma * clean,
-    )
+
+    alpha_bar = to_device(scheduler.alphas_cumprod, clean.device)[timestep(scheduler, t)]
+    alpha = alpha_bar.sqrt()
+    sigma = (1 - alpha_bar).sqrt()
+    noisy = alpha * clean + sigma * noise
+    if prediction == "epsilon":
+        return noisy, noise
+    return noisy, alpha * noise - sigma * clean
 
 # %% ../../nbs/api/core/noising.ipynb #15dbc9e2
 Shift = Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["resolution", "flux"]
 
 
 def shifted(t: Any, shift: Shift, shape: Sequence[int], tokens: int | None = None) -> Any:
-    "The times `t`, shifted for one input of `shape`. By default, that makes a token of every 2x2 latents."
+    """The times `t`, a tensor or an array, shifted towards noise for one input of `shape`.
+
+    Flux's shift follows the number of `tokens`: by default, one for every 2x2 latents.
+    """
     if shift == "resolution":
         shift = math.sqrt(math.prod(shape) / 4096)
     elif shift == "flux":

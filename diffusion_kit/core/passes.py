@@ -9,7 +9,7 @@ __all__ = ['replaced', 'passes', 'as_teacher']
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,37 +21,48 @@ from .shards import spread_like
 from .types import Step
 
 # %% ../../nbs/api/core/passes.ipynb #3424c796
+_CHECKPOINTER = "_gradient_checkpointing_func"  # diffusers' own attribute
+
+
 @contextmanager
-def replaced(module: object, name: str, value: Any) -> Iterator[None]:
-    "Set a plain attribute, or hide a method, for the length of a block."
-    own = vars(module)
-    before, own[name] = {name: own[name]} if name in own else {}, value
+def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Set a plain attribute of `owner`, or hide a method, for the length of a block."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
         yield
     finally:
-        del own[name]
-        own.update(before)
+        del attributes[name]
+        attributes.update(before)
 
 
 def _inside_hooks(checkpoint: Callable[..., Any], block: nn.Module, *args: Any) -> Any:
+    """Call `block` with only its `forward` checkpointed, so that its hooks run once."""
     with replaced(block, "forward", partial(checkpoint, block.forward)):
         return block(*args)
 
 
 @contextmanager
 def passes(model: Family, note: Callable[[Step], None]) -> Iterator[None]:
-    "Keep both promises for the length of a block, and `note` the step of each pass."
+    """Within the block, give each pass of the denoiser a `model.step`, and `note` that step.
+
+    diffusers' own gradient checkpointing is kept inside the blocks' hooks too.
+    """
     undo = ExitStack()
 
     def begin(denoiser: nn.Module, args: Any, kwargs: Any) -> None:
         undo.close()  # an interrupt skips the closing hook
-        if (step := model.step) is None:
-            model.step = step = Step(next(iter([*args, *kwargs.values()])), torch.empty(0), None)
+        step = model.step
+        if step is None:  # the bare denoiser was called
+            first_input = next(iter([*args, *kwargs.values()]))
+            step = Step(first_input, torch.empty(0), None)
+            model.step = step
             undo.callback(setattr, model, "step", None)
         note(step)
-        stock = getattr(denoiser, name := "_gradient_checkpointing_func", None)
+        stock = getattr(denoiser, _CHECKPOINTER, None)
         if stock and getattr(stock, "func", None) is not _inside_hooks:
-            undo.enter_context(replaced(denoiser, name, partial(_inside_hooks, stock)))
+            undo.enter_context(replaced(denoiser, _CHECKPOINTER, partial(_inside_hooks, stock)))
 
     with (
         undo,
@@ -62,45 +73,53 @@ def passes(model: Family, note: Callable[[Step], None]) -> Iterator[None]:
 
 # %% ../../nbs/api/core/passes.ipynb #0b34f0ea
 class _Pass(nn.Module):
+    """`model.forward` as a module, which is what `functional_call` takes."""
+
     def __init__(self, model: Family) -> None:
         super().__init__()
-        self.model, self.denoiser = model, model.denoiser
+        self.model = model
+        self.denoiser = model.denoiser
 
     def forward(self, step: Step) -> Tensor:
         return self.model.forward(step)
 
 
-def _lending(
-    slots: list[tuple[Any, str, Tensor]], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+class _Loan(NamedTuple):
+    """A value to put in place of one weight of a layer."""
+
+    layer: nn.Module
+    name: str
+    value: Tensor
+
+
+def _lending(loans: list[_Loan], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
-        for own, name, value in slots:
-            stack.callback(own.__setitem__, name, own[name])
-            own[name] = spread_like(value, own[name])
+        for layer, name, value in loans:
+            weights: Any = layer._parameters  # noqa: SLF001  # setattr takes only a Parameter
+            stack.callback(weights.__setitem__, name, weights[name])
+            weights[name] = spread_like(value, weights[name])
         return forward(*args, **kwargs)
 
 
 def _as_sharded_teacher(model: Family, weights: Mapping[str, Tensor], step: Step) -> Tensor:
-    "FSDP puts a block's weights in place as it is called, so ours go in after that, a block at a time."
-    units = {
-        name: unit for name, unit in model.denoiser.named_modules() if isinstance(unit, FSDPModule)
-    }
-    slots: dict[str, list[Any]] = {name: [] for name in units}
+    """FSDP puts a block's weights in place as it is called, so ours go in after that."""
+    modules = model.denoiser.named_modules()
+    units = {name: module for name, module in modules if isinstance(module, FSDPModule)}
+    loans: dict[str, list[_Loan]] = {name: [] for name in units}
     for name, value in weights.items():
-        path, _, key = name.rpartition(".")
-        unit = next((start for start in units if name.startswith(f"{start}.")), "")
-        slots[unit].append((model.denoiser.get_submodule(path)._parameters, key, value))
+        path, _, leaf = name.rpartition(".")
+        unit = next((prefix for prefix in units if name.startswith(f"{prefix}.")), "")
+        loans[unit].append(_Loan(model.denoiser.get_submodule(path), leaf, value))
     with ExitStack() as stack:
         for name, module in units.items():
-            stack.enter_context(
-                replaced(module, "forward", partial(_lending, slots[name], module.forward))
-            )
+            lending = partial(_lending, loans[name], module.forward)
+            stack.enter_context(replaced(module, "forward", lending))
         return model.forward(step)
 
 
 @torch.no_grad()
 def as_teacher(model: Family, weights: Mapping[str, Tensor], step: Step) -> Tensor:
-    "`model.forward(step)` in eval mode, with `weights` in place of its own."
+    """`model.forward(step)` in eval mode, with the named `weights` in place of its own."""
     with training_mode(False, model.denoiser):
         if isinstance(model.denoiser, FSDPModule):
             return _as_sharded_teacher(model, weights, step)

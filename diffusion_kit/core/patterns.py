@@ -15,39 +15,44 @@ from torch import nn
 from .errors import UserError
 
 # %% ../../nbs/api/core/patterns.ipynb #c5be983a
+# One piece of a pattern: an escape, a count, a bracket, a number, a wildcard, or a character.
 _TOKEN = re.compile(r"\\.|\{[^}]*\}|\[[^\]]*\]|\d+|\.[*+]?\??|.", re.DOTALL)
 _RANGES = re.compile(r"\[(?=.*[-,])\d+(-\d+)?(,\d+(-\d+)?)*\]")
+_NOT_INSIDE_A_NUMBER = r"(?!(?<=\d)\d)"
 _LONGEST_RANGE = 10_000
 
 
 def _numbers(token: str) -> str:
-    "`[8-10]` as `(?:8|9|10)`; any other token as it is."
+    """`[8-10]` as `(?:8|9|10)`; any other token as it is."""
     ranges = token.replace(" ", "").replace("|", ",")
     if not _RANGES.fullmatch(ranges):
         return token
     numbers: list[int] = []
     for item in ranges[1:-1].split(","):
-        low, _, high = item.partition("-")
-        if not 0 <= int(high or low) - int(low) <= _LONGEST_RANGE:
+        first, _, last = item.partition("-")
+        low = int(first)
+        high = int(last or first)
+        if not 0 <= high - low <= _LONGEST_RANGE:
             raise UserError(
-                f"The range {token} must run from low to high, over at most {_LONGEST_RANGE} numbers."
+                f"The range {token} must run from low to high, "
+                f"over at most {_LONGEST_RANGE} numbers."
             )
-        numbers += range(int(low), int(high or low) + 1)
+        numbers += range(low, high + 1)
     return f"(?:{'|'.join(map(str, numbers))})"
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
-    "A regex whose `search` tells whether `pattern` matches a dotted name."
-    inside_no_number = r"(?!(?<=\d)\d)"
+    """A regex whose `search` tells whether `pattern` matches a dotted name."""
     tokens = _TOKEN.findall(pattern)
-    body = "".join(
-        f"{inside_no_number}{token}{inside_no_number}"
-        if token[0] == "." and after[:1] != "{"
-        else _numbers(token)
-        for token, after in zip(tokens, [*tokens[1:], ""], strict=False)
-    )
+    body = ""
+    for token, following in zip(tokens, [*tokens[1:], ""], strict=False):
+        is_wildcard = token.startswith(".") and not following.startswith("{")
+        if is_wildcard:
+            body += _NOT_INSIDE_A_NUMBER + token + _NOT_INSIDE_A_NUMBER
+        else:
+            body += _numbers(token)
     try:
-        return re.compile(rf"(?:^|(?<=\.))(?:{body})(?=\.|$)")
+        return re.compile(rf"(?:^|(?<=\.))(?:{body})(?=\.|$)")  # whole parts of the name only
     except re.error as error:
         raise UserError(
             f"The pattern {pattern!r} is no regex: {error.msg}. For any text, write '.*'."
@@ -55,30 +60,29 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 # %% ../../nbs/api/core/patterns.ipynb #7290057e
 def _inner(module: nn.Module) -> str | None:
-    "The child that `module` only wraps."
+    """The name of the child that `module` only wraps, if it is a wrapper."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
-    children = module._modules
     if type(module).__module__.startswith("peft."):
-        return next(
-            (name for name in ("base_model", "model", "base_layer") if name in children), None
-        )
-    return next(
-        (name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in children), None
-    )
+        candidates = ["base_model", "model", "base_layer"]
+    else:
+        candidates = ["_orig_mod", "_checkpoint_wrapped_module"]
+    children = dict(module.named_children())
+    return next((name for name in candidates if name in children), None)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    "`module` without the wrappers around it."
+    """`module` without the wrappers of DDP, peft, compiling or checkpointing around it."""
     while name := _inner(module):
         module = module.get_submodule(name)
     return module
 
 
 def plain_name(root: nn.Module, name: str) -> str:
-    "The name of a parameter of `root`, as it would be with no wrappers."
+    """The `name` of a parameter of `root`, as it would be with no wrappers."""
     *path, leaf = name.split(".")
-    kept, module = [], root
+    kept = []
+    module = root
     for part in path:
         if part != _inner(module):
             kept.append(part)
@@ -87,26 +91,30 @@ def plain_name(root: nn.Module, name: str) -> str:
 
 
 def select(pattern: str, names: Iterable[str]) -> list[str]:
-    "The `names` that `pattern` matches. Matching none is an error that shows the nearest."
-    regex, known = compile_pattern(pattern), list(names)
-    found = [
-        name
-        for name in known
-        if regex.search(name) or regex.search(re.sub(r"\.lora_[AB]\.[^.]+", "", name))
-    ]
+    """The `names` that `pattern` matches. Matching none is an error that shows the nearest."""
+    regex = compile_pattern(pattern)
+    known = list(names)
+    found = []
+    for name in known:
+        without_lora = re.sub(r"\.lora_[AB]\.[^.]+", "", name)
+        if regex.search(name) or regex.search(without_lora):
+            found.append(name)
     if not found:
         raise UserError(
-            f"The pattern {pattern!r} matches nothing. The nearest names are: {_nearest(pattern, known)}."
+            f"The pattern {pattern!r} matches nothing. "
+            f"The nearest names are: {_nearest(pattern, known)}."
         )
     return found
 
 
 def _nearest(pattern: str, names: list[str]) -> str:
-    "The runs of name parts that are most like `pattern`."
+    """The stretches of `names` that are most like `pattern`."""
     typed = re.sub(r"\[(\d+)[^\]]*\]", r"\1", pattern).replace("\\", "")
     length = typed.count(".") + 1
-    parts = [name.split(".") for name in names]
-    runs = {".".join(p[i : i + length]) for p in parts for i in range(max(1, len(p) - length + 1))}
-    return (
-        ", ".join(difflib.get_close_matches(typed, runs, n=5, cutoff=0)) or "(the model has none)"
-    )
+    stretches = set()
+    for name in names:
+        parts = name.split(".")
+        for start in range(max(1, len(parts) - length + 1)):
+            stretches.add(".".join(parts[start : start + length]))
+    nearest = difflib.get_close_matches(typed, stretches, n=5, cutoff=0)
+    return ", ".join(nearest) or "(the model has none)"

@@ -56,7 +56,7 @@ _OPTIONAL = ("bitsandbytes", "pytorch_optimizer", "prodigyopt", "schedulefree")
 
 
 def resolve(kind: str, name: str) -> Any:
-    "The object behind a short name of this `kind`, or behind a dotted path."
+    """The object behind a short `name` of this `kind`, or behind a dotted path."""
     known = SHORT_NAMES[kind]
     path = known.get(name.lower(), name)
     if (kind, name.lower()) == ("addon", "irepa"):
@@ -69,32 +69,36 @@ def resolve(kind: str, name: str) -> Any:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        cure = (
-            f"Run: pip install {missing}"
-            if missing in _OPTIONAL
-            else "Check its spelling and PYTHONPATH."
-        )
+        cure = "Check its spelling and PYTHONPATH."
+        if missing in _OPTIONAL:
+            cure = f"Run: pip install {missing}"
         raise UserError(f"Cannot import the {kind} {name!r}: {error}. {cure}") from error
 
 
-def name_of(kind: str, target: Any) -> str:
-    "The name under which `resolve` finds the class `target`."
+def name_of(kind: str, target: type) -> str:
+    """The name under which `resolve` finds the class `target`."""
     path = f"{target.__module__}.{target.__qualname__}"
     return next((name for name, known in SHORT_NAMES[kind].items() if known == path), path)
 
 # %% ../../nbs/api/core/registry.ipynb #d2939034
+_BUILT_FROM = "_arguments"  # the attribute in which `build` leaves a part's settings
+
+
 def parse(base: type, spec: Any, where: str) -> tuple[type, dict[str, Any]]:
-    "The subclass of `base` that `spec` names, and its checked arguments."
+    """The subclass of `base` that the name or settings `spec` give, and its checked arguments.
+
+    `where` is the place of `spec` in a config, for messages.
+    """
     kind = base.__name__.lower()
     if isinstance(spec, type) and issubclass(spec, base):
-        raise UserError(
-            f"{where} is the class {spec.__name__}. Pass an instance: {spec.__name__}()."
-        )
+        name = spec.__name__
+        raise UserError(f"{where} is the class {name}. Pass an instance: {name}().")
     arguments = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     name = arguments.pop("name", None)
     if not isinstance(name, str):
         raise UserError(
-            f"{where} is {spec!r:.80}. Give an instance of {base.__name__}, or settings with a `name`."
+            f"{where} is {spec!r:.80}. "
+            f"Give an instance of {base.__name__}, or settings with a `name`."
         )
     target = resolve(kind, name)
     if not (isinstance(target, type) and issubclass(target, base)):
@@ -103,20 +107,21 @@ def parse(base: type, spec: Any, where: str) -> tuple[type, dict[str, Any]]:
 
 
 def build(base: type[_T], spec: Any, where: str) -> _T:
-    "The part that `spec` names, or `spec` itself if it is one already."
+    """The instance of `base` that `spec` names, or `spec` itself if it is one already."""
     if isinstance(spec, base):
         return spec
     target, arguments = parse(base, spec, where)
     part = target(**arguments)
-    part._arguments = arguments
+    setattr(part, _BUILT_FROM, arguments)
     return part
 
 
-def describe(kind: str, part: Any) -> dict[str, Any]:
-    "The settings that `build` makes `part` from. Each argument is read from the attribute of its name."
-    name, given = name_of(kind, type(part)), getattr(part, "_arguments", None)
+def describe(kind: str, part: object) -> dict[str, Any]:
+    """The settings that `build` makes `part` from, read from the attributes of their names."""
+    name = name_of(kind, type(part))
+    given = getattr(part, _BUILT_FROM, None)
     if given is not None and "." in name:  # a user's class, built from settings: those are exact
         return {"name": name, **given}
     parameters = inspect.signature(type(part)).parameters
-    # An argument that was not kept is stood in for by the part, which marks the settings as incomplete.
+    # The part stands in for an argument that it did not keep, which marks these as incomplete.
     return {"name": name} | {key: getattr(part, key, part) for key in parameters}

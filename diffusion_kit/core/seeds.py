@@ -16,39 +16,40 @@ import torch
 
 # %% ../../nbs/api/core/seeds.ipynb #ac533166
 def derive(*keys: int | str) -> int:
-    "A 63-bit seed that depends on `keys` alone, in any process and on any machine."
-    digest = hashlib.blake2b(
-        "\0".join(map(str, keys)).encode(errors="surrogateescape"), digest_size=8
-    ).digest()
+    """A 63-bit seed that depends on `keys` alone, in any process and on any machine."""
+    text = "\0".join(map(str, keys))
+    digest = hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=8).digest()
     return int.from_bytes(digest) >> 1
 
 
 def generator_for(*keys: int | str) -> torch.Generator:
-    "A CPU generator seeded from `keys`. Drawing on the CPU gives the same noise whatever device trains."
+    """A generator seeded from `keys`. It is the CPU's, so any device gets the same noise."""
     return torch.Generator().manual_seed(derive(*keys))
 
 # %% ../../nbs/api/core/seeds.ipynb #91254ab6
 def reseed(*keys: int | str, device: torch.device | None = None) -> None:
-    "Seed the global generators of Python, NumPy and torch, on the CPU and on `device`."
+    """Seed Python, NumPy and torch from `keys`, on the CPU and on `device`."""
     seed = derive(*keys)
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(
-        seed
-    )  # torch.manual_seed visits every back end, which is slow
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed is slow: it visits every back end
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager
 def seeded(*keys: int | str, device: torch.device | None = None) -> Iterator[None]:
-    "`reseed` for the length of a block."
-    python, numpy = random.getstate(), np.random.get_state()
-    others = [] if device is None or device.type == "cpu" else [device]
-    with torch.random.fork_rng(others, device_type=others[0].type if others else "cpu"):
+    """`reseed` for the length of a block. Afterwards the generators are as they were."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    if device is None or device.type == "cpu":
+        forked = torch.random.fork_rng([], device_type="cpu")
+    else:
+        forked = torch.random.fork_rng([device], device_type=device.type)
+    with forked:
         reseed(*keys, device=device)
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

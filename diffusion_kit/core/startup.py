@@ -12,7 +12,10 @@ from importlib import import_module
 
 # %% ../../nbs/api/core/startup.ipynb #3fbe09a0
 def import_for_good(module: str) -> None:
-    "Import `module`, and have the collector ignore all that exists by then. Later objects are collected as usual."
+    """Import `module`, and have the garbage collector ignore all that exists by then.
+
+    Later objects are collected as usual.
+    """
     if module in sys.modules:
         return
     gc.disable()

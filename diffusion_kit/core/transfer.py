@@ -16,18 +16,19 @@ from torch import Tensor
 def to_device(
     tensor: Tensor, device: torch.device | str, dtype: torch.dtype | None = None
 ) -> Tensor:
-    "`tensor.to(device, dtype)`, with no wait for a GPU. The values travel in their own dtype, and are cast there."
+    """`tensor.to(device, dtype)`, with no wait for a GPU. The values are cast after they travel."""
     if tensor.is_cpu and torch.device(device).type == "cuda":
         pinned = tensor.contiguous().pin_memory()  # only from such memory can the copy be queued
         tensor = pinned.to(device, non_blocking=True)
     return tensor.to(device, dtype)
 
 
-def numbers_of(values: Mapping[Any, Any]) -> dict[Any, float]:
-    "`values` with each tensor as a number. They leave their device in one transfer, so there is one wait."
+def numbers_of(values: Mapping[Any, Tensor | float]) -> dict[Any, float]:
+    """`values` with each scalar tensor as a number, after one transfer and so one wait."""
+    numbers: dict[Any, Any] = dict(values)
     tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
-    if not tensors:
-        return dict(values)
-    device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), "cpu")
-    numbers = torch.stack([to_device(tensor, device) for tensor in tensors.values()]).tolist()
-    return dict(values) | dict(zip(tensors, numbers, strict=True))
+    if tensors:
+        device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), "cpu")
+        stacked = torch.stack([to_device(tensor, device) for tensor in tensors.values()])
+        numbers.update(zip(tensors, stacked.tolist(), strict=True))
+    return numbers

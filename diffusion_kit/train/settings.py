@@ -12,10 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from pydantic import Field, PositiveInt
 from torch import nn
 
-from ..core.errors import UserError, gather
+from ..core.errors import UserError, gather, suggest
 from ..core.parts import Addon, Callback, Objective, Part
 from ..core.registry import build, resolve
 from ..core.settings import Section, check, unpacked, with_defaults
@@ -24,7 +25,6 @@ from ..optim.ema import Ema
 from ..optim.optimizers import OptimizerSettings, optimizer_settings
 from ..optim.schedule import ScheduleSettings, schedule_settings
 from ..parallel.mesh import ParallelSettings, parallel_settings
-from .monitor.trackers import tracker_settings
 
 # %% ../../nbs/api/train/settings.ipynb #31e241be
 class CheckpointSettings(Section):
@@ -170,9 +170,24 @@ def _checkpoint(spec: Any) -> CheckpointSettings | Literal[False]:
     return CheckpointSettings.from_checked(values)
 
 
+def _trackers(spec: Any) -> dict[str, dict[str, Any]]:
+    """Each tracker's arguments. accelerate would drop one that is not installed, in silence."""
+    if isinstance(spec, str):
+        spec = [spec]
+    named = spec if isinstance(spec, Mapping) else dict.fromkeys(spec)
+    for name in named:
+        if name not in LOGGER_TYPE_TO_CLASS:
+            raise UserError(f"log.trackers has {name!r}. {suggest(name, LOGGER_TYPE_TO_CLASS)}")
+        if name not in map(str, get_available_trackers()):
+            raise UserError(
+                f"log.trackers has {name}, which is not installed. Run: pip install {name}"
+            )
+    return {name: dict(options or {}) for name, options in named.items()}
+
+
 def _log(spec: Any) -> LogSettings:
     values = with_defaults(LogSettings, LogSettings.check_fields(spec or {}, "log"))
-    values["trackers"] = tracker_settings(values["trackers"] or ())
+    values["trackers"] = _trackers(values["trackers"] or ())
     return LogSettings.from_checked(values)
 
 

@@ -102,9 +102,8 @@ class Trainer:
         run = self.run
         optimizer = self._optimizer(phase)
         self.guard.before_step()
-        reseed(
-            run.settings.seed, "update", run.step, *self._turn(phase), device=self.strategy.device
-        )
+        place = (run.step, *self._turn(phase))
+        reseed(run.settings.seed, "update", *place, device=self.strategy.device)
 
         self.strategy.reduce_gradients(optimizer.parameters)
         optimizer.scaler.unscale_(optimizer.optimizer)

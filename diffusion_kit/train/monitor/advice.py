@@ -10,72 +10,121 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ...core.parts import Addon, Callback, encoders_of
+from ...core.parts import Addon, Callback, encoders_of, overrides
 from ...models.adapters.base import has_base
 from ...optim.ema import Ema
 from ..run import Run
 
 # %% ../../../nbs/api/train/monitor/advice.ipynb #8f0a512b
+def _about_the_optimizer(run: Run) -> Iterator[str]:
+    settings = run.settings
+    if settings.schedule.warmup >= run.steps:
+        yield (
+            f"The run ends after {run.steps} steps, within its warm-up, "
+            "so it never reaches its full rate."
+        )
+    if settings.trainable_dtype == "bf16":
+        yield (
+            "bf16 weights lose any step under about 0.3% of their size, which at a low rate is "
+            "most steps. Keep trainable_dtype at fp32, unless the optimizer makes up for the "
+            "rounding."
+        )
+    max_lr = settings.schedule.extras.get("max_lr")
+    if max_lr is not None and settings.optimizer.lr not in (None, 1e-4, max_lr):
+        yield (
+            "This scheduler takes its rates from schedule.max_lr. "
+            "optimizer.lr sets only the ratios between groups."
+        )
+
+
+def _about_the_ema(run: Run) -> Iterator[str]:
+    if run.settings.ema is None:
+        return
+    ema = Ema(nn.Module(), **run.settings.ema)
+    initial_share = ema.decay**run.steps
+    if ema.decay_at(1) and initial_share > 0.05:
+        yield (
+            f"After {run.steps} steps, the EMA is still {initial_share:.0%} initial weights. "
+            "Lower its decay, or add warmup."
+        )
+    if left_out := run.steps % ema.every:
+        yield (
+            f"The EMA leaves out the last {left_out} update(s). "
+            "Make `steps` a multiple of ema.every."
+        )
+
+
+def _about_the_data(run: Run) -> Iterator[str]:
+    settings = run.settings
+    goes_on = run.plan.continues or settings.resume_from
+    if settings.seed in run.model.provenance.seeds and not goes_on:
+        yield (
+            f"The model was trained with seed {settings.seed} before, so batches and noise "
+            "repeat. Give another seed."
+        )
+    order = run.plan.order
+    counts = order.counts()
+    sizes = [bucket.batch_size for bucket in order.buckets]
+    full_batches = (counts / sizes).sum()
+    if order.length() > 2 * max(1, full_batches):
+        yield (
+            f"The pictures fall into {len(sizes)} buckets, so a batch holds "
+            f"{counts.sum() / order.length():.1f} on average. For fewer and fuller ones, raise "
+            "the source's bucket_step, or list its `buckets`."
+        )
+    if settings.cache and not encoders_of(run.model, settings.parts):
+        yield "This model has no VAE or text encoder, so there is nothing to cache."
+
+
+def _about_the_export(run: Run) -> Iterator[str]:
+    model = run.model
+    if not model.pipeline:
+        return
+    for addon in model.addons:
+        yield (
+            f"The stock pipeline lacks {type(addon).__name__}'s layers. "
+            "Sample this model through dk.load."
+        )
+    if run.out and has_base(model.denoiser) and not model.provenance.base:
+        yield (
+            "The export will hold a copy of this whole pipeline. "
+            "To avoid that, load it by its folder or Hub id."
+        )
+
+
 _EVENTS = {
     Addon: ("hooks", "before_forward", "losses", "after_update"),
     Callback: ("before_fit", "after_step", "after_fit"),
 }
 
 
-def _doubts(run: Run) -> Iterator[str]:
-    settings, steps = run.settings, run.steps
-    if settings.schedule.warmup >= steps:
-        yield f"The run ends after {steps} steps, within its warm-up, so it never reaches its full rate."
-    if (ema := settings.ema) is not None and (average := Ema(nn.Module(), **ema)).decay_at(1):
-        if (start := average.decay**steps) > 0.05:
-            yield f"After {steps} steps, the EMA is still {start:.0%} initial weights. Lower its decay, or add warmup."
-    if ema and (left := steps % ema.get("every", 1)):
-        yield f"The EMA leaves out the last {left} update(s). Make `steps` a multiple of ema.every."
+def _about_idle_settings(run: Run) -> Iterator[str]:
+    settings = run.settings
     if run.world_size == 1 and settings.parallel.name != "ddp":
-        yield f"parallel is {settings.parallel.name}, and there is one process, so nothing is split. Add `devices`."
-    if settings.trainable_dtype == "bf16":
         yield (
-            "bf16 weights lose any step under about 0.3% of their size, which at a low rate is most steps. "
-            "Keep trainable_dtype at fp32, unless the optimizer makes up for the rounding."
+            f"parallel is {settings.parallel.name}, and there is one process, "
+            "so nothing is split. Add `devices`."
         )
-    if "max_lr" in settings.schedule.extras and settings.optimizer.lr not in (
-        None,
-        1e-4,
-        settings.schedule.extras["max_lr"],
-    ):
-        yield "This scheduler takes its rates from schedule.max_lr. optimizer.lr sets only the ratios between groups."
-    if settings.seed in run.model.provenance.seeds and not (
-        run.plan.continues or settings.resume_from
-    ):
-        yield f"The model was trained with seed {settings.seed} before, so batches and noise repeat. Give another seed."
-    order = run.plan.order
-    counts, sizes = order.counts(), [bucket.batch_size for bucket in order.buckets]
-    if (batches := order.length()) > 2 * max(1, (counts / sizes).sum()):
-        yield (
-            f"The pictures fall into {len(sizes)} buckets, so a batch holds {counts.sum() / batches:.1f} on average. "
-            "For fewer and fuller ones, raise the source's bucket_step, or list its `buckets`."
-        )
-    for addon in run.model.addons if run.model.pipeline else ():
-        yield f"The stock pipeline lacks {type(addon).__name__}'s layers. Sample this model through dk.load."
-    if (
-        run.out
-        and run.model.pipeline
-        and has_base(run.model.denoiser)
-        and not run.model.provenance.base
-    ):
-        yield "The export will hold a copy of this whole pipeline. To avoid that, load it by its folder or Hub id."
-    if settings.cache and not encoders_of(run.model, settings.addons):
-        yield "This model has no VAE or text encoder, so there is nothing to cache."
     for part in [*settings.addons, *settings.callbacks]:
         base = Addon if isinstance(part, Addon) else Callback
-        if all(
-            getattr(getattr(part, name), "__func__", None) is getattr(base, name)
-            for name in _EVENTS[base]
-        ):
-            yield f"{type(part).__name__} has no effect on training. Define one of: {', '.join(_EVENTS[base])}."
+        if not any(overrides(part, base, event) for event in _EVENTS[base]):
+            yield (
+                f"{type(part).__name__} has no effect on training. "
+                f"Define one of: {', '.join(_EVENTS[base])}."
+            )
 
 
 def advise(run: Run) -> None:
-    "Say what looks unintended about `run`."
-    for doubt in _doubts(run) if run.is_main else ():
-        run.model.say_once(doubt)
+    """Warn of what looks unintended about `run`, once for each model."""
+    if not run.is_main:
+        return
+    topics = [
+        _about_the_optimizer,
+        _about_the_ema,
+        _about_the_data,
+        _about_the_export,
+        _about_idle_settings,
+    ]
+    for topic in topics:
+        for doubt in topic(run):
+            run.model.say_once(doubt)

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -22,27 +23,25 @@ from ..run import LOGS, Row, Run
 
 # %% ../../../nbs/api/train/monitor/logbook.ipynb #8bc41d80
 def _line(row: Row) -> str:
-    return (
-        json.dumps(
-            {
-                k: None if isinstance(v, float) and not math.isfinite(v) else v
-                for k, v in row.items()
-            }
-        )
-        + "\n"
-    )
+    values = dict(row)
+    for name, value in row.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            values[name] = None  # JSON has no NaN
+    return json.dumps(values) + "\n"
 
 
 def log_text(rows: Iterable[Row]) -> str:
+    """`rows` as the text of a log: one JSON object to a line."""
     return "".join(map(_line, rows))
 
 
 def read_log(path: Path) -> list[Row]:
-    "The whole rows of a log, if it is there. A failed write may have torn one."
-    rows, damaged = [], []
-    lines = (
-        path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
-    )  # a line with no end is still being written
+    """The whole rows of the log at `path`, if it is there. A failed write may have torn one."""
+    if not path.is_file():
+        return []
+    *lines, _ = path.read_bytes().split(b"\n")  # a line with no end is still being written
+    rows = []
+    damaged = []
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
@@ -58,101 +57,104 @@ def read_log(path: Path) -> list[Row]:
 
 
 def log_until(checkpoint: Path, name: str) -> list[Row]:
-    "One of a run's logs, up to `checkpoint`. Away from its run's folder, a checkpoint has only its own rows."
-    facts, out = read_facts(checkpoint), checkpoint.parent.parent
+    """The log `name` up to `checkpoint`, which has only its own rows away from its run's folder."""
+    facts = read_facts(checkpoint)
+    out = checkpoint.parent.parent
     is_its_run = checkpoint.parent.name == "checkpoints"
     with suppress(UserError):  # a damaged run.json must not cost the log
         is_its_run = read_facts(out)["id"] == facts["id"]
-    rows = (read_log(out / name) if is_its_run else []) + read_log(checkpoint / name)
+    rows = read_log(out / name) if is_its_run else []
+    rows += read_log(checkpoint / name)
     by_step = {row["step"]: row for row in rows if row["step"] <= facts["step"]}
     return [by_step[step] for step in sorted(by_step)]
 
-
-def _peak_memory(device: torch.device) -> float:
-    if device.type not in (
-        "cpu",
-        "mps",
-    ):  # Apple's GPUs share the host's memory, and older torch cannot count theirs
+# %% ../../../nbs/api/train/monitor/logbook.ipynb #4fee8658
+def _peak_memory_gb(device: torch.device) -> float:
+    # Apple's GPUs share the host's memory, and older torch cannot count theirs.
+    if device.type not in ("cpu", "mps"):
         return torch.accelerator.max_memory_allocated(device) / 1e9
     if sys.platform == "win32":
         return math.nan
     import resource
 
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        * (1 if sys.platform == "darwin" else 1024)
-        / 1e9
-    )
+    unit = 1 if sys.platform == "darwin" else 1024  # bytes
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 @contextmanager
 def verbosity(level: str | None) -> Iterator[None]:
-    "Show our messages from `level` up, for the length of a block."
+    """Show our messages from `level` up, for the length of a block."""
     with ExitStack() as stack:
         if level:
             stack.callback(log.setLevel, log.level)
             log.setLevel(level.upper())
             if not log.hasHandlers():
-                log.addHandler(handler := logging.StreamHandler())
+                handler = logging.StreamHandler()
+                log.addHandler(handler)
                 stack.callback(log.removeHandler, handler)
         yield
 
 
+class _Counters(NamedTuple):
+    seconds: float
+    samples: int
+    waited: float
+
+
 class Logbook:
-    "Keeps the logs of `run`, and hands their rows to `track`."
+    """Keeps the logs of `run`, and hands their rows to `track`."""
 
     def __init__(self, run: Run, track: Callable[[Row], None]) -> None:
-        self.run, self.track, self._since = run, track, (run.seconds, run.samples, run.waited)
-        self._device, self._paths = (
-            run.model.device,
-            [run.out / name for name in LOGS] if run.out else [],
-        )
+        self.run = run
+        self.track = track
+        self._device = run.model.device
+        self._paths = [run.out / name for name in LOGS] if run.out else []
+        self._last_logged = _Counters(run.seconds, run.samples, run.waited)
 
     def _timing(self) -> Row:
-        run, now = self.run, (self.run.seconds, self.run.samples, self.run.waited)
-        (seconds, samples, waited), self._since = (
-            (a - b for a, b in zip(now, self._since, strict=True)),
-            now,
-        )
-        speed = {"seconds": seconds, "samples_per_second": samples / seconds, "data_wait": waited}
-        return {"step": run.step, **speed, "peak_memory_gb": _peak_memory(self._device)}
+        run = self.run
+        before = self._last_logged
+        self._last_logged = _Counters(run.seconds, run.samples, run.waited)
+        seconds = run.seconds - before.seconds
+        return {
+            "step": run.step,
+            "seconds": seconds,
+            "samples_per_second": (run.samples - before.samples) / seconds,
+            "data_wait": run.waited - before.waited,
+            "peak_memory_gb": _peak_memory_gb(self._device),
+        }
 
     def _keep(self, row: Row) -> None:
         run = self.run
-        run.timing.append(timing := self._timing())
+        timing = self._timing()
+        run.timing.append(timing)
         if not run.is_main:
             return
         for path, values in zip(self._paths, (row, timing), strict=False):
             with writing(path), open(path, "ab") as file:
                 file.write(_line(values).encode())
         numbers = {
-            key: value for key, value in (row | timing).items() if isinstance(value, int | float)
+            k: value for k, value in (row | timing).items() if isinstance(value, int | float)
         }
         self.track(numbers)
         if run.settings.log.level in ("info", "debug"):
-            log.info(
-                ", ".join(
-                    f"{key} {value if key == 'step' else f'{value:.4g}'}"
-                    for key, value in numbers.items()
-                )
-            )
+            shown = [f"{key} {value:.4g}" for key, value in numbers.items() if key != "step"]
+            log.info(", ".join([f"step {run.step}", *shown]))
 
     @contextmanager
     def recording(self, row: Row) -> Iterator[None]:
-        "Callbacks may add to `row` during the block. Then it is logged if it is due, come what may."
-        run, size = self.run, len(row)
+        """Callbacks may add to `row` in the block. Then it is logged if due, come what may."""
+        run = self.run
+        size = len(row)
         run.history.append(row)
         run.row = row
         try:
             yield
         finally:
             run.row = None
-            if (
-                run.step % run.settings.log.every == 0
-                or run.step == run.steps
-                or "skipped" in row
-                or len(row) > size
-            ):
+            is_due = run.step % run.settings.log.every == 0 or run.step == run.steps
+            is_notable = "skipped" in row or len(row) > size
+            if is_due or is_notable:
                 self._keep(row)
             else:
                 run.history.pop()

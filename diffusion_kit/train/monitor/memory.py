@@ -20,44 +20,51 @@ from ..run import Run
 
 # %% ../../../nbs/api/train/monitor/memory.ipynb #ba38b4c5
 def _savings(run: Run, batch: Batch | None) -> list[str]:
-    settings, model, lora = run.settings, run.model, has_base(run.model.denoiser)
-    unused = {
+    """The settings that would save memory, and that `run` does not use yet."""
+    settings = run.settings
+    model = run.model
+    has_frozen_base = has_base(model.denoiser)
+    has_encoders = model.vae or model.text_encoder
+    is_worth_trying = {
         "a lower batch_size with a higher accumulate": batch and len(batch) > 1,
         "gradient_checkpointing=true": batch and not settings.gradient_checkpointing,
-        "a `cache`, which keeps the encoders off the device": not settings.cache
-        and (model.vae or model.text_encoder),
+        "a `cache`, which keeps the encoders off the device": has_encoders and not settings.cache,
         "precision=bf16": not (settings.precision or stored_as(model)),
-        "model.dtype=bf16": lora and not stored_as(model),
-        "model.dtype=fp8": lora and stored_as(model) != "fp8",
+        "model.dtype=bf16": has_frozen_base and not stored_as(model),
+        "model.dtype=fp8": has_frozen_base and stored_as(model) != "fp8",
         "model.quantize=nf4": has_lora(model.denoiser) and not is_quantized(model.denoiser),
-        "a model.lora": not lora,
-        "optimizer.name=adamw8bit, or optimizer.offload=true": not (
-            lora or settings.optimizer.offload
+        "a model.lora": not has_frozen_base,
+        "optimizer.name=adamw8bit, or optimizer.offload=true": (
+            not has_frozen_base and not settings.optimizer.offload
         ),
         "ema.device=cpu": settings.ema is not None and not settings.ema.get("device"),
         "a lower resolution": True,
     }
-    return [saving for saving, is_unused in unused.items() if is_unused]
+    return [saving for saving, worth in is_worth_trying.items() if worth]
 
 
 def _bucket(model: Family, batch: Batch) -> list[int]:
-    "The batch's size in pixels, even if the cache gave only its latents."
+    """The batch's size in pixels, even if the cache gave only its latents."""
     if batch.pixels is not None:
         return list(batch.pixels.shape[2:])
-    *frames, height, width = batch.encoded["latents"]["mean"].shape[2:]
-    frames = [(count - 1) * (model.frame_multiple or 1) + 1 for count in frames if count > 1]
+    *latent_frames, height, width = batch.encoded["latents"]["mean"].shape[2:]
+    stride = model.frame_multiple or 1
+    frames = [(count - 1) * stride + 1 for count in latent_frames if count > 1]
     return [*frames, height * model.vae.scale, width * model.vae.scale]
 
 
 @contextmanager
 def memory_advice(run: Run, in_hand: Callable[[], Batch | None] = lambda: None) -> Iterator[None]:
+    """Turn running out of memory into an error that names the batch `in_hand`, and what to try."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         where = "while setting up, encoding or validating"
         if batch := in_hand():
             size = "x".join(map(str, _bucket(run.model, batch)))
-            where = f"at step {run.step + 1}, on {len(batch)} sample(s) of the bucket {size}, such as {batch.keys[0]}"
-        raise UserError(
-            f"Out of memory {where}. Try: {'; '.join(_savings(run, batch))}."
-        ) from error
+            where = (
+                f"at step {run.step + 1}, on {len(batch)} sample(s) of the bucket {size}, "
+                f"such as {batch.keys[0]}"
+            )
+        savings = "; ".join(_savings(run, batch))
+        raise UserError(f"Out of memory {where}. Try: {savings}.") from error

@@ -9,6 +9,7 @@ __all__ = ['Panel']
 import math
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import ipywidgets
 
@@ -17,47 +18,58 @@ from .plot import plot_history
 from ..run import Row
 
 # %% ../../../nbs/api/train/monitor/panel.ipynb #8b4d6fa6
-_BUDGET, _MOST_ROWS = 0.015, 2000
+_BUDGET = 0.015  # the share of the run's time that the panel may take
+_MOST_ROWS = 2000
+_TEXT_INTERVAL = 0.3  # seconds
+
+
+def _shown(value: Any) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.4g}"
 
 
 class Panel:
-    "Call it with each new row of the history."
+    """A widget with the latest numbers and the loss curve. Call it with each new row."""
 
     def __init__(
         self, rows: Iterable[Row] = (), clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self.numbers, self.curve = ipywidgets.HTML(), ipywidgets.HTML()
+        self.numbers = ipywidgets.HTML()
+        self.curve = ipywidgets.HTML()
         self.widget = ipywidgets.VBox([self.numbers, self.curve])
-        self.rows, self.latest, self._stride = list(rows), Row(), 1
-        self._clock, self._began, self._written = clock, clock(), -math.inf
-        self.spent, self._curve_takes = 0.0, 0.05  # seconds
+        self.rows = list(rows)
+        self.latest: Row = {}
+        self.spent = 0.0  # seconds
+        self._stride = 1  # between the steps that are kept
+        self._clock = clock
+        self._began = clock()
+        self._text_written = -math.inf
+        self._curve_takes = 0.05  # seconds
 
     def _text(self) -> str:
-        shown = {
-            key: value
+        entries = [
+            f"{key}\xa0{_shown(value)}"
             for key, value in self.latest.items()
-            if "/t=" not in key and not isinstance(value, list)
-        }
-        return html_text(
-            "    ".join(
-                f"{key}\xa0{v if isinstance(v, int) else f'{v:.4g}'}" for key, v in shown.items()
-            )
-        )
+            if "/t=" not in key and not isinstance(value, list | str)
+        ]
+        return html_text("    ".join(entries))
 
     def _drawn(self) -> str:
         return html_image(plot_history(self.rows), "The losses against updates")
 
+    def _is_kept(self, row: Row) -> bool:
+        return row["step"] % self._stride == 0 or "held_out_loss" in row
+
     def __call__(self, row: Row) -> None:
-        now, self.latest = self._clock(), self.latest | row
-        if row["step"] % self._stride == 0 or "held_out_loss" in row:
+        now = self._clock()
+        self.latest = self.latest | row
+        if self._is_kept(row):
             self.rows.append(row)
         if len(self.rows) > _MOST_ROWS:  # so that a long run's memory and drawing time stay flat
             self._stride *= 2
-            self.rows = [
-                r for r in self.rows if r["step"] % self._stride == 0 or "held_out_loss" in r
-            ][-_MOST_ROWS:]
-        if now > self._written + 0.3:
-            self.numbers.value, self._written = self._text(), now
+            self.rows = list(filter(self._is_kept, self.rows))[-_MOST_ROWS:]
+        if now > self._text_written + _TEXT_INTERVAL:
+            self.numbers.value = self._text()
+            self._text_written = now
         if self.spent + self._curve_takes < _BUDGET * (now - self._began):
             self.curve.value = self._drawn()
             self._curve_takes = self._clock() - now

@@ -8,15 +8,15 @@ __all__ = ['Plot', 'log_if_wide', 'plot_history']
 # %% ../../../nbs/api/train/monitor/plot.ipynb #93bbbbaa
 from collections.abc import Mapping, Sequence
 from io import BytesIO
-from typing import Any
 
 import pandas
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 # %% ../../../nbs/api/train/monitor/plot.ipynb #bd9ddc98
 class Plot(Figure):
-    "Shows itself in a notebook without pyplot, which would keep it alive and draw it twice."
+    """Shows itself in a notebook without pyplot, which would keep it alive and draw it twice."""
 
     def _repr_png_(self) -> bytes:
         file = BytesIO()
@@ -24,8 +24,8 @@ class Plot(Figure):
         return file.getvalue()
 
 
-def log_if_wide(axes: Any, low: float, high: float) -> None:
-    "A log scale, for a wide range that has nothing negative."
+def log_if_wide(axes: Axes, low: float, high: float) -> None:
+    """Give `axes` a log scale if its values, from `low` to `high`, are positive and span widely."""
     if 0 < 4 * low < high:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
@@ -34,19 +34,24 @@ def log_if_wide(axes: Any, low: float, high: float) -> None:
 
 
 def plot_history(history: Sequence[Mapping[str, float]]) -> Figure:
-    "A figure of the losses in `history`."
+    """A figure of the losses in the rows of `history`, each as a running mean."""
     table = pandas.DataFrame(history).set_index("step")
+    terms = [name for name in table if name.startswith("loss/")]
+    curves = ["loss", *terms] if len(terms) > 1 else ["loss"]
+    window = max(1, len(table) // 30)
+    marker = "o" if len(table) == 1 else ""
+
     figure = Plot(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots()
-    terms = [name for name in table if name.startswith("loss/")]
     axes.plot(table["loss"], color="C0", alpha=0.25, linewidth=1)
-    for number, name in enumerate(["loss", *(terms if len(terms) > 1 else [])]):
-        mean = table[name].rolling(max(1, len(table) // 30), min_periods=1, center=True).mean()
-        axes.plot(mean, color=f"C{number}", label=name, marker="o" if len(table) == 1 else "")
+    for number, name in enumerate(curves):
+        mean = table[name].rolling(window, min_periods=1, center=True).mean()
+        # A phase that takes a turn now and then has gaps, and a line would show nothing of it.
+        axes.plot(mean.dropna(), color=f"C{number}", label=name, marker=marker)
     if "held_out_loss" in table:
-        axes.plot(
-            table["held_out_loss"].dropna(), "o-", color="black", markersize=4, label="held out"
-        )
+        held_out = table["held_out_loss"].dropna()
+        axes.plot(held_out, "o-", color="black", markersize=4, label="held out")
+
     axes.set(xlabel="step", ylabel="loss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     losses = table[["loss", *terms]]

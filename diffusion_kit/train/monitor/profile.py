@@ -6,8 +6,6 @@
 __all__ = ['Profile']
 
 # %% ../../../nbs/api/train/monitor/profile.ipynb #00413e25
-from typing import Any
-
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -18,7 +16,7 @@ from ..run import Run
 
 # %% ../../../nbs/api/train/monitor/profile.ipynb #63101faf
 class Profile(Callback):
-    "Write a trace of some updates."
+    """Write a trace of some updates into the run folder."""
 
     @checked
     def __init__(
@@ -27,26 +25,32 @@ class Profile(Callback):
         steps: PositiveInt = 3,  # updates to trace
         memory: bool = False,  # trace allocations too
     ) -> None:
-        self.start, self.steps, self.memory = start, steps, memory
-        self._profiler: Any = None
+        self.start = start
+        self.steps = steps
+        self.memory = memory
+        self._profiler: torch.profiler.profile | None = None
 
     def before_fit(self, run: Run) -> None:
+        """Name the trace's file, and start at once if no update is to pass first."""
         if run.out is None:
             raise UserError("Profile writes its trace into the run folder. Give the run an `out`.")
-        file = run.out / f"trace{f'-{run.rank}' if run.rank else ''}.json"
-        self._file, self._first = file, min(self.start, run.steps - 1)
+        self._file = run.out / (f"trace-{run.rank}.json" if run.rank else "trace.json")
+        first = min(self.start, run.steps - 1)
+        self._traced = range(first, min(first + self.steps, run.steps))
         run.on_exit(self._stop)
         self.after_step(run)
 
     def after_step(self, run: Run) -> None:
-        if not self._first <= run.step < min(self._first + self.steps, run.steps):
+        """Start or stop tracing, for the update that comes next."""
+        if run.step not in self._traced:
             self._stop()
         elif not self._profiler:
             self._profiler = torch.profiler.profile(record_shapes=True, profile_memory=self.memory)
             self._profiler.start()
 
     def _stop(self) -> None:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         if profiler:
             profiler.stop()
             with writing(self._file):

@@ -19,8 +19,8 @@ from .logbook import log_until
 from ..run import LOGS, Row, Run
 
 # %% ../../../nbs/api/train/monitor/progress.ipynb #edbb577a
-def _inline() -> Callable[[Any, str], None] | None:
-    "A function that displays in the notebook, if there is one."
+def _notebook_screen() -> Callable[[Any, str], None] | None:
+    """A function that displays a picture in a slot of the notebook, if there is a notebook."""
     if not kernel():
         return None
     from IPython.display import display
@@ -38,38 +38,38 @@ def _inline() -> Callable[[Any, str], None] | None:
 
 @contextmanager
 def _panel(run: Run) -> Iterator[Callable[[Row], None]]:
-    if not (run.screen and run.settings.progress and is_live()):
+    screen = run.screen
+    if not (screen and run.settings.progress and is_live()):
         yield lambda row: None
         return
-    from diffusion_kit.train.monitor.panel import (
-        Panel,  # ipywidgets is slow to import, and scripts never need it
-    )
+    from diffusion_kit.train.monitor.panel import Panel  # ipywidgets is slow to import
 
-    checkpoint, screen = run.plan.origin and run.plan.origin.checkpoint, run.screen
-    screen((panel := Panel(log_until(checkpoint, LOGS[0]) if checkpoint else ())).widget, "panel")
+    checkpoint = run.plan.origin.checkpoint if run.plan.origin else None
+    panel = Panel(log_until(checkpoint, LOGS[0]) if checkpoint else ())
+    screen(panel.widget, "panel")
     try:
         yield panel
     finally:
-        screen(panel, "panel")
+        screen(panel, "panel")  # as plain HTML, which a stored notebook can show
         for widget in (panel.widget, *panel.widget.children):
             widget.close()
 
 
 @contextmanager
-def progress(run: Run) -> Iterator[Callable[[dict[str, float]], None]]:
-    "Yields the function to call with each new row of the history."
-    quiet = not (run.settings.progress and run.is_main)
-    run.screen = _inline()
-    live = run.screen is not None or sys.stderr.isatty()
-    interval = 0.2 if live else 10  # spare log files
-    with (
-        tqdm(
-            total=run.steps, initial=run.step, unit="step", disable=quiet, mininterval=interval
-        ) as bar,
-        _panel(run) as panel,
-    ):
+def progress(run: Run) -> Iterator[Callable[[Row], None]]:
+    """Show the progress of `run` during the block. Yields the function to call with each row."""
+    run.screen = _notebook_screen()
+    is_watched = run.screen is not None or sys.stderr.isatty()
+    bar = tqdm(
+        total=run.steps,
+        initial=run.step,
+        unit="step",
+        disable=not (run.settings.progress and run.is_main),
+        mininterval=0.2 if is_watched else 10,  # spare log files
+    )
+    with bar, _panel(run) as panel:
 
-        def advance(row: dict[str, float]) -> None:
+        def advance(row: Row) -> None:
             bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
             bar.update()
             panel(row)
@@ -78,7 +78,10 @@ def progress(run: Run) -> Iterator[Callable[[dict[str, float]], None]]:
             yield advance
         finally:
             run.screen = None
+
     if run.is_main and run.step < run.steps:
-        saved = run.out and run.settings.checkpoint and run.step
-        more = f"Resume it from {run.out}." if saved else "It has no checkpoint to resume from."
-        log.warning(f"The run was stopped at step {run.step} of {run.steps}. {more}")
+        if run.out and run.settings.checkpoint and run.step:
+            advice = f"Resume it from {run.out}."
+        else:
+            advice = "It has no checkpoint to resume from."
+        log.warning(f"The run was stopped at step {run.step} of {run.steps}. {advice}")
