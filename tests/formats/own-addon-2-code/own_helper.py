@@ -1,0 +1,2 @@
+def penalty(features):
+    return (features - 1).square().mean()
