@@ -38,8 +38,7 @@ floors:  ## The families, stored formats and readers, on the oldest release seri
 	.venv/floors/bin/pip install --quiet --only-binary :all: -c .venv/floors/oldest.txt -e ".[jxl]" \
 		$$(grep -E "^(execnb|fastcore|nbdev|pytest)==" constraints.txt)
 	OMP_NUM_THREADS=1 .venv/floors/bin/pytest -m "not slow and not sweep" \
-		$(patsubst %,tests/test_%.py,released families formats notebooks) -k "not ipynb or api/core or api/data or lora or stock" \
-		--deselect tests/test_formats.py::test_a_stored_checkpoint_still_resumes  # an older torch prints its layers otherwise
+		$(patsubst %,tests/test_%.py,released families formats notebooks) -k "not ipynb or api/core or api/data or lora or stock"
 
 gpu-check:  ## Prove the toolkit on a GPU, and write a report to OUT; nbs/gpu.qmd has the other settings
 	@$(GPU_PYTHON) -m gpu_check --out "$(OUT)" --wheels "$(WHEELS)" $(if $(STAGES),--stages $(STAGES)) \

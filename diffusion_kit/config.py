@@ -335,7 +335,7 @@ def _open_data(sources: list[dict[str, Any]], model: dict[str, Any]) -> Chain:
 def fit_config(config: dict[str, Any]) -> Run:
     """Load the data and the model that `config` names, and train. A run in `out` is continued."""
     model, sources, arguments = read_sections(config)
-    arguments.setdefault("resume", bool(arguments.get("out")))
+    arguments.setdefault("resume", bool(arguments.get("out")) and not arguments.get("overwrite"))
     data = _open_data(sources, model)
     return fit(load(**model, data=data), data, **arguments)
 

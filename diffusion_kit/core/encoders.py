@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .errors import UserError
-from .identity import digest_of, weights_id
+from .identity import cache_key, weights_id
 from .transfer import to_device
 
 # %% ../../nbs/api/core/encoders.ipynb #5bf19bc1
@@ -83,7 +83,7 @@ class Encoder:
             self.settings(),
             _methods(later),
         )
-        return digest_of(facts)
+        return cache_key(facts)
 
     @property
     def device(self) -> torch.device:

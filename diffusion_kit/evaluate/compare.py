@@ -34,7 +34,7 @@ from .peak import PeakMemory
 from .quality import Quality
 from .saved import SavedRun, open_run
 from ..models.load import adapt, load
-from ..train.checkpoint.identity import data_id, fingerprint, pictures_id
+from ..train.checkpoint.identity import data_id, encoder_id, fingerprint, pictures_id
 from ..train.fit import fit
 from ..train.monitor.logbook import verbosity
 from ..train.planning import plan_run
@@ -122,7 +122,8 @@ class _Job:
         self.data = settings.pop("data")
         self.seed = seed
         self.quality = quality
-        reserved = settings.keys() & {"seed", "out", "resume", "resume_from", "progress"}
+        of_folder = {"out", "resume", "resume_from", "accept_changes", "overwrite"}
+        reserved = settings.keys() & {"seed", "progress", *of_folder}
         if reserved:
             raise UserError(
                 f"compare sets {listing(sorted(reserved))} for each run. Leave that out."
@@ -165,7 +166,7 @@ class _Job:
         """The run's folder's name, which changes with anything that could change its scores."""
         quality = self.quality
         judged_by = [
-            quality.feature_encoder.identity,
+            encoder_id(quality.feature_encoder),
             quality.samples,
             quality.references,
             quality.side,

@@ -30,9 +30,9 @@ from ..core.identity import weights_id
 from ..core.io.files import whole_file
 from ..core.io.pixels import to_tensor
 from ..core.parts import Callback
-from ..core.reach import reach_id
 from ..core.settings import check, checked
 from ..core.types import Prompt
+from ..core.user_code import code_id
 from ..data.chain import Chain
 from ..data.matching import for_model
 from ..data.readers.scan_cache import note_path
@@ -57,7 +57,7 @@ class _Features(Encoder):
 
     def settings(self) -> dict[str, Any]:
         """The module's layers and code, on which its features depend."""
-        return {"layers": repr(self.module), "code": reach_id(self.module)}
+        return {"layers": repr(self.module), "code": code_id(self.module)}
 
     def encode(self, pixels: Tensor) -> Fields:
         """The `summary`, as (batch, features), of `pixels` of (batch, channels, height, width)."""

@@ -73,6 +73,8 @@ def fit(
     # continue the run in `out`, if there is one; the `train` command does by default
     resume: bool = False,
     resume_from: str | Path | None = None,  # a checkpoint or a run folder, to branch from
+    accept_changes: bool = False,  # resume even if the data, the add-ons or your code have changed
+    overwrite: bool = False,  # delete the run in `out`, and start afresh
     log: Any = None,  # settings for the logs and trackers
     # of the forward pass; by default that of the frozen weights, or fp32
     precision: Dtype | None = None,

@@ -83,6 +83,8 @@ class Settings:
     checkpoint: CheckpointSettings | Literal[False]
     resume: bool
     resume_from: Path | None
+    accept_changes: bool
+    overwrite: bool
     log: LogSettings
     precision: str | None
     trainable_dtype: str
