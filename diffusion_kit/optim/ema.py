@@ -123,7 +123,7 @@ class Ema:
             else:  # one at a time, so that there is never a second copy of them all
                 _lerp_in_fp32(average, weight, share)
         if averages:
-            torch._foreach_lerp_(averages, weights, share)  # noqa: SLF001
+            torch._foreach_lerp_(averages, weights, share)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

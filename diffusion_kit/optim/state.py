@@ -127,7 +127,7 @@ class OptimizerState:
             return False  # a layout of its own loads whole or not at all
 
         vars(optimizer).update(saved["attributes"])
-        learnt = {}  # for each parameter, what its old group had learnt
+        learnt: dict[str, dict[str, Any]] = {}  # for each parameter, what its old group had learnt
         for names, changes in zip(saved["names"], saved["groups"], strict=True):
             learnt |= dict.fromkeys(names, changes)
         groups = zip(optimizer.param_groups, own_settings, self.names, strict=True)
