@@ -6,6 +6,7 @@
 __all__ = ['PRESETS', 'PatchEmbed', 'Attention', 'Block', 'temporal_blocks', 'SiT']
 
 # %% ../../nbs/api/models/sit.ipynb #879de434
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -19,40 +20,46 @@ from ..core.errors import UserError
 from .mixture import mixture_flow
 
 # %% ../../nbs/api/models/sit.ipynb #1823796f
-def _waves(values: Tensor, width: int) -> Tensor:
-    "Cosines and sines of `values`, at `width // 2` frequencies."
-    frequencies = 10_000 ** -(torch.arange(width // 2, device=values.device) / (width // 2))
+_Norm = Callable[..., Tensor]  # `F.layer_norm` or `F.rms_norm`
+_ValueRole = Literal["own", "lends", "mixes"]
+
+
+def _sinusoids(values: Tensor, width: int) -> Tensor:
+    """Cosines and then sines of `values` at `width // 2` frequencies, along a new last axis."""
+    half = width // 2
+    frequencies = 10_000 ** -(torch.arange(half, device=values.device) / half)
     angles = values[..., None].float() * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
-def _modulate(tokens: Tensor, shift: Tensor, scale: Tensor, norm: Any = F.layer_norm) -> Tensor:
-    return torch.addcmul(shift, norm(tokens, tokens.shape[-1:], eps=1e-6), 1 + scale)
+def _modulate(tokens: Tensor, shift: Tensor, scale: Tensor, norm: _Norm = F.layer_norm) -> Tensor:
+    """Adaptive normalisation: `norm(tokens) * (1 + scale) + shift`."""
+    normed = norm(tokens, tokens.shape[-1:], eps=1e-6)
+    return torch.addcmul(shift, normed, 1 + scale)
 
 
-def _places(rows: int, columns: int, device: torch.device) -> Tensor:
+def _grid_positions(rows: int, columns: int, device: torch.device) -> Tensor:
+    """The row and column of each token, as (rows * columns, 2)."""
     return torch.cartesian_prod(
         torch.arange(rows, device=device), torch.arange(columns, device=device)
     )
 
 
-def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
-    "Turn pairs of channels by the angles whose cosines and sines `rope` holds."
-    (first, second), (cos, sin) = heads.chunk(2, dim=-1), rope[:, None].unbind(-2)
+def _apply_rope(heads: Tensor, rope: Tensor) -> Tensor:
+    """Rotate pairs of channels by the angles whose cosines and sines `rope` holds."""
+    first, second = heads.chunk(2, dim=-1)
+    cos, sin = rope[:, None].unbind(-2)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
-def _cut(x: Tensor, patch: int) -> Tensor:
-    return rearrange(
-        x if x.ndim == 5 else x[:, :, None],
-        "b c f (h p) (w q) -> b f h w (p q c)",
-        p=patch,
-        q=patch,
-    )
+def _patchify(x: Tensor, patch: int) -> Tensor:
+    """Pictures or clips as (batch, frames, rows, columns, values of one patch)."""
+    clips = x if x.ndim == 5 else x[:, :, None]
+    return rearrange(clips, "b c f (h p) (w q) -> b f h w (p q c)", p=patch, q=patch)
 
 
 class PatchEmbed(nn.Module):
-    "A picture to tokens that know their row and column."
+    """Turns each patch of a picture into a token, and adds its row and column as sinusoids."""
 
     def __init__(self, channels: int, width: int, patch_size: int) -> None:
         super().__init__()
@@ -60,27 +67,33 @@ class PatchEmbed(nn.Module):
         self.proj = nn.Linear(channels * patch_size**2, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        grid = self.proj(_cut(x, self.patch_size))
+        """(batch, channels, [frames,] height, width) to (batch, tokens, token width)."""
+        grid = self.proj(_patchify(x, self.patch_size))
         rows, columns, width = grid.shape[2:]
-        places = _waves(_places(rows, columns, x.device), width // 2).flatten(1).to(x.dtype)
-        return (grid.flatten(2, 3) + places).flatten(1, 2)
+        positions = _grid_positions(rows, columns, x.device)
+        position_embedding = _sinusoids(positions, width // 2).flatten(1).to(x.dtype)
+        return (grid.flatten(2, 3) + position_embedding).flatten(1, 2)
 
-
+# %% ../../nbs/api/models/sit.ipynb #9b118691
 class Attention(nn.Module):
-    "Attention to the tokens themselves or to others, with diffusers' layer names so that the same patterns work."
+    """Self-attention or cross-attention, within each frame or `across_frames`.
+
+    Its layers have diffusers' names, so that the same patterns select them.
+    """
 
     def __init__(
         self, width: int, heads: int, qk_norm: bool = False, across_frames: bool = False
     ) -> None:
         super().__init__()
-        self.heads, self.across_frames = heads, across_frames
-        self.to_q, self.to_v, self.to_out = (nn.Linear(width, width) for _ in range(3))
-        self.to_k = nn.Linear(
-            width, width, bias=False
-        )  # a bias would shift all of a query's scores alike
-        self.norm_q, self.norm_k = (
-            nn.RMSNorm(width // heads, 1e-6) if qk_norm else None for _ in range(2)
-        )
+        self.heads = heads
+        self.across_frames = across_frames
+        self.to_q = nn.Linear(width, width)
+        self.to_v = nn.Linear(width, width)
+        self.to_out = nn.Linear(width, width)
+        # A bias on the keys would shift all of a query's scores alike.
+        self.to_k = nn.Linear(width, width, bias=False)
+        self.norm_q = nn.RMSNorm(width // heads, eps=1e-6) if qk_norm else None
+        self.norm_k = nn.RMSNorm(width // heads, eps=1e-6) if qk_norm else None
 
     def forward(
         self,
@@ -91,28 +104,36 @@ class Attention(nn.Module):
         values: Tensor | None = None,  # in place of its own
         frames: int = 1,  # that the tokens are of, one after another
     ) -> Tensor:
-        others, groups = (
-            tokens if others is None else others,
-            "(b n) h f d" if self.across_frames else "(b f) h n d",
-        )
-        parts = (
-            self.to_q(tokens),
-            self.to_k(others),
-            self.to_v(others) if values is None else values,
-        )
-        q, k, v = (
-            rearrange(part, f"b (f n) (h d) -> {groups}", f=frames, h=self.heads) for part in parts
-        )
+        """What `tokens` of (batch, tokens, width) read from `others`, by default from themselves.
+
+        `mask` is false at keys to ignore. `rope` holds cosines and sines, as (batch or 1,
+        positions, 2, head width / 2). The result has the shape of `tokens`.
+        """
+        if others is None:
+            others = tokens
+        q = self.to_q(tokens)
+        k = self.to_k(others)
+        v = self.to_v(others) if values is None else values
+
+        # b: batch, f: frames, n: tokens of one frame, h: heads, d: head width
+        merged = "b (f n) (h d)"
+        split = "(b n) h f d" if self.across_frames else "(b f) h n d"
+        q, k, v = (rearrange(x, f"{merged} -> {split}", f=frames, h=self.heads) for x in (q, k, v))
         if self.norm_q and self.norm_k:
-            q, k = self.norm_q(q.to(self.norm_q.weight)), self.norm_k(k.to(self.norm_k.weight))
+            q = self.norm_q(q.to(self.norm_q.weight))
+            k = self.norm_k(k.to(self.norm_k.weight))
         if rope is not None:
-            q, k = _rotate(q, rope), _rotate(k, rope)
+            q = _apply_rope(q, rope)
+            k = _apply_rope(k, rope)
         attended = F.scaled_dot_product_attention(q.to(v.dtype), k.to(v.dtype), v, mask)
-        return self.to_out(rearrange(attended, f"{groups} -> b (f n) (h d)", b=len(tokens)))
+        return self.to_out(rearrange(attended, f"{split} -> {merged}", b=len(tokens)))
 
 
 class Block(nn.Module):
-    "Attention, then a feed-forward layer, each steered by `context`. Between them, it may read text."
+    """Self-attention and then a feed-forward layer, each modulated by the time and class.
+
+    With `reads_text`, it attends to the text between the two.
+    """
 
     def __init__(
         self,
@@ -121,11 +142,12 @@ class Block(nn.Module):
         reads_text: bool = False,
         rms_norm: bool = False,
         qk_norm: bool = False,
-        values: Literal["own", "lends", "mixes"] = "own",  # its part in the value residual
-        across_frames: bool = False,  # attend to the same place in other frames, and not within a frame
+        values: _ValueRole = "own",  # its part in the value residual
+        # attend to the same place in other frames, and not within a frame
+        across_frames: bool = False,
     ) -> None:
         super().__init__()
-        self.norm: Any = F.rms_norm if rms_norm else F.layer_norm
+        self.norm: _Norm = F.rms_norm if rms_norm else F.layer_norm
         self.lends_values = values == "lends"
         self.value_share = nn.Parameter(torch.tensor([0.5])) if values == "mixes" else None
         self.modulation = nn.Linear(width, 6 * width)
@@ -143,37 +165,40 @@ class Block(nn.Module):
         rope: Tensor | None = None,
         first_values: Tensor | None = None,
         frames: int = 1,
-    ) -> Any:
-        "The new tokens; and from the block that lends them, its values too."
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """New `tokens` of (batch, tokens, width), modulated by `context` of (batch, 1, width).
+
+        `text` is (batch, text tokens, width), and `mask` is false at its padding. The block that
+        lends its values returns them too, and later blocks get them as `first_values`.
+        """
         shift, scale, gate, ff_shift, ff_scale, ff_gate = self.modulation(context).chunk(6, dim=-1)
-        inner = _modulate(tokens, shift, scale, self.norm)
-        values = self.attn.to_v(inner)
+
+        normed = _modulate(tokens, shift, scale, self.norm)
+        values = self.attn.to_v(normed)
         if self.value_share is not None:
             values = (values + self.value_share * (first_values - values)).to(values.dtype)
-        tokens = tokens + gate * self.attn(inner, rope=rope, values=values, frames=frames)
+        tokens = tokens + gate * self.attn(normed, rope=rope, values=values, frames=frames)
+
         if text is not None:
-            tokens = tokens + self.cross_attn(
-                self.norm(tokens, tokens.shape[-1:], eps=1e-6), text, mask
-            )
-        tokens = tokens + ff_gate * self.ff(_modulate(tokens, ff_shift, ff_scale, self.norm))
+            normed = self.norm(tokens, tokens.shape[-1:], eps=1e-6)
+            tokens = tokens + self.cross_attn(normed, text, mask)
+
+        normed = _modulate(tokens, ff_shift, ff_scale, self.norm)
+        tokens = tokens + ff_gate * self.ff(normed)
         return (tokens, values) if self.lends_values else tokens
 
 # %% ../../nbs/api/models/sit.ipynb #4124a2cb
 def _initialise(module: nn.Module) -> None:
+    """Set the starting weights, so that each block is an identity and the prediction is zero."""
     for name, weight in module.named_parameters():
-        if (
-            name.endswith("bias")
-            or "modulation" in name
-            or "cross_attn.to_out" in name
-            or name.startswith("out_proj")
-        ):
+        is_gate = "modulation" in name or "cross_attn.to_out" in name
+        if is_gate or name.endswith("bias") or name.startswith("out_proj"):
             nn.init.zeros_(weight)
         elif name.startswith("time_embed"):
             nn.init.normal_(weight, std=0.02)
         elif name.startswith("class_embed"):
-            nn.init.normal_(
-                weight, std=0.3
-            )  # with DiT's 0.02, a short run is slow to tell classes apart
+            # With DiT's 0.02, a short run is slow to tell classes apart.
+            nn.init.normal_(weight, std=0.3)
         elif weight.ndim > 1:
             nn.init.xavier_uniform_(weight)
 
@@ -181,20 +206,22 @@ def _initialise(module: nn.Module) -> None:
 def temporal_blocks(
     depth: int, width: int, heads: int, rms_norm: bool, qk_norm: bool
 ) -> nn.ModuleList:
-    "Blocks across frames. They start as identities."
-    if width // heads % 2:
+    """Build `depth` blocks that attend across frames. They start as identities."""
+    head_width = width // heads
+    if head_width % 2:
         raise UserError(
-            f"Each head is {width // heads} wide, and a frame's place needs an even width. Change it."
+            f"Each head is {head_width} wide, and a frame's place needs an even width. Change it."
         )
     blocks = nn.ModuleList(
-        Block(width, heads, False, rms_norm, qk_norm, across_frames=True) for _ in range(depth)
+        Block(width, heads, rms_norm=rms_norm, qk_norm=qk_norm, across_frames=True)
+        for _ in range(depth)
     )
     _initialise(blocks)
     return blocks
 
 
 class SiT(ModelMixin, ConfigMixin):
-    "A transformer that denoises pictures or clips, unconditionally, by class or from text."
+    """A transformer that denoises pictures or clips, unconditionally, by class or from text."""
 
     @register_to_config
     def __init__(
@@ -210,7 +237,8 @@ class SiT(ModelMixin, ConfigMixin):
         qk_norm: bool = False,
         rope: bool = False,
         value_residual: bool = False,
-        mixture: int = 0,  # describe each clean value by this many Gaussians, and work out the flow from them
+        # describe each clean value by this many Gaussians, and work out the flow from them
+        mixture: int = 0,
         temporal: bool = False,  # follow each block by one across frames
     ) -> None:
         super().__init__()
@@ -218,10 +246,12 @@ class SiT(ModelMixin, ConfigMixin):
             raise UserError(
                 f"The width is {width}. Make it a multiple of 4 and of the {heads} heads."
             )
-        if rope and width // heads % 4:
+        head_width = width // heads
+        if rope and head_width % 4:
             raise UserError(
-                f"Each head is {width // heads} wide, and rope needs a multiple of 4. Change the width."
+                f"Each head is {head_width} wide, and rope needs a multiple of 4. Change the width."
             )
+
         self.patch_embed = PatchEmbed(channels, width, patch_size)
         self.time_embed = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
         self.class_embed = nn.Embedding(num_classes + 1, width) if num_classes else None
@@ -229,12 +259,17 @@ class SiT(ModelMixin, ConfigMixin):
             self.text_embed = nn.Sequential(
                 nn.LayerNorm(text_width, elementwise_affine=False), nn.Linear(text_width, width)
             )
-        parts: Any = (["lends"] + ["mixes"] * depth if value_residual else ["own"] * depth)[:depth]
-        self.blocks = nn.ModuleList(
-            Block(width, heads, text_width > 0, rms_norm, qk_norm, part) for part in parts
-        )
+
+        self.blocks = nn.ModuleList()
+        for number in range(depth):
+            values: _ValueRole = "own"
+            if value_residual:
+                values = "lends" if number == 0 else "mixes"
+            self.blocks.append(Block(width, heads, text_width > 0, rms_norm, qk_norm, values))
+
+        outputs_per_value = 3 * mixture if mixture else 1  # a Gaussian's mean, spread and logit
         self.out_modulation = nn.Linear(width, 2 * width)
-        self.out_proj = nn.Linear(width, channels * patch_size**2 * (3 * mixture or 1))
+        self.out_proj = nn.Linear(width, channels * patch_size**2 * outputs_per_value)
         _initialise(self)
         if temporal:
             self.temporal_blocks = temporal_blocks(depth, width, heads, rms_norm, qk_norm)
@@ -247,55 +282,84 @@ class SiT(ModelMixin, ConfigMixin):
         text: Tensor | None = None,
         text_mask: Tensor | None = None,  # false at padding
     ) -> Tensor:
-        "The prediction for `x` of (batch, channels, [frames,] height, width), at times `t` from 0 to 1."
-        if (text is None) == bool(self.config.text_width):
+        """The prediction for `x` of (batch, channels, [frames,] height, width), in that shape.
+
+        The times `t`, from 0 to 1, and the `labels` are (batch,). `text` is (batch, text tokens,
+        text_width), and `text_mask` is (batch, text tokens).
+        """
+        if (text is not None) != bool(self.config.text_width):
             raise UserError("Give `text` if this SiT has a text_width, and only then.")
-        context = self.time_embed(_waves(1000 * t, 256).to(x.dtype))
-        if self.class_embed is not None:
-            no_class = torch.full(t.shape, self.config.num_classes, device=t.device)
-            context = context + self.class_embed(no_class if labels is None else labels)
+
+        # One vector for each sample modulates every block.
+        block_inputs: dict[str, Any] = {}
+        context = self._embed_time_and_class(t, labels, x.dtype)
         if text is not None:
-            real = (
-                torch.ones_like(text[..., 0], dtype=torch.bool)
-                if text_mask is None
-                else text_mask.bool()
-            )
-            text, text_mask = self.text_embed(text), real[:, None, None]
-            context = context + (text * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+            if text_mask is None:
+                text_mask = torch.ones_like(text[..., 0], dtype=torch.bool)
+            is_word = text_mask.bool()
+            words = self.text_embed(text)
+            context = context + (words * is_word[..., None]).sum(1) / is_word.sum(1, keepdim=True)
+            block_inputs = {"text": words, "mask": is_word[:, None, None]}
         context = F.silu(context)[:, None]
 
-        shape, patch, frames = x.shape, self.config.patch_size, x.shape[2] if x.ndim == 5 else 1
-        x = F.pad(x, (0, -shape[-1] % patch, 0, -shape[-2] % patch))
-        tokens = self.patch_embed(x)
-        rows, columns = x.shape[-2] // patch, x.shape[-1] // patch
-        inputs: dict[str, Any] = {} if text is None else {"text": text, "mask": text_mask}
+        # Patches become tokens.
+        patch = self.config.patch_size
+        height, width = x.shape[-2:]
+        padded = F.pad(x, (0, -width % patch, 0, -height % patch))
+        frames = x.shape[2] if x.ndim == 5 else 1
+        rows, columns = (side // patch for side in padded.shape[-2:])
+        tokens = self.patch_embed(padded)
+
         if self.config.rope:
-            extra = (
-                tokens.shape[1] - frames * rows * columns
-            )  # tokens that an add-on put first are not turned
-            places = F.pad(_places(rows, columns, x.device), (0, 0, extra, 0))
-            waves = _waves(places, self.config.width // self.config.heads // 2)
-            inputs["rope"] = rearrange(waves, "n side (part f) -> 1 n part (side f)", part=2)
+            extra_tokens = tokens.shape[1] - frames * rows * columns
+            block_inputs["rope"] = self._spatial_rope(rows, columns, extra_tokens, x.device)
         if self.config.temporal:
-            waves = _waves(
-                torch.arange(frames, device=x.device), self.config.width // self.config.heads
-            )
-            inputs["frames"], in_time = frames, rearrange(waves, "n (part f) -> 1 n part f", part=2)
+            block_inputs["frames"] = frames
+            temporal_rope = self._temporal_rope(frames, x.device)
         for number, block in enumerate(self.blocks):
-            tokens = block(tokens, context, **inputs)
-            if isinstance(tokens, tuple):
-                tokens, inputs["first_values"] = tokens
+            tokens = block(tokens, context, **block_inputs)
+            if isinstance(tokens, tuple):  # the first block lends its values to the others
+                tokens, block_inputs["first_values"] = tokens
             if self.config.temporal:
-                tokens = self.temporal_blocks[number](tokens, context, rope=in_time, frames=frames)
-        patches = self.out_proj(_modulate(tokens, *self.out_modulation(context).chunk(2, dim=-1)))
+                temporal_block = self.temporal_blocks[number]
+                tokens = temporal_block(tokens, context, rope=temporal_rope, frames=frames)
+
+        # Tokens become patches again.
+        shift, scale = self.out_modulation(context).chunk(2, dim=-1)
+        patches = self.out_proj(_modulate(tokens, shift, scale))
         if self.config.mixture:
-            patches = mixture_flow(
-                patches.unflatten(-1, (3, self.config.mixture, -1)), _cut(x, patch).flatten(1, 3), t
-            )
-        x = rearrange(
+            gaussians = patches.unflatten(-1, (3, self.config.mixture, -1))
+            patches = mixture_flow(gaussians, _patchify(padded, patch).flatten(1, 3), t)
+        clips = rearrange(
             patches, "b (f h w) (p q c) -> b c f (h p) (w q)", f=frames, h=rows, p=patch, q=patch
         )
-        return x[..., : shape[-2], : shape[-1]].reshape(shape)
+        return clips[..., :height, :width].reshape(x.shape)
+
+    def _embed_time_and_class(self, t: Tensor, labels: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """The sum of both embeddings, as (batch, width)."""
+        time = self.time_embed(_sinusoids(1000 * t, 256).to(dtype))
+        if self.class_embed is None:
+            return time
+        if labels is None:
+            labels = torch.full(t.shape, self.config.num_classes, device=t.device)  # no class
+        return time + self.class_embed(labels)
+
+    def _spatial_rope(
+        self, rows: int, columns: int, extra_tokens: int, device: torch.device
+    ) -> Tensor:
+        """The rotary table of one frame. Half of its angles follow the row, and half the column."""
+        positions = _grid_positions(rows, columns, device)
+        # Tokens that an add-on put first get position 0, and so are not rotated.
+        positions = F.pad(positions, (0, 0, extra_tokens, 0))
+        head_width = self.config.width // self.config.heads
+        table = _sinusoids(positions, head_width // 2)
+        return rearrange(table, "n side (cos_sin f) -> 1 n cos_sin (side f)", cos_sin=2)
+
+    def _temporal_rope(self, frames: int, device: torch.device) -> Tensor:
+        """The rotary table of the frames of a clip."""
+        head_width = self.config.width // self.config.heads
+        table = _sinusoids(torch.arange(frames, device=device), head_width)
+        return rearrange(table, "n (cos_sin f) -> 1 n cos_sin f", cos_sin=2)
 
 # %% ../../nbs/api/models/sit.ipynb #fc8d45b3
 PRESETS = {

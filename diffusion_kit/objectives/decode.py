@@ -22,7 +22,7 @@ from .denoise import mean_error
 
 # %% ../../nbs/api/objectives/decode.ipynb #e92fc84d
 class Decode(Objective):
-    "Turn latents back into their pictures."
+    """Train a VAE's decoder to turn latents back into their pictures."""
 
     needs_pixels = True
 
@@ -30,34 +30,44 @@ class Decode(Objective):
     def __init__(
         self,
         loss: Literal["mse", "l1", "huber"] = "mse",
-        huber_delta: PositiveFloat = 1.0,  # the error at which Huber's loss turns from square to linear
-        reduction: Literal[
-            "mean", "sum"
-        ] = "mean",  # over one sample's values; samples are always averaged
+        # the error at which Huber's loss turns from square to linear
+        huber_delta: PositiveFloat = 1.0,
+        # over one sample's values; samples are always averaged
+        reduction: Literal["mean", "sum"] = "mean",
     ) -> None:
         super().__init__()
-        self.loss, self.huber_delta, self.reduction = loss, huber_delta, reduction
+        self.loss = loss
+        self.huber_delta = huber_delta
+        self.reduction = reduction
 
     def setup(self, model: Family) -> None:
+        """Refuse any model but a VAE."""
         if not model.is_decoder:
             raise UserError(
                 "The decode objective trains a VAE. Load one, or a pipeline with subfolder='vae'."
             )
 
     def prepare(self, model: Family, batch: Batch, generator: torch.Generator) -> Step:
-        latents, target = model.clean(batch, generator), batch.paired.get("target", batch.pixels)
+        """A step at t = 0, from the batch's latents to its `target` pictures or else its own."""
+        latents = model.clean(batch, generator)
         return Step(
-            latents, latents.new_zeros(len(batch)), None, generator, batch, latents, target=target
+            noisy=latents,
+            t=latents.new_zeros(len(batch)),
+            condition=None,
+            generator=generator,
+            batch=batch,
+            clean=latents,
+            target=batch.paired.get("target", batch.pixels),
         )
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
+        """Decode the step's latents, and give the error in pixels as the term `decode`."""
         assert step.batch and step.target is not None
-        mask = step.batch.paired.get("mask")
         step.measure = partial(
             mean_error,
             loss=self.loss,
             huber_delta=self.huber_delta,
             reduction=self.reduction,
-            mask=mask,
+            mask=step.batch.paired.get("mask"),
         )
         return {"decode": step.measure(model.forward(step), step.target)}
