@@ -17,7 +17,7 @@ import click
 
 from .core.errors import UserError, writing
 from .core.io.recipes import RECIPES
-from .core.startup import import_for_good
+from .parallel.startup import import_for_good
 
 if TYPE_CHECKING:
     from diffusion_kit.data.cache.cache import Cache

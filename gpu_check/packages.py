@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 UNUSED = {
     "av",
     "clevercsv",
+    "fastcore",
     "ipywidgets",
     "protobuf",
     "sentencepiece",
@@ -23,6 +24,7 @@ CARRIED = [
     "pydantic",
     "bracex",
     "brotli",
+    "lazy-loader",
     "platformdirs",
     "beautifulsoup4",
     "ruamel-yaml",

@@ -30,6 +30,7 @@ website:
           - tutorials/controlnet.ipynb
           - tutorials/video.ipynb
           - tutorials/distill.ipynb
+          - tutorials/critic.ipynb
           - tutorials/speedrun.ipynb
           - tutorials/add_a_family.ipynb
       - families.qmd

@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections import Counter
 from functools import cached_property
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -15,18 +17,35 @@ import pytest
 from PIL import Image
 
 import diffusion_kit as dk
+from diffusion_kit.core.parts import Part
 
 ROOT = Path(__file__).parent.parent
-LOWER = {"data", "models", "optim", "objectives", "addons"}
-MAY_IMPORT = {
-    "core": set(),
-    "data": set(),
-    "models": set(),
-    "optim": set(),
-    "objectives": {"models"},
-    "addons": {"models", "optim"},
-    "train": LOWER,
-    "evaluate": LOWER | {"train"},
+PACKAGE = ROOT / "diffusion_kit"
+# A module may import from its own layer and from earlier ones. Names on one line stay apart.
+LAYERS = [
+    ["core"],
+    ["data"],
+    ["models"],
+    ["optim"],
+    ["objectives", "addons"],
+    ["parallel"],
+    ["train"],
+    ["evaluate"],
+    ["config"],
+    ["convert_data", "estimate", "reference", "testing"],
+    ["convert", "report", "tiny_pipelines"],
+    ["cli"],
+    ["__main__"],
+]
+# These look upwards, so they must not run when their module is imported.
+UPWARDS = {
+    ("core.family", "models.export"),  # model.save
+    ("core.family", "models.sampling.sample"),  # model.sample
+    ("core.parts", "models.load"),  # addon.attach, on a bare denoiser
+    ("data.chain", "evaluate.show"),  # data.show
+    ("data.selection", "evaluate.show"),
+    ("core.family", "core.parts"),  # the type of model.addons
+    ("core.parts", "train.run"),  # the type that a callback is given
 }
 
 
@@ -44,7 +63,10 @@ def public_api():
     for name in dk.__all__:
         item = getattr(dk, name)
         yield name if item is dk.UserError else name + signature(item)
-        for key, member in vars(item).items() if inspect.isclass(item) else ():
+        members = dict(vars(item)) if inspect.isclass(item) else {}
+        if item in (dk.Addon, dk.Objective):
+            members = dict(vars(Part)) | members
+        for key, member in members.items():
             member = getattr(member, "__func__", member)
             if key[0] != "_" and (
                 inspect.isfunction(member) or isinstance(member, property | cached_property)
@@ -68,29 +90,46 @@ def test_public_names_and_signatures_are_pinned():
     assert list(public_api()) == (ROOT / "tests/api.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_a_part_imports_only_those_below_it(package):
-    for file in (ROOT / "diffusion_kit" / package).glob("*.py"):
-        body = [
-            node
-            for node in ast.parse(file.read_text("utf-8")).body
-            if "TYPE_CHECKING:" not in ast.unparse(node)
-        ]
-        imports = [
-            node for top in body for node in ast.walk(top) if isinstance(node, ast.ImportFrom)
-        ]
-        paths = [
-            resolve_name("." * node.level + node.module, f"diffusion_kit.{package}").split(".")
-            for node in imports
-        ]
-        assert {path[1] for path in paths if path[0] == "diffusion_kit"} <= MAY_IMPORT[package] | {
-            "core",
-            package,
-        }, file
+def imports():
+    """Each import within the package: the importer, the imported, and whether it is at the top."""
+    files = [file for file in PACKAGE.rglob("*.py") if file.stem not in ("__init__", "_modidx")]
+    modules = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in files}
+    for module, file in modules.items():
+        tree = ast.parse(file.read_text("utf-8"))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                base = resolve_name("." * node.level + node.module, module.rpartition(".")[0])
+                targets = [base, *(f"{base}.{alias.name}" for alias in node.names)]
+            else:
+                targets = [alias.name for alias in node.names] if type(node) is ast.Import else []
+            for target in modules.keys() & targets:
+                yield module.partition(".")[2], target.partition(".")[2], node in tree.body
+
+
+def test_imports_go_down_the_layers_and_never_in_a_circle():
+    height = {name: number for number, names in enumerate(LAYERS) for name in names}
+    graph, excused = TopologicalSorter(), set()
+    for importer, imported, at_the_top in imports():
+        if (importer, imported) in UPWARDS and not at_the_top:
+            excused.add((importer, imported))
+            continue
+        upper, lower = (module.partition(".")[0] for module in (importer, imported))
+        assert upper == lower or height[upper] > height[lower], f"{importer} imports {imported}"
+        graph.add(importer, imported)
+    graph.prepare()  # raises, and names the circle
+    assert excused == UPWARDS
+
+
+def test_no_folder_is_too_large_to_take_in():
+    sizes = Counter(file.parent.name for file in PACKAGE.rglob("*.py") if file.stem[0] != "_")
+    assert {folder: size for folder, size in sizes.items() if size > 18} == {}
 
 
 def test_importing_and_help_leave_torch_alone():
-    program = "import sys, diffusion_kit, diffusion_kit.cli; assert 'fit' in dir(diffusion_kit); print(*sys.modules)"
+    program = (
+        "import sys, diffusion_kit, diffusion_kit.cli; "
+        "assert 'fit' in dir(diffusion_kit); print(*sys.modules)"
+    )
     assert (
         "torch" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()
     )
@@ -98,12 +137,15 @@ def test_importing_and_help_leave_torch_alone():
 
 @pytest.mark.slow
 def test_validation_and_comparison_need_neither_pyav_nor_widgets():
-    program = "import sys; sys.modules.update(av=None, ipywidgets=None); from diffusion_kit import Validate, compare"
+    program = (
+        "import sys; sys.modules.update(av=None, ipywidgets=None); "
+        "from diffusion_kit import Validate, compare"
+    )
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_names_complete_in_editors():
-    """Editors read the imports under TYPE_CHECKING, as jedi does."""
+    """Editors read the stub, as jedi does."""
     project = jedi.Project(ROOT)
     assert {
         found.name
@@ -144,7 +186,7 @@ def test_the_demo_runs_when_installed_elsewhere(origin, tmp_path):
     )
     shell(tmp_path / "venv/bin/diffusion-kit", "demo", "steps=2", "validation.seeds=1", "cpu=true")
     assert (tmp_path / "runs/demo/samples/step-000002.png").exists()
-    for name in ["py.typed", "data/fashion-mnist.LICENSE", "recipes/speedrun.yaml"]:
+    for name in ["py.typed", "__init__.pyi", "data/fashion-mnist.LICENSE", "recipes/speedrun.yaml"]:
         assert (site / "diffusion_kit" / name).exists()
 
 
@@ -156,6 +198,7 @@ def test_training_on_a_folder_imports_no_tables_or_plots_and_leaves_the_collecto
         "import gc, sys, diffusion_kit as dk; "
         "dk.fit(dk.load('sit-nano', channels=1, depth=1), dk.source('.'), steps=1); "
         "assert gc.isenabled() and not gc.get_freeze_count(); "
-        "assert not (heavy := {'matplotlib', 'datasets', 'pandas', 'pyarrow'} & set(sys.modules)), heavy"
+        "heavy = {'matplotlib', 'datasets', 'pandas', 'pyarrow'} & set(sys.modules); "
+        "assert not heavy, heavy"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

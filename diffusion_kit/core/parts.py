@@ -38,6 +38,7 @@ class Part(nn.Module):
     constructor_arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Note the arguments, whatever `__init__` does with them."""
         part = super().__new__(cls)
         vars(part)["constructor_arguments"] = args, kwargs
         return part

@@ -83,15 +83,15 @@ class Stepper:
             return
         gradients = [local(p.grad) for p in self.parameters if p.grad is not None]
         if self.clip_value and gradients:
-            torch._foreach_clamp_min_(gradients, -self.clip_value)  # noqa: SLF001
-            torch._foreach_clamp_max_(gradients, self.clip_value)  # noqa: SLF001
+            torch._foreach_clamp_min_(gradients, -self.clip_value)
+            torch._foreach_clamp_max_(gradients, self.clip_value)
         if self.clip_value and self.clip_norm:
             # The norm has changed. It stays on the device, since reading it is a second wait.
             factor = (self.clip_norm / (self.gradient_norm() + 1e-6)).clamp(max=1)
             for gradient in gradients:
                 gradient.mul_(factor)
         elif self.clip_norm and gradients and norm > self.clip_norm:
-            torch._foreach_mul_(gradients, self.clip_norm / (norm + 1e-6))  # noqa: SLF001
+            torch._foreach_mul_(gradients, self.clip_norm / (norm + 1e-6))
 
     def step(self) -> None:
         """Move the weights by their gradients."""

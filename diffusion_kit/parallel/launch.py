@@ -88,7 +88,7 @@ def _main(folder: str) -> None:
 # %% ../../nbs/api/parallel/launch.ipynb #e69e3359
 _PROGRAM = """
 import sys
-from diffusion_kit.core.startup import import_for_good
+from diffusion_kit.parallel.startup import import_for_good
 import_for_good("diffusion_kit.train.fit")
 from diffusion_kit.parallel.launch import _main
 _main(sys.argv[1])

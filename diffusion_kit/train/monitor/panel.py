@@ -60,6 +60,7 @@ class Panel:
         return row["step"] % self._stride == 0 or "held_out_loss" in row
 
     def __call__(self, row: Row) -> None:
+        """Take a new `row`, and redraw if that fits the time budget."""
         now = self._clock()
         self.latest = self.latest | row
         if self._is_kept(row):
