@@ -26,7 +26,7 @@ from .adapters.controlnet import add_controlnet
 from .adapters.lora import add_lora
 from .card import read_card, recall_length, scheduler_from
 from .detect import adapt
-from .families.sit import SiTFamily, add_time
+from .families.sit import SiTFamily, add_time, check_mixture
 from .hub_files import commit_of, files_id, located
 from .precision import Storage, store_as
 from .presets import encoder_settings, preset
@@ -162,7 +162,7 @@ def load(
         if prediction:
             _set_prediction(model, prediction)
         if isinstance(model, SiTFamily):
-            model._check_mixture()
+            check_mixture(model)
         if temporal:
             add_time(model, frozen=bool(adapters))
         for key, settings in adapters.items():
