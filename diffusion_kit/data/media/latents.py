@@ -9,7 +9,6 @@ __all__ = ['LATENTS', 'read_latent']
 import pickle
 from collections.abc import Mapping
 from io import BytesIO
-from typing import Any
 
 import brotli
 import numpy as np
@@ -20,43 +19,64 @@ from torch import Tensor
 # %% ../../../nbs/api/data/media/latents.ipynb #5100fbd3
 LATENTS = (".safetensors", ".npy", ".pt")
 _MOST_BYTES = 2**31
+_TORCH_PREFIXES = (b"PK\3\4", b"\x80\2")  # a zip file, or the older bare pickle
 
 
-def _parse(raw: bytes) -> Any:
-    if raw.startswith(b"\x93NUMPY"):
-        return np.load(BytesIO(raw), allow_pickle=False)
-    if raw[8:9] == b"{" and int.from_bytes(raw[:8], "little") < len(raw):
-        return safetensors.torch.load(raw)
-    if not raw.startswith((b"PK\3\4", b"\x80\2")):
-        unpacker = brotli.Decompressor()
-        raw = unpacker.process(raw, output_buffer_limit=_MOST_BYTES)
-        if not unpacker.is_finished():
-            raise ValueError("it is cut short, or unpacks to over 2 GB")
-    return torch.load(BytesIO(raw), map_location="cpu", weights_only=True)
+def _is_safetensors(raw: bytes) -> bool:
+    header_size = int.from_bytes(raw[:8], "little")
+    return raw[8:9] == b"{" and header_size < len(raw)
 
 
-def read_latent(stored: Any) -> Tensor:
-    "The latent in a file's bytes, or in an array."
+def _decompress(raw: bytes) -> bytes:
+    decompressor = brotli.Decompressor()
+    unpacked = decompressor.process(raw, output_buffer_limit=_MOST_BYTES)
+    if not decompressor.is_finished():
+        raise ValueError("it is cut short, or unpacks to over 2 GB")
+    return unpacked
+
+
+def _parse(raw: bytes) -> object:
+    """Whatever a file holds, by the format that its first bytes show."""
     try:
-        value = _parse(stored) if isinstance(stored, bytes) else stored
+        if raw.startswith(b"\x93NUMPY"):
+            return np.load(BytesIO(raw), allow_pickle=False)
+        if _is_safetensors(raw):
+            return safetensors.torch.load(raw)
+        if not raw.startswith(_TORCH_PREFIXES):
+            raw = _decompress(raw)
+        return torch.load(BytesIO(raw), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError(
             "it holds Python objects, which are not loaded; save the bare tensor"
         ) from None
     except (brotli.error, safetensors.SafetensorError, RuntimeError, EOFError):
         raise ValueError("it is no safetensors, npy or pt file, or is damaged") from None
+
+
+def _choose(tensors: Mapping[str, object]) -> object:
+    names = [name for name in ("latents", "latent") if name in tensors]
+    if not names:
+        names = list(tensors)
+    if len(names) != 1:
+        raise ValueError(f"it holds {names[:8]}; name the one to use 'latents'")
+    return tensors[names[0]]
+
+
+def read_latent(stored: object) -> Tensor:
+    """The latent in a file's bytes or in an array, as fp32 of (channels, *size)."""
+    value = _parse(stored) if isinstance(stored, bytes) else stored
     if isinstance(value, Mapping):
-        names = [name for name in ("latents", "latent") if name in value] or list(value)
-        if len(names) != 1:
-            raise ValueError(f"it holds {names[:8]}; name the one to use 'latents'")
-        value = value[names[0]]
+        value = _choose(value)
     if not isinstance(value, Tensor | np.ndarray):
         raise ValueError(f"it holds a {type(value).__name__}, not a tensor")
+
     latent = torch.as_tensor(value).detach()
-    latent = latent[0] if latent.ndim > 3 and len(latent) == 1 else latent
+    if latent.ndim > 3 and len(latent) == 1:  # a batch axis
+        latent = latent[0]
     if latent.ndim not in (3, 4) or not latent.numel() or not latent.is_floating_point():
         raise ValueError(
-            f"it holds {latent.dtype} of {tuple(latent.shape)}, not floats of (channels, height, width)"
+            f"it holds {latent.dtype} of {tuple(latent.shape)}, "
+            "not floats of (channels, height, width)"
         )
     if not latent.isfinite().all():
         raise ValueError("it holds values that are not finite")

@@ -8,13 +8,17 @@ __all__ = ['Clip', 'VIDEOS', 'MOST_CLIP_FRAMES', 'scan_video', 'read_frames', 't
 # %% ../../../nbs/api/data/media/videos.ipynb #06476e1b
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, Any, Literal
+from typing import IO, TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from .pictures import MOST_PIXELS, Size
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.container import InputContainer
 
 # %% ../../../nbs/api/data/media/videos.ipynb #5da23c57
 _Times = NDArray[np.float64]
@@ -38,19 +42,20 @@ VIDEOS = (
 )
 MOST_CLIP_FRAMES = 2048
 _MOST_FRAMES = 500_000
+_TOO_LARGE = f"it has over {_MOST_FRAMES:,} frames or {MOST_PIXELS:,} pixels; cut it into clips"
 _HDR = (16, 18)  # the transfer curves PQ and HLG
-_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,asf,flv"  # no playlists, which would open other files and addresses
+# No playlists, which would open other files and addresses.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,asf,flv"
 
 
 @contextmanager
-def _opened(file: IO[bytes]) -> Iterator[tuple[Any, Any]]:
+def _opened(file: IO[bytes]) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     import av
 
     file.seek(0)
+    options = {"format_whitelist": _CONTAINERS}
     try:
-        with av.open(
-            file, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
-        ) as container:
+        with av.open(file, "r", options=options, metadata_errors="ignore") as container:
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             yield container, container.streams.video[0]
@@ -58,111 +63,138 @@ def _opened(file: IO[bytes]) -> Iterator[tuple[Any, Any]]:
         raise ValueError(f"it is no picture or video, or is damaged ({error.strerror})") from None
 
 
-def _cut_short(container: Any, stream: Any) -> bool:
-    "Whether the header promises more than the file holds. Packets are counted, since a trimmed clip hides some."
-    packets = [(p.dts or p.pts or 0, p.is_corrupt) for p in container.demux(stream) if p.size]
-    if any(corrupt for _, corrupt in packets) or not packets:
+def _is_cut_short(container: "InputContainer", stream: "VideoStream") -> bool:
+    """Whether the header promises more than the file holds.
+
+    This counts packets and not frames, since a trimmed clip hides some of its frames.
+    """
+    timestamps = []
+    is_corrupt = False
+    for packet in container.demux(stream):
+        if packet.size:
+            timestamps.append(packet.dts or packet.pts or 0)
+            is_corrupt |= packet.is_corrupt
+    if is_corrupt or not timestamps:
         return True
     if "mp4" in container.format.name:
-        return len(packets) < stream.frames
-    last = max(time for time, _ in packets)
-    if (
-        container.format.name == "avi"
-    ):  # whose count includes frames that only repeat the one before
+        return len(timestamps) < stream.frames
+    last = max(timestamps)
+    if container.format.name == "avi":  # its count includes frames that only repeat the one before
         return last + 1 < 0.9 * stream.frames
-    hours, minutes, seconds = map(
-        float, stream.metadata.get("DURATION", "0:0:0").split(":")
-    )  # Matroska's
-    promised = 3600 * hours + 60 * minutes + seconds
-    return last * stream.time_base < 0.9 * promised - 1
+    duration = stream.metadata.get("DURATION", "0:0:0")  # Matroska's
+    hours, minutes, seconds = map(float, duration.split(":"))
+    promised_seconds = 3600 * hours + 60 * minutes + seconds
+    assert stream.time_base is not None  # a stream that is read always has one
+    return last * stream.time_base < 0.9 * promised_seconds - 1
+
+
+def _check_video(file: IO[bytes]) -> None:
+    """Refuse a video for any fault that shows without decoding it."""
+    with _opened(file) as (container, stream):
+        if stream.frames > _MOST_FRAMES or stream.width * stream.height > MOST_PIXELS:
+            raise ValueError(_TOO_LARGE)
+        if stream.codec_context.color_trc in _HDR:
+            raise ValueError(
+                "it is HDR, and would train washed out; "
+                "tone-map it to SDR, as ffmpeg's `tonemap` does"
+            )
+        if _is_cut_short(container, stream):
+            raise ValueError("the video is cut short")
+
+
+def _quarter_turns(frame: "VideoFrame") -> int:
+    return round(frame.rotation / 90)
+
+
+def _upright_size(frame: "VideoFrame", stream: "VideoStream") -> Size:
+    width = round(frame.width * (stream.sample_aspect_ratio or 1))  # pixels may not be square
+    if _quarter_turns(frame) % 2:
+        return width, frame.height
+    return frame.height, width
 
 
 def scan_video(file: IO[bytes]) -> tuple[Size, _Times]:
-    "The upright size of a video, and the time of each frame."
-    too_long = ValueError(
-        f"it has over {_MOST_FRAMES:,} frames or {MOST_PIXELS:,} pixels; cut it into clips"
-    )
+    """Decode a whole video. Gives its upright (height, width), and each frame's time in seconds."""
+    _check_video(file)
+    size = (0, 0)
+    times = []
     with _opened(file) as (container, stream):
-        if stream.frames > _MOST_FRAMES or stream.width * stream.height > MOST_PIXELS:
-            raise too_long
-        if stream.codec_context.color_trc in _HDR:
-            raise ValueError(
-                "it is HDR, and would train washed out; tone-map it to SDR, as ffmpeg's `tonemap` does"
-            )
-        if _cut_short(container, stream):
-            raise ValueError("the video is cut short")
-    with _opened(file) as (container, stream):
-        times, size, stream.thread_type = [], (0, 0), "AUTO"
+        stream.thread_type = "AUTO"
         for frame in container.decode(stream):
-            size = frame.height, round(frame.width * (stream.sample_aspect_ratio or 1))
-            size = size[::-1] if round(frame.rotation / 90) % 2 else size
+            size = _upright_size(frame, stream)
             times.append(frame.time)
             if len(times) > _MOST_FRAMES:
-                raise too_long
+                raise ValueError(_TOO_LARGE)
         if not times:
             raise ValueError("the video has no frames")
-        if (
-            None in times or (np.diff(times) <= 0).any()
-        ):  # negative, so that no frame is ever found by its time
-            return size, np.arange(len(times)) / float(stream.guessed_rate or 25) - 1e6
-        return size, np.array(times)
+        if None in times or (np.diff(times) <= 0).any():
+            # Make up even times. They are negative, so that no frame is ever found by its time.
+            rate = float(stream.guessed_rate or 25)
+            return size, np.arange(len(times)) / rate - 1e6
+    return size, np.array(times)
 
 
 def read_frames(
     file: IO[bytes], times: _Times, picks: Sequence[int], seek: bool = True
 ) -> Iterator[Image.Image]:
-    "The frames at `picks`, which ascend and may repeat, upright."
+    """The upright frames whose numbers are `picks`, which ascend and may repeat.
+
+    `times` is what `scan_video` gave. Without `seek`, the video is decoded from its start.
+    """
     from av.video.reformatter import VideoReformatter
 
-    seek, done = seek and picks[0] > 0 and times[0] >= 0, 0
-    converter = (
-        VideoReformatter()
-    )  # PyAV's shared one keeps threads, which a forked worker would wait for for ever
+    # PyAV's shared reformatter keeps threads, which a forked worker would wait for for ever.
+    reformatter = VideoReformatter()
+    seek = seek and picks[0] > 0 and times[0] >= 0
+    done = 0
     with _opened(file) as (container, stream):
         if seek:
             container.seek(int(times[picks[0]] / stream.time_base), stream=stream)
         for count, frame in enumerate(container.decode(stream)):
             number = int(np.searchsorted(times, frame.time or 0)) if seek else count
+            if number < picks[done]:
+                continue
             if number > picks[done]:
                 break
-            if number == picks[done]:
-                image = converter.reformat(frame, format="rgb24", threads=1).to_image()
-                image = image.rotate(90 * round(frame.rotation / 90), expand=True)
-                while number == picks[done]:
-                    yield image
-                    if (done := done + 1) == len(picks):
-                        return
+            image = reformatter.reformat(frame, format="rgb24", threads=1).to_image()
+            image = image.rotate(90 * _quarter_turns(frame), expand=True)
+            while number == picks[done]:
+                yield image
+                done += 1
+                if done == len(picks):
+                    return
     if not seek:
         raise ValueError("the video ends early")
-    yield from read_frames(
-        file, times, picks[done:], seek=False
-    )  # some containers seek past the frame
+    # Some containers seek past the frame.
+    yield from read_frames(file, times, picks[done:], seek=False)
 
 # %% ../../../nbs/api/data/media/videos.ipynb #1680206a
 def ticks(times: _Times, fps: float | None) -> NDArray[np.int64]:
-    "The frame that is shown at each tick of the rate `fps`."
+    """The number of the frame that is shown at each tick of the rate `fps`, or of every frame."""
     if fps is None or len(times) == 1:
         return np.arange(len(times))
-    length = (times[-1] - times[0]) * len(times) / (len(times) - 1)
-    length += min(0.002, 0.5 / fps)  # WebM and Matroska round times to milliseconds
-    wanted = times[0] + np.arange(min(max(1, int(length * fps)), 10 * _MOST_FRAMES)) / fps
-    return np.searchsorted((times[1:] + times[:-1]) / 2, wanted - 1e-6)
+    duration = (times[-1] - times[0]) * len(times) / (len(times) - 1)
+    duration += min(0.002, 0.5 / fps)  # WebM and Matroska round times to milliseconds
+    tick_count = min(max(1, int(duration * fps)), 10 * _MOST_FRAMES)
+    tick_times = times[0] + np.arange(tick_count) / fps
+    midpoints = (times[1:] + times[:-1]) / 2
+    return np.searchsorted(midpoints, tick_times - 1e-6)
 
 
 def frame_count(available: int, frames: int | Sequence[int] | None, multiple: int) -> int:
-    "How many of the `available` frames a clip takes."
+    """How many of the `available` frames a clip takes: a multiple of `multiple`, plus one."""
     choices = [frames] if isinstance(frames, int) else frames or []
-    choices = [
-        choice for choice in choices if choice > 1
-    ] or choices  # beside other lengths, 1 is for stills
+    if any(choice > 1 for choice in choices):  # beside other lengths, 1 is only for stills
+        choices = [choice for choice in choices if choice > 1]
     count = max((choice for choice in choices if choice <= available), default=available)
     return (count - 1) // multiple * multiple + 1
 
 
 def pick_frames(shown: NDArray[np.int64], count: int, clip: Clip, chance: float = 0.0) -> list[int]:
-    "`count` of the frames in `shown`. `chance`, from 0 to 1, places a random clip."
+    """Choose `count` of the frames in `shown`. `chance`, from 0 to 1, places a random clip."""
     if clip == "spread":
-        return shown[np.linspace(0, len(shown) - 1, count).round().astype(int)].tolist()
-    room = len(shown) - count
-    start = {"start": 0, "middle": room // 2, "random": int(chance * (room + 1))}[clip]
+        places = np.linspace(0, len(shown) - 1, count).round().astype(int)
+        return shown[places].tolist()
+    spare = len(shown) - count
+    start = {"start": 0, "middle": spare // 2, "random": int(chance * (spare + 1))}[clip]
     return shown[start : start + count].tolist()
