@@ -26,44 +26,59 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def half_precision(module: nn.Module) -> str | None:
-    "The name of the 16-bit dtype that some of the weights have, if any do."
-    present = {p.dtype for p in module.parameters()}
+    """The name of the 16-bit dtype that some of the weights of `module` have, if any do."""
+    present = {parameter.dtype for parameter in module.parameters()}
     return next((name for name in ("bf16", "fp16") if DTYPES[name] in present), None)
 
 
 def cast(parameters: Iterable[nn.Parameter], dtype: str) -> None:
-    "Change the dtype in place. Unlike `Module.to`, this leaves buffers such as rotary tables exact."
-    for p in parameters:
-        if p.is_floating_point() and p.dtype != DTYPES[dtype]:
-            p.grad, p.data = None, p.data.to(DTYPES[dtype])
+    """Change the dtype of `parameters` in place.
+
+    Unlike `Module.to`, this leaves buffers such as rotary tables exact.
+    """
+    for parameter in parameters:
+        if parameter.is_floating_point() and parameter.dtype != DTYPES[dtype]:
+            parameter.grad = None
+            parameter.data = parameter.data.to(DTYPES[dtype])
 
 
-def _methods(classes: Iterable[type]) -> Any:
+def _methods(classes: Iterable[type]) -> list[dict[str, Any]]:
     return [
-        {name: value for name, value in vars(kind).items() if not name.startswith("__")}
-        for kind in classes
+        {name: value for name, value in vars(cls).items() if not name.startswith("__")}
+        for cls in classes
     ]
 
 
+def _has_rows(fields: object, count: int) -> bool:
+    if not isinstance(fields, Mapping) or not fields:
+        return False
+    return all(len(rows) == count for rows in fields.values())
+
+
 class Encoder:
-    "A frozen module, and how to run it. Subclass it and define `encode`."
+    """A frozen module, and how to run it. Subclass it and define `encode`."""
 
     reads: Literal["pixels", "text"] = "pixels"
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module.eval().requires_grad_(False)
+        # Attributes enter cache keys, so adding or renaming one can void users' caches.
         self._known: dict[object, dict[str, Fields]] = {}  # the texts of each open `reusing` scope
-        self._unchecked: list[Tensor] | None = (
-            None  # under `checking_later`, whether each result was finite
-        )
+        self._unchecked: list[Tensor] | None = None  # whether each deferred result was finite
 
     def encode(self, inputs: Any) -> Mapping[str, Tensor | Sequence[Tensor]]:
-        "Named tensors with one row for each input. Rows of unequal length may come as a list."
+        """Turn pixels (batch, channels, *size), or a list of captions, into named tensors.
+
+        Each tensor has one row for each input. Rows of unequal length may come as a list.
+        """
         raise NotImplementedError
 
     def settings(self) -> dict[str, Any]:
-        "All but the weights that decides what `encode` returns: by default, the attributes and the methods."
-        classes = [kind for kind in type(self).__mro__[:-1] if kind is not Encoder]
+        """Everything besides the weights that decides what `encode` returns.
+
+        By default, that is the attributes, the module's layers and the code of the methods.
+        """
+        classes = [cls for cls in type(self).__mro__ if cls not in (Encoder, object)]
         attributes = {
             name: value
             for name, value in vars(self).items()
@@ -73,35 +88,50 @@ class Encoder:
 
     @property
     def identity(self) -> str:
-        "A digest of the weights, their dtype and the settings."
-        later = takewhile(
-            lambda kind: "settings" not in vars(kind), type(self).__mro__
-        )  # which it cannot speak for
-        facts = (
-            weights_id(self.module.state_dict().values()),
-            str(self.dtype),
-            self.settings(),
-            _methods(later),
-        )
-        return cache_key(facts)
+        """A digest of the weights, their dtype and the settings, which names the cache's store."""
+        # An inherited `settings` cannot speak for the code of the subclasses below it.
+        subclasses = takewhile(lambda cls: "settings" not in vars(cls), type(self).__mro__)
+        weights = weights_id(self.module.state_dict().values())
+        return cache_key((weights, str(self.dtype), self.settings(), _methods(subclasses)))
 
     @property
     def device(self) -> torch.device:
+        """The device that the module is on now."""
         return next(self.module.parameters(), torch.empty(0)).device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the module's weights."""
         return next(self.module.parameters(), torch.empty(0)).dtype
 
     @contextmanager
     def _running(self, device: torch.device) -> Iterator[None]:
-        "On `device`, with no gradients, and in its own precision whatever the run's is."
-        if (
-            self.device != torch.empty(0, device=device).device
-        ):  # which gives a bare "cuda" its index
+        """Run on `device`, without gradients, in the module's precision whatever the run's is."""
+        indexed_device = torch.empty(0, device=device).device  # a bare "cuda" gets its index
+        if self.device != indexed_device:
             self.module.to(device)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
+
+    def __call__(self, inputs: Tensor | Sequence[str], device: torch.device) -> list[Fields]:
+        """Encode pixels or captions on `device`, and give each input's named tensors."""
+        if not isinstance(inputs, Tensor):
+            known = ChainMap(*reversed(self._known.values()))
+            if all(caption in known for caption in inputs):
+                return [known[caption] for caption in inputs]
+
+        with self._running(device):
+            if isinstance(inputs, Tensor):
+                fields = self.encode(to_device(inputs, device, self.dtype))
+            else:
+                fields = self.encode(list(inputs))
+        if not _has_rows(fields, len(inputs)):
+            raise UserError(
+                f"{type(self).__name__}.encode must return a dict of tensors, "
+                "each with one row for each input."
+            )
+        self._check_or_defer(fields)
+        return [{name: rows[i] for name, rows in fields.items()} for i in range(len(inputs))]
 
     @contextmanager
     def reusing(self, texts: dict[str, Fields]) -> Iterator[None]:
@@ -117,65 +147,57 @@ class Encoder:
         finally:
             del self._known[scope]
 
-    def __call__(self, inputs: Tensor | Sequence[str], device: torch.device) -> list[Fields]:
-        "The tensors of each input."
-        if not isinstance(inputs, Tensor):
-            known = ChainMap(*reversed(self._known.values()))
-            if all(caption in known for caption in inputs):
-                return [known[caption] for caption in inputs]
-        with self._running(device):
-            fields = self.encode(
-                to_device(inputs, device, self.dtype)
-                if isinstance(inputs, Tensor)
-                else list(inputs)
-            )
-        name = type(self).__name__
-        if not (
-            isinstance(fields, Mapping)
-            and fields
-            and all(len(rows) == len(inputs) for rows in fields.values())
-        ):
-            raise UserError(
-                f"{name}.encode must return a dict of tensors, each with one row for each input."
-            )
-        tensors = [
-            t for rows in fields.values() for t in ([rows] if isinstance(rows, Tensor) else rows)
-        ]
-        finite = [tensor.isfinite().all() for tensor in tensors]
+    @contextmanager
+    def deferring_checks(self) -> Iterator[None]:
+        """Leave it to `check_deferred` to look at results, since looking waits for the device."""
+        outer = self._unchecked
+        self._unchecked = []
+        try:
+            yield
+        finally:
+            self._unchecked = outer
+
+    def check_deferred(self) -> None:
+        """Raise if a result since `deferring_checks` began was not finite."""
+        while self._unchecked:
+            self._require_finite([self._unchecked.pop()])
+
+    def _check_or_defer(self, fields: Mapping[str, Tensor | Sequence[Tensor]]) -> None:
+        finite = []
+        for rows in fields.values():
+            tensors = [rows] if isinstance(rows, Tensor) else rows
+            finite += [tensor.isfinite().all() for tensor in tensors]
         if self._unchecked is None:
-            self._require(finite)
+            self._require_finite(finite)
         else:
             self._unchecked += finite
-        return [{field: rows[i] for field, rows in fields.items()} for i in range(len(inputs))]
 
-    def _require(self, finite: Iterable[Tensor]) -> None:
+    def _require_finite(self, finite: Iterable[Tensor]) -> None:
         if not all(finite):
-            name = type(self).__name__
             raise UserError(
-                f"The {name} gives values that are not finite in {self.dtype}. Load it in fp32 or bf16."
+                f"The {type(self).__name__} gives values that are not finite in {self.dtype}. "
+                "Load it in fp32 or bf16."
             )
 
 
 @contextmanager
 def checking_later(encoders: Collection[Encoder]) -> Iterator[None]:
-    "Leave it to `check_finite` to look at their results, since looking waits for the device."
+    """Leave it to `check_finite` to look at their results, since looking waits for the device."""
     with ExitStack() as stack:
         for encoder in encoders:
-            stack.callback(setattr, encoder, "_unchecked", encoder._unchecked)
-            encoder._unchecked = []
+            stack.enter_context(encoder.deferring_checks())
         yield
 
 
 def check_finite(encoders: Iterable[Encoder]) -> None:
-    "Refuse an encoder that has given a value that is not finite, since `checking_later` began."
+    """Refuse an encoder that has given a value that is not finite since `checking_later` began."""
     for encoder in encoders:
-        while encoder._unchecked:
-            encoder._require([encoder._unchecked.pop()])
+        encoder.check_deferred()
 
 
 @contextmanager
 def visiting(encoders: Iterable[Encoder]) -> Iterator[None]:
-    "Send each encoder back to where it was, after the block."
+    """After the block, send each encoder back to the device that it was on."""
     with ExitStack() as stack:
         for encoder in encoders:
             stack.callback(encoder.module.to, encoder.device)

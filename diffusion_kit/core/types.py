@@ -23,7 +23,7 @@ Side = Annotated[int, Field(gt=0, le=16_384)]  # of a picture that we make, in p
 
 
 class Framing(NamedTuple):
-    "How a sample was cut from its file. SDXL and LTX-Video are told this."
+    """How a sample was cut from its file. SDXL and LTX-Video are conditioned on this."""
 
     height: int  # of the original
     width: int
@@ -34,7 +34,7 @@ class Framing(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
-    "One picture or clip, as a model gets it."
+    """One picture (channels, height, width) or clip (channels, frames, height, width)."""
 
     pixels: Tensor  # float, channels first, -1 to 1
     caption: str = ""
@@ -53,38 +53,37 @@ def _map_values(
 
 @dataclass(frozen=True)
 class Batch:
-    "Samples of one shape."
+    """Samples of one shape, stacked so that `pixels` is (batch, channels, *size)."""
 
-    pixels: (
-        Tensor | None
-    )  # `None` if the cache had all that is made from them, and no part `needs_pixels`
+    # `None` if the cache had all that is made from them, and no part `needs_pixels`
+    pixels: Tensor | None
     captions: list[str]
     labels: list[int | None]
     keys: list[str]
     paired: dict[str, Tensor] = field(default_factory=dict)
     precomputed: bool = False
-    encoded: dict[str, dict[str, Tensor]] = field(
-        default_factory=dict
-    )  # what each encoder made of the pixels
+    # what each encoder made of the pixels
+    encoded: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     framings: list[Framing | None] = field(default_factory=list)
-    # With a cache, the text encoder's tensors for each caption, the empty one included.
+    # with a cache, the text encoder's tensors for each caption, the empty one included
     texts: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Self:
-        "Stack `samples`. Serves as a `collate_fn`."
-        pixels = torch.stack([s.pixels for s in samples])
+        """Stack `samples` of one shape into a batch. This serves as a `collate_fn`."""
+        pixels = torch.stack([sample.pixels for sample in samples])
         paired = {
-            role: torch.stack([s.paired[role] for s in samples]) for role in samples[0].paired
+            role: torch.stack([sample.paired[role] for sample in samples])
+            for role in samples[0].paired
         }
-        captions, labels, keys = (
-            [s.caption for s in samples],
-            [s.label for s in samples],
-            [s.key for s in samples],
-        )
-        framings = [s.framing for s in samples]
         return cls(
-            pixels, captions, labels, keys, paired, samples[0].precomputed, framings=framings
+            pixels,
+            captions=[sample.caption for sample in samples],
+            labels=[sample.label for sample in samples],
+            keys=[sample.key for sample in samples],
+            paired=paired,
+            precomputed=samples[0].precomputed,
+            framings=[sample.framing for sample in samples],
         )
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
@@ -94,16 +93,15 @@ class Batch:
         """
         encoded = {name: _map_values(change, fields) for name, fields in self.encoded.items()}
         paired = _map_values(change, self.paired)
-        return replace(
-            self,
-            pixels=None if self.pixels is None else change(self.pixels),
-            paired=paired,
-            encoded=encoded,
-        )
+        pixels = None if self.pixels is None else change(self.pixels)
+        return replace(self, pixels=pixels, paired=paired, encoded=encoded)
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+        moved = self.map_tensors(move)
+        if not self.texts:
+            return moved
         texts = {caption: _map_values(move, fields) for caption, fields in self.texts.items()}
-        return replace(self.map_tensors(move), texts=texts)
+        return replace(moved, texts=texts)
 
     def to(self, device: torch.device | str) -> Self:
         """This batch with all its tensors on `device`."""
@@ -119,7 +117,7 @@ class Batch:
 # %% ../../nbs/api/core/types.ipynb #374ec5af
 @dataclass
 class Stream:
-    "A second input and output of the model."
+    """A second input and output of the model, which is denoised beside the picture."""
 
     noisy: Tensor
     target: Tensor | None = None
@@ -130,14 +128,13 @@ class Stream:
 
 @dataclass
 class Step:
-    "Everything known about one forward pass."
+    """Everything known about one forward pass, on `noisy` of (batch, channels, *size)."""
 
     noisy: Tensor  # the model's input
     t: Tensor  # one per sample
     condition: Any
-    generator: torch.Generator | None = (
-        None  # on the CPU; draw from it, and the run stays repeatable
-    )
+    # on the CPU; draw from it, and the run stays repeatable
+    generator: torch.Generator | None = None
     batch: Batch | None = None
     clean: Tensor | None = None
     noise: Tensor | None = None
@@ -145,57 +142,59 @@ class Step:
     prediction: Tensor | None = None
     progress: float | None = None  # the share of the run's updates that is done, if that is known
     streams: dict[str, Stream] = field(default_factory=dict)
-    taps: dict[int, Tensor] = field(
-        default_factory=dict
-    )  # outputs of the blocks that were asked for
-    kept: dict[int, Tensor] = field(
-        default_factory=dict
-    )  # for a block that saw only some tokens, their indices
-    extra_tokens: int = (
-        0  # how many leading tokens are not of the picture; routing always keeps them
-    )
+    # outputs of the blocks that were asked for
+    taps: dict[int, Tensor] = field(default_factory=dict)
+    # for a block that saw only some tokens, their indices
+    kept: dict[int, Tensor] = field(default_factory=dict)
+    # how many leading tokens are not of the picture; routing always keeps them
+    extra_tokens: int = 0
     control: Tensor | None = None  # the control pictures, as pixels
     token_count: int = 0  # of all tokens, if `kept` has any
-    measure: Callable[[Tensor, Tensor], Tensor] | None = (
-        None  # the objective's loss of a prediction and a target
-    )
+    # the objective's loss of a prediction and a target
+    measure: Callable[[Tensor, Tensor], Tensor] | None = None
     guidance_scale: float | None = None  # in sampling, for a model that takes the scale as an input
     frame_rate: float | None = None  # likewise, for one that takes that
     guiding: bool = False  # in sampling, whether this is the pass that guidance steers away from
 
     def randn_like(self, like: Tensor) -> Tensor:
-        "Gaussian noise from this step's generator."
-        return to_device(torch.randn(like.shape, generator=self.generator), like.device, like.dtype)
+        """Gaussian noise from this step's generator, with the shape, device and dtype of `like`."""
+        noise = torch.randn(like.shape, generator=self.generator)
+        return to_device(noise, like.device, like.dtype)
 
     def spread(self, block: int, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        "A tapped block's tokens, or `values` made from them, each at its place among all tokens; and which it saw."
-        values = self.taps[block] if values is None else values
-        if (kept := self.kept.get(block)) is None:
+        """Put a tapped block's tokens, or `values` made from them, at their places among all.
+
+        `values` is (batch, kept tokens, width). Gives (batch, tokens, width), with zeros for the
+        tokens that the block skipped, and a mask (batch, tokens) of those that it saw.
+        """
+        if values is None:
+            values = self.taps[block]
+        kept = self.kept.get(block)
+        if kept is None:
             return values, values.new_ones(values.shape[:2], dtype=torch.bool)
-        gaps = values.new_zeros(len(values), self.token_count, values.shape[2])
-        seen = torch.zeros_like(gaps[..., 0], dtype=torch.bool).scatter(1, kept, True)
-        return gaps.scatter(1, kept[..., None].expand_as(values), values), seen
+        zeros = values.new_zeros(len(values), self.token_count, values.shape[2])
+        seen = torch.zeros_like(zeros[..., 0], dtype=torch.bool).scatter(1, kept, True)
+        index = kept[..., None].expand_as(values)
+        return zeros.scatter(1, index, values), seen
 
 # %% ../../nbs/api/core/types.ipynb #79616fab
 @dataclass(frozen=True)
 class Prompt:
-    "What to sample, and how."
+    """What to sample, and how."""
 
     prompt: str = ""
     label: int | str | None = None  # a class, by number or name
     height: Side | None = None
     width: Side | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = (
-        None  # by default, the prompt's place in its list
-    )
+    # by default, the prompt's place in its list
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
     guidance_scale: FiniteFloat | None = None  # 1 is no guidance
     num_inference_steps: Annotated[int, Field(gt=0, le=10_000)] | None = None
     negative_prompt: str = ""  # what guidance steers away from
     num_frames: Annotated[int, Field(gt=0, le=2048)] | None = None  # for a video model
     frame_rate: Annotated[float, Field(gt=0, le=1000)] | None = None  # at which a clip plays
     control_image: str | Path | Image.Image | None = None  # for a model that reads one
-    sampler: Literal["ode", "sde"] | None = (
-        None  # for a flow model; by default the model's scheduler steps
-    )
+    # for a flow model; by default the model's scheduler steps
+    sampler: Literal["ode", "sde"] | None = None
     guidance_t_min: Annotated[float, Field(ge=0, le=1)] | None = None  # guide only from this t
     guidance_t_max: Annotated[float, Field(ge=0, le=1)] | None = None  # up to this one

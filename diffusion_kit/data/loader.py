@@ -20,7 +20,7 @@ from ..core.parts import Addon, encoders_of
 from ..core.settings import checked
 from ..core.types import Batch
 from .cache.cache import cache_of, feed_of
-from .cache.feed import Feed, Reader
+from .cache.feed import Feed, Loaded
 from .cache.filling import fill
 from .matching import for_model, refreshed
 from .order import Draw, Order
@@ -31,12 +31,16 @@ from .workers import read_ahead
 def _jobs(
     order: Order, updates: Iterable[int], span: int, rank: int, world_size: int
 ) -> Iterator[tuple[int, int, list[Draw]]]:
+    """Each of this rank's micro-batches: its number, its update's sample count, and its draws."""
     numbered = None
-    for update in updates:  # which follow one another
-        numbered = numbered or enumerate(order.since(update * span), update * span)
+    for update in updates:
+        if numbered is None:  # updates follow one another, so only the first is looked up
+            first = update * span
+            numbered = enumerate(order.since(first), first)
         group = list(islice(numbered, span))
-        total = sum(len(draws) for _, draws in group)
-        yield from ((number, total, draws) for number, draws in group[rank::world_size])
+        sample_count = sum(len(draws) for _, draws in group)
+        for number, draws in group[rank::world_size]:
+            yield number, sample_count, draws
 
 
 def read_batches(
@@ -47,36 +51,45 @@ def read_batches(
     rank: int = 0,
     world_size: int = 1,
     **reading: Any,
-) -> Generator[tuple[int, int, Any], None, None]:
-    "This rank's part of `updates` of `span` micro-batches: each one's number, its update's samples, and what was read."
-    read: Reader = feed.read
-    seed = order.seed  # so that workers are sent neither the encoders nor the order
+) -> Generator[tuple[int, int, Loaded], None, None]:
+    """Read this rank's part of consecutive `updates`, each of `span` micro-batches over all ranks.
 
-    def work(number: int, total: int, draws: list[Draw]) -> Any:
-        return number, total, read(draws, seed, "sample", number)
+    Yields each micro-batch's number, the number of samples in its update, and what
+    `Feed.complete` takes. `reading` holds the options of `read_ahead`.
+    """
+    # `work` holds only these two, so that workers are sent neither the encoders nor the order.
+    read = feed.read
+    seed = order.seed
 
-    with (
-        closing(feed),
-        closing(
-            read_ahead(work, _jobs(order, updates, span, rank, world_size), **reading)
-        ) as results,
-    ):
+    def work(number: int, sample_count: int, draws: list[Draw]) -> tuple[int, int, Loaded]:
+        return number, sample_count, read(draws, seed, "sample", number)
+
+    jobs = _jobs(order, updates, span, rank, world_size)
+    with closing(feed), closing(read_ahead(work, jobs, **reading)) as results:
         yield from results
 
 
 def micro_batches(
-    order: Order, feed: Feed, device: torch.device, *share: Any, **reading: Any
+    order: Order,
+    feed: Feed,
+    device: torch.device,
+    updates: Iterable[int],
+    span: int = 1,
+    rank: int = 0,
+    world_size: int = 1,
+    **reading: Any,
 ) -> Generator[tuple[int, int, Batch], None, None]:
-    """`read_batches`, each completed on `device`.
+    """As `read_batches`, with each batch completed on `device`.
 
     While the caller holds a batch, the text encoder answers from that batch's cached `texts`.
     """
     text_encoder = feed.encoders.get("text")
-    with closing(read_batches(order, feed, *share, **reading)) as results:
-        for number, total, loaded in results:
+    results = read_batches(order, feed, updates, span, rank, world_size, **reading)
+    with closing(results):
+        for number, sample_count, loaded in results:
             batch = feed.complete(loaded, device)
             with text_encoder.reusing(batch.texts) if text_encoder else nullcontext():
-                yield number, total, batch
+                yield number, sample_count, batch
 
 
 @checked
@@ -94,28 +107,38 @@ def batches(
     prefetch: PositiveInt = 2,
     pin_memory: bool = False,
 ) -> Iterator[Batch]:
-    "Micro-batches without end."
+    """Yield the micro-batches of `data` that `fit` would train on, without end."""
     check_rank(rank, world_size)
-    ready, encoders = for_model(refreshed(data), model) if model else refreshed(data), {}
+    data = refreshed(data)
     if model:
+        data = for_model(data, model)
         encoders = encoders_of(model, addons)
-    device, folder = model.device if model else torch.device("cpu"), cache_of(cache)
-    if folder and not encoders:
+        device = model.device
+    else:
+        encoders = {}
+        device = torch.device("cpu")
+
+    cache = cache_of(cache)
+    if cache and not encoders:
         raise UserError(
-            "A cache holds what a model's encoders make. Give a `model` that has some, or no `cache`."
+            "A cache holds what a model's encoders make. "
+            "Give a `model` that has some, or no `cache`."
         )
-    feed = feed_of(ready, encoders, folder, any(addon.needs_pixels for addon in addons))
-    if folder:
+    needs_pixels = any(addon.needs_pixels for addon in addons)
+    feed = feed_of(data, encoders, cache, needs_pixels)
+    if cache:
         fill(feed, device, workers)
-    reading: dict[str, Any] = {"workers": workers, "prefetch": prefetch, "pin_memory": pin_memory}
+
     numbered = micro_batches(
-        Order(ready, batch_size, seed),
+        Order(data, batch_size, seed),
         feed,
         device,
-        count(),
-        world_size,
-        rank,
-        world_size,
-        **reading,
+        updates=count(),
+        span=world_size,
+        rank=rank,
+        world_size=world_size,
+        workers=workers,
+        prefetch=prefetch,
+        pin_memory=pin_memory,
     )
     return (batch for _, _, batch in numbered)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
@@ -31,10 +31,27 @@ from ..matching import for_model, refreshed
 # %% ../../../nbs/api/data/cache/cache.ipynb #2577d967
 _FORMAT = 1
 _CACHE_CARD = "diffusion_kit_cache.json"
+_ABANDONED_SECONDS = 3600  # a partial shard of this age was left by a killed run
+
+
+class _File(NamedTuple):
+    last_used: float
+    size: int
+    path: Path
+
+
+def _stored_format(folder: Path) -> object:
+    """The format that a cache's card states, or `None` if the card is missing or damaged."""
+    card = folder / _CACHE_CARD
+    if card.exists():
+        # A damaged card is written again, since the entries vouch for themselves.
+        with suppress(UserError, TypeError, KeyError):
+            return read_json(card)["format"]
+    return None
 
 
 class Cache:
-    "A folder of encoded samples."
+    """A folder of latents, text embeddings and features, which runs may share."""
 
     @checked
     def __init__(
@@ -45,110 +62,113 @@ class Cache:
     ) -> None:
         if path == "":
             raise UserError("The cache's path is empty. Give a folder.")
-        self.path, self.dtype, self.shard_mb = Path(path).expanduser().absolute(), dtype, shard_mb
+        self.path = Path(path).expanduser().absolute()
+        self.dtype = dtype
+        self.shard_mb = shard_mb
         if any(place.is_file() for place in (self.path, *self.path.parents)):
             raise UserError(f"A file is in the way of {self.path}. Give the cache another path.")
-        if (card := self.path / _CACHE_CARD).exists() and (found := self._format(card)) not in (
-            None,
-            _FORMAT,
-        ):
+        found = _stored_format(self.path)
+        if found not in (None, _FORMAT):
             raise UserError(
                 f"{self.path} has format {found}, and we read {_FORMAT}. Upgrade diffusion_kit."
             )
-
-    @staticmethod
-    def _format(card: Path) -> Any:
-        # A damaged card is written again, since the entries vouch for themselves.
-        with suppress(UserError, TypeError, KeyError):
-            return read_json(card)["format"]
-
-    def _stores(self, encoders: Mapping[str, Encoder]) -> dict[str, Store]:
-        try:
-            if encoders and self._format(self.path / _CACHE_CARD) is None:
-                self.path.mkdir(parents=True, exist_ok=True)
-                (self.path / _CACHE_CARD).write_text(json.dumps({"format": _FORMAT}))
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Give the cache another path."
-            ) from None
-        folders = {
-            name: f"{encoder.reads}-{encoder.identity}-{self.dtype}"
-            for name, encoder in encoders.items()
-        }
-        return {
-            name: Store(self.path / folder, DTYPES[self.dtype], self.shard_mb * 2**20)
-            for name, folder in folders.items()
-        }
 
     @checked
     def fill(
         self, model: Family, data: Any, addons: Any = (), workers: NonNegativeInt = 0
     ) -> dict[str, dict[str, int]]:
-        "Encode what `model` and `addons` need of `data`, on the model's device. Returns the counts."
+        """Encode what `model` and `addons` need of `data`, on the model's device.
+
+        Returns, for each encoder, how many entries were "encoded" and how many "reused".
+        """
         encoders = encoders_of(model, addons)
         if not encoders:
             raise UserError(
-                "This model has no VAE or text encoder, so there is nothing to cache. Train without a cache."
+                "This model has no VAE or text encoder, so there is nothing to cache. "
+                "Train without a cache."
             )
         feed = feed_of(for_model(refreshed(data), model), encoders, self)
         with visiting(encoders.values()):
             fill(feed, model.device, workers)
         return feed.counts
 
-    def _files(self, suffix: str) -> list[tuple[float, int, Path]]:
-        "The time of last use, the size and the path of our own files of one kind."
-        found = []
+    def _files(self, suffix: str) -> list[_File]:
+        """Our own files with `suffix`, starting with the one that was used longest ago."""
+        files = []
         for path in self.path.glob(f"*/*.{suffix}"):
+            if not re.fullmatch(r"\d{20}-[0-9a-f]{8}", path.stem):
+                continue
             with suppress(FileNotFoundError):  # another process may be pruning
-                if re.fullmatch(r"\d{20}-[0-9a-f]{8}", path.stem):
-                    stat, mark = path.stat(), path.with_suffix(".used")
-                    found.append(
-                        (
-                            max(stat.st_mtime, mark.stat().st_mtime if mark.exists() else 0),
-                            stat.st_size,
-                            path,
-                        )
-                    )
-        return sorted(found)
+                stat = path.stat()
+                marker = path.with_suffix(".used")
+                last_read = marker.stat().st_mtime if marker.exists() else 0
+                files.append(_File(max(stat.st_mtime, last_read), stat.st_size, path))
+        return sorted(files)
 
     @property
     def size(self) -> int:
-        "In bytes."
-        return sum(size for _, size, _ in self._files("safetensors") + self._files("partial"))
+        """The size of the cache's shards, in bytes."""
+        return sum(file.size for file in self._files("safetensors") + self._files("partial"))
 
     @checked
     def prune(self, gigabytes: NonNegativeFloat) -> int:
-        "Delete the shards that were used longest ago, until at most `gigabytes` are left. Returns the bytes freed."
-        before, shards = self.size, self._files("safetensors")
-        doomed = [
-            path for used, _, path in self._files("partial") if used < time.time() - 3600
-        ]  # of killed runs
-        left = sum(size for _, size, _ in shards)
-        for _, size, path in shards:
-            if left > gigabytes * 1e9:
-                doomed, left = [*doomed, path], left - size
+        """Delete the shards that were used longest ago, until at most `gigabytes` are left.
+
+        Returns the number of bytes freed.
+        """
+        size_before = self.size
+        shards = self._files("safetensors")
+        cutoff = time.time() - _ABANDONED_SECONDS
+        to_delete = [file.path for file in self._files("partial") if file.last_used < cutoff]
+        remaining = sum(shard.size for shard in shards)
+        for shard in shards:
+            if remaining > gigabytes * 1e9:
+                to_delete.append(shard.path)
+                remaining -= shard.size
         try:
-            for path in doomed:
+            for path in to_delete:
                 path.unlink(missing_ok=True)
                 path.with_suffix(".used").unlink(missing_ok=True)
         except OSError as error:
             raise UserError(
                 f"Cannot delete {error.filename}: {error.strerror}. Check its permissions."
             ) from None
-        return before - self.size
+        return size_before - self.size
 
     def __repr__(self) -> str:
         return f"Cache of {self.size / 1e6:,.1f} MB in {len(self._files('safetensors'))} shard(s)"
 
 
+def _ensure_card(folder: Path) -> None:
+    try:
+        if _stored_format(folder) is None:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _CACHE_CARD).write_text(json.dumps({"format": _FORMAT}))
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror}. Give the cache another path."
+        ) from None
+
+
+def _store_for(cache: Cache, encoder: Encoder) -> Store:
+    folder = cache.path / f"{encoder.reads}-{encoder.identity}-{cache.dtype}"
+    return Store(folder, DTYPES[cache.dtype], cache.shard_mb * 2**20)
+
+
 def feed_of(
     data: Chain, encoders: Mapping[str, Encoder], cache: Cache | None, needs_pixels: bool = False
 ) -> Feed:
-    return Feed(data, encoders, cache._stores(encoders) if cache else {}, needs_pixels)
+    """A feed of `data` through `encoders`, which keeps their results in `cache` if there is one."""
+    stores = {}
+    if cache and encoders:
+        _ensure_card(cache.path)
+        stores = {name: _store_for(cache, encoder) for name, encoder in encoders.items()}
+    return Feed(data, encoders, stores, needs_pixels)
 
 
 def cache_of(spec: Any) -> Cache | None:
-    "The cache that a path or settings name."
+    """The cache that `spec` names: a path, a dict of settings, a `Cache`, or `None` for none."""
     if spec is None or isinstance(spec, Cache):
         return spec
-    return Cache(**check(Cache, spec if isinstance(spec, Mapping) else {"path": spec}, "cache"))
+    settings = spec if isinstance(spec, Mapping) else {"path": spec}
+    return Cache(**check(Cache, settings, "cache"))

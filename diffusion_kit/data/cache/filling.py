@@ -9,7 +9,7 @@ __all__ = ['fill']
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,147 +25,211 @@ from .store import Key
 from ..chain import Chain
 from ..media.probe import digest
 from ..preparation import View
+from ..selection import Source
 from ..workers import read_ahead
 
 # %% ../../../nbs/api/data/cache/filling.ipynb #33ee53d8
-_SOURCE, _SHAPE = 2, 3  # columns of what `_views` returns
-_PIXELS, _MOST = (
-    2**21,
-    32,
-)  # what one call of an encoder gets: two pictures of 1024x1024, and at most 32 inputs
+# One call of an encoder gets at most two pictures of 1024x1024, and at most 32 inputs.
+_BATCH_PIXELS = 2**21
+_BATCH_SIZE = 32
+_TRIALS = 16  # how many samples the user's code is tried on
 
 
-def _made(
-    data: Chain, which: int, position: int, flipped: bool, seed: int = 0, caption: str | None = None
+class _Picture(NamedTuple):
+    """A picture that the data can give. These are also the columns of a table of pictures."""
+
+    high: int  # the halves of its key
+    low: int
+    source: int  # its source's number in the chain
+    bucket: int  # its shape's number in that source
+    position: int
+    flipped: int
+
+
+_SOURCE = _Picture._fields.index("source")
+_BUCKET = _Picture._fields.index("bucket")
+
+
+def _make_sample(
+    data: Chain,
+    source: Source,
+    position: int,
+    flipped: bool = False,
+    seed: int = 0,
+    caption: str | None = None,
 ) -> Sample:
-    part = data.sources[which]
-    with seeded("fill", seed, position) if part.live else nullcontext():
-        item = part.item(position)
-        text = (
-            (part.preparation.captions.versions([item.caption]) or [""])[0]
-            if caption is None
-            else caption
-        )
-        sample = part.preparation.sample(
-            item, View(text, flipped, part.preparation.place), data.label(item)
-        )
-    if not part.live and not unchanged(item):
+    """A sample with this flip and `caption`, which is by default the first version of its own."""
+    preparation = source.preparation
+    with seeded("fill", seed, position) if source.live else nullcontext():
+        item = source.item(position)
+        if caption is None:
+            versions = preparation.captions.versions([item.caption])
+            caption = versions[0] if versions else ""
+        view = View(caption, flipped, preparation.place)
+        sample = preparation.sample(item, view, data.label(item))
+    if not source.live and not unchanged(item):
         raise UserError(f"{item.key} has changed since its source was made. Run this again.")
     return sample
 
 
-def _steady(data: Chain, which: int) -> tuple[bool, bool]:
-    "Whether a source's pixels, and its captions, would come again as they are."
-    part = data.sources[which]
-    pixels = all(part.preparation.salt(shape, False) for shape in part.buckets[0])
-    captions = part.preparation.captions.shuffle_tags is not True
-    for position in range(min(16, len(part.rows)) if part.live else 0):
-        one, two = (_made(data, which, position, False, seed) for seed in (0, 1))
-        pixels, captions = (
-            pixels and torch.equal(one.pixels, two.pixels),
-            captions and one.caption == two.caption,
-        )
-    return pixels, captions
+def _repeats(data: Chain, source: Source) -> tuple[bool, bool]:
+    """Whether a source's pixels would come again as they are, and whether its captions would."""
+    shapes, _ = source.buckets
+    pixels_repeat = all(source.preparation.salt(shape, False) for shape in shapes)
+    captions_repeat = source.preparation.captions.shuffle_tags is not True
+    if source.live:
+        for position in range(min(_TRIALS, len(source.rows))):
+            first = _make_sample(data, source, position, seed=0)
+            second = _make_sample(data, source, position, seed=1)
+            pixels_repeat = pixels_repeat and torch.equal(first.pixels, second.pixels)
+            captions_repeat = captions_repeat and first.caption == second.caption
+    return pixels_repeat, captions_repeat
 
 
-def _views(data: Chain, which: int) -> NDArray[np.uint64]:
-    "A row for each picture that a source can give: its key, the source, its shape's number, its position, its flip."
-    part = data.sources[which]
-    (shapes, numbers), main, positions, views = (
-        part.buckets,
-        part.index.main[part.rows],
-        np.arange(len(part.rows)),
-        [],
-    )
-    for flipped in (False, True)[: 1 + part.preparation.flip]:
-        if part.live:
-            keys = np.array(
-                [digest(_made(data, which, p, flipped).pixels) for p in positions.tolist()],
-                np.uint64,
-            )
-        else:
-            salts = np.array([part.preparation.salt(shape, flipped) for shape in shapes], np.uint64)
-            keys = np.column_stack([main["high"] ^ main["toned"], main["low"]]) ^ salts[numbers]
-        about = np.column_stack(
-            [np.full_like(numbers, which), numbers, positions, np.full_like(numbers, flipped)]
-        )
-        views.append(np.column_stack([keys, about.astype(np.uint64)]))
-    return np.concatenate(views)
+def _picture_keys(data: Chain, source: Source, flipped: bool) -> NDArray[np.uint64]:
+    """The keys of a source's pictures, as (count, 2). They are those that the `Reader` asks for."""
+    if source.live:
+        positions = range(len(source.rows))
+        samples = (_make_sample(data, source, position, flipped) for position in positions)
+        return np.array([digest(sample.pixels) for sample in samples], np.uint64)
+    shapes, buckets = source.buckets
+    facts = source.index.main[source.rows]
+    digests = np.column_stack([facts["high"] ^ facts["toned"], facts["low"]])
+    salts = np.array([source.preparation.salt(shape, flipped) for shape in shapes], np.uint64)
+    return digests ^ salts[buckets]
 
 
-def _captions(data: Chain, which: int) -> list[str]:
-    part = data.sources[which]
-    stored, rule = (
-        [part.index.captions[row] for row in part.rows.tolist()],
-        part.preparation.captions,
-    )
-    tried = enumerate(
-        rule.versions([caption])[0] for caption in stored[: 16 if part.preparation.transform else 0]
-    )
-    if all(
-        _made(data, which, position, False, caption=text).caption == text
-        for position, text in tried
-    ):
-        return rule.versions(stored)
+def _pictures(data: Chain, number: int) -> NDArray[np.uint64]:
+    """A table with a `_Picture` row for each picture that the source `number` can give."""
+    source = data.sources[number]
+    _, buckets = source.buckets
+    numbers = np.full_like(buckets, number)
+    positions = np.arange(len(source.rows))
+    flips = [False, True] if source.preparation.flip else [False]
+    tables = []
+    for flipped in flips:
+        keys = _picture_keys(data, source, flipped)
+        origins = np.column_stack([numbers, buckets, positions, np.full_like(buckets, flipped)])
+        tables.append(np.column_stack([keys, origins.astype(np.uint64)]))
+    return np.concatenate(tables)
+
+
+def _transform_changes_captions(data: Chain, source: Source, captions: list[str]) -> bool:
+    if not source.preparation.transform:
+        return False
+    for position, caption in enumerate(captions[:_TRIALS]):
+        version = source.preparation.captions.versions([caption])[0]
+        if _make_sample(data, source, position, caption=version).caption != version:
+            return True
+    return False
+
+
+def _captions(data: Chain, source: Source) -> list[str]:
+    """Every caption that a source can give."""
+    rule = source.preparation.captions
+    originals = [source.index.captions[row] for row in source.rows.tolist()]
+    if not _transform_changes_captions(data, source, originals):
+        return rule.versions(originals)
     dropped = [""] if rule.caption_dropout else []
-    drawn = (
-        (position, text)
-        for position, caption in enumerate(stored)
-        for text in rule.versions([caption]) + dropped
-    )
-    return [_made(data, which, position, False, caption=text).caption for position, text in drawn]
+    captions = []
+    for position, original in enumerate(originals):
+        for version in rule.versions([original]) + dropped:
+            captions.append(_make_sample(data, source, position, caption=version).caption)
+    return captions
 
 
-def _wanted(feed: Feed, say: Callable[[str], None]) -> tuple[NDArray[np.uint64], list[str]]:
-    "Every distinct view and caption that can be encoded ahead."
-    views, captions = [np.zeros((0, 6), np.uint64)], [""] if "text" in feed.stores else []
-    for which, part in enumerate(feed.data.sources):
-        pictures, text = bool(feed.pictures) and not part.precomputed, "text" in feed.stores
-        steady_pixels, steady_captions = _steady(feed.data, which)
-        if pictures and not (steady_pixels and not (part.flow and part.live)):
-            say(
-                f"data.{which} is cropped or changed anew each time, so its pictures are encoded at every step."
+def _wanted(feed: Feed, warn: Callable[[str], None]) -> tuple[NDArray[np.uint64], list[str]]:
+    """Every distinct picture and caption that can be encoded ahead. Warns of those that cannot."""
+    caches_text = "text" in feed.stores
+    tables = [np.zeros((0, len(_Picture._fields)), np.uint64)]
+    captions = [""] if caches_text else []
+    for number, source in enumerate(feed.data.sources):
+        caches_pictures = bool(feed.pictures) and not source.precomputed
+        pixels_repeat, captions_repeat = _repeats(feed.data, source)
+        if source.flow and source.live:
+            pixels_repeat = captions_repeat = False
+
+        if caches_pictures and not pixels_repeat:
+            warn(
+                f"data.{number} is cropped or changed anew each time, "
+                "so its pictures are encoded at every step."
             )
-        if text and not (steady_captions and not (part.flow and part.live)):
-            say(
-                f"data.{which} has new captions each time, encoded at every step. For tags, try shuffle_tags=8."
+        if caches_text and not captions_repeat:
+            warn(
+                f"data.{number} has new captions each time, encoded at every step. "
+                "For tags, try shuffle_tags=8."
             )
-        if part.flow:
-            say(
-                f"data.{which} is a stream, so it is cached as it is trained on, and not ahead of time."
+        if source.flow:
+            warn(
+                f"data.{number} is a stream, so it is cached as it is trained on, "
+                "and not ahead of time."
             )
             continue
-        views += [_views(feed.data, which)] if pictures and steady_pixels and part else []
-        captions += _captions(feed.data, which) if text and steady_captions else []
-    every = np.concatenate(views)
-    return every[np.sort(np.unique(every[:, 0], return_index=True)[1])], list(
-        dict.fromkeys(captions)
-    )
+
+        if caches_pictures and pixels_repeat and len(source):
+            tables.append(_pictures(feed.data, number))
+        if caches_text and captions_repeat:
+            captions += _captions(feed.data, source)
+
+    pictures = np.concatenate(tables)
+    _, firsts = np.unique(pictures[:, 0], return_index=True)
+    return pictures[np.sort(firsts)], list(dict.fromkeys(captions))
+
+# %% ../../../nbs/api/data/cache/filling.ipynb #4c4bde59
+def _jobs(data: Chain, pictures: NDArray[np.uint64]) -> Iterator[tuple[list[_Picture]]]:
+    """The pictures in batches of one shape.
+
+    Their size is not the run's batch size, so what is stored does not depend on that.
+    """
+    if not len(pictures):
+        return
+    pictures = pictures[np.lexsort((pictures[:, _BUCKET], pictures[:, _SOURCE]))]
+    changes = np.diff(pictures[:, [_SOURCE, _BUCKET]], axis=0).any(1)
+    for group in np.split(pictures, np.flatnonzero(changes) + 1):
+        first = _Picture(*group[0].tolist())
+        shapes, _ = data.sources[first.source].buckets
+        size = int(np.clip(_BATCH_PIXELS // np.prod(shapes[first.bucket]), 1, _BATCH_SIZE))
+        for start in range(0, len(group), size):
+            rows = group[start : start + size].tolist()
+            yield ([_Picture(*row) for row in rows],)
 
 
-def _jobs(data: Chain, views: NDArray[np.uint64]) -> Iterator[tuple[list[list[int]]]]:
-    "Batches of one shape. Their size is not the run's, so what is stored does not depend on that."
-    views = views[np.lexsort((views[:, _SHAPE], views[:, _SOURCE]))]
-    for group in (
-        np.split(views, np.flatnonzero(np.diff(views[:, [_SOURCE, _SHAPE]], axis=0).any(1)) + 1)
-        if len(views)
-        else []
-    ):
-        shape = data.sources[int(group[0, _SOURCE])].buckets[0][int(group[0, _SHAPE])]
-        size = int(np.clip(_PIXELS // np.prod(shape), 1, _MOST))
-        yield from ((group[start : start + size].tolist(),) for start in range(0, len(group), size))
-
-
-def _pixels(data: Chain, views: Sequence[Sequence[int]]) -> tuple[Tensor, list[Key]]:
-    pixels = [
-        _made(data, which, position, bool(flipped)).pixels
-        for _, _, which, _, position, flipped in views
+def _decode(data: Chain, pictures: Sequence[_Picture]) -> tuple[Tensor, list[Key]]:
+    """The stacked pixels of some pictures of one source and shape, and their keys."""
+    source = data.sources[pictures[0].source]
+    samples = [
+        _make_sample(data, source, picture.position, bool(picture.flipped)) for picture in pictures
     ]
-    live = data.sources[views[0][_SOURCE]].live
-    return torch.stack(pixels), [
-        digest(made) if live else (view[0], view[1])
-        for made, view in zip(pixels, views, strict=True)
-    ]
+    if source.live:
+        keys = [digest(sample.pixels) for sample in samples]
+    else:
+        keys = [(picture.high, picture.low) for picture in pictures]
+    return torch.stack([sample.pixels for sample in samples]), keys
+
+
+def _encode_captions(
+    feed: Feed, captions: list[str], device: torch.device, bar: "tqdm[Any]"
+) -> None:
+    by_length = sorted(captions, key=len)
+    for start in range(0, len(by_length), _BATCH_SIZE):
+        batch = by_length[start : start + _BATCH_SIZE]
+        feed.encode_text(batch, [True] * len(batch), device)
+        bar.update(len(batch))
+    if "text" in feed.stores:
+        # It leaves before the other encoders come, so that they never share the device.
+        feed.encoders["text"].module.cpu()
+
+
+def _encode_pictures(
+    feed: Feed, pictures: NDArray[np.uint64], device: torch.device, workers: int, bar: "tqdm[Any]"
+) -> None:
+    if not len(pictures):  # start no workers
+        return
+    jobs = _jobs(feed.data, pictures)
+    for pixels, keys in read_ahead(partial(_decode, feed.data), jobs, workers):
+        for name in feed.pictures:
+            feed.encode(name, pixels, keys, [True] * len(keys), device)
+        bar.update(len(keys))
 
 
 def fill(
@@ -174,47 +238,39 @@ def fill(
     workers: int = 0,
     rank: int = 0,
     world_size: int = 1,
-    gather: Callable[
-        [list[Any]], list[Any]
-    ] = list,  # joins each rank's list, and so waits for all of them
+    # joins each rank's list, and so waits for all of them
+    gather: Callable[[list[Any]], list[Any]] = list,
     progress: bool = True,
 ) -> None:
-    "Encode this rank's part of what the feed's stores lack, and leave the encoders on the CPU."
-    views, captions = _wanted(feed, log.warning if rank == 0 else log.debug)
-    keys = {name: views[:, :2] for name in feed.pictures} | {"text": text_keys(captions)}
-    lacking = {
-        name: ~store.has(keys[name]) & (keys[name][:, 1] % world_size == rank)
-        for name, store in feed.stores.items()
-    }
-    views = views[
-        np.any([np.zeros(len(views), bool), *(lacking[name] for name in feed.pictures)], 0)
-    ]
-    texts = sorted((captions[place] for place in np.flatnonzero(lacking.get("text", []))), key=len)
-    quiet = not (progress and rank == 0 and len(views) + len(texts))
-    with (
-        closing(feed),
-        tqdm(
-            total=len(views) + len(texts), desc="Encoding", delay=2, mininterval=2, disable=quiet
-        ) as bar,
-    ):
-        for start in range(0, len(texts), _MOST):
-            some = texts[start : start + _MOST]
-            feed.encode_text(some, [True] * len(some), device)
-            bar.update(len(some))
-        if "text" in feed.stores:
-            feed.encoders[
-                "text"
-            ].module.cpu()  # before the others come, so that they never share the device
-        for pixels, own in read_ahead(
-            partial(_pixels, feed.data), _jobs(feed.data, views), workers if len(views) else 0
-        ):
-            for name in feed.pictures:
-                feed.encode(name, pixels, own, [True] * len(own), device)
-            bar.update(len(own))
-    everyone = gather([{name: feed.counts[name]["encoded"] for name in feed.stores}])
+    """Encode this rank's part of what the feed's stores lack, and leave the encoders on the CPU.
+
+    Afterwards, `feed.counts` has the totals over all ranks.
+    """
+    pictures, captions = _wanted(feed, log.warning if rank == 0 else log.debug)
+    keys = {name: pictures[:, :2] for name in feed.pictures}
+    keys["text"] = text_keys(captions)
+
+    lacking = {}
+    for name, store in feed.stores.items():
+        is_ours = keys[name][:, 1] % world_size == rank
+        lacking[name] = is_ours & ~store.has(keys[name])
+    lacks_picture = np.zeros(len(pictures), bool)
+    for name in feed.pictures:
+        lacks_picture |= lacking[name]
+    pictures = pictures[lacks_picture]
+    captions = [captions[place] for place in np.flatnonzero(lacking.get("text", []))]
+
+    total = len(pictures) + len(captions)
+    show = progress and rank == 0 and total > 0
+    bar = tqdm(total=total, desc="Encoding", delay=2, mininterval=2, disable=not show)
+    with closing(feed), bar:
+        _encode_captions(feed, captions, device, bar)
+        _encode_pictures(feed, pictures, device, workers, bar)
+
+    counts_by_rank = gather([{name: feed.counts[name]["encoded"] for name in feed.stores}])
     for name, store in feed.stores.items():
         feed.encoders[name].module.cpu()
-        encoded = sum(counts[name] for counts in everyone)
+        encoded = sum(counts[name] for counts in counts_by_rank)
         feed.counts[name] = {"encoded": encoded, "reused": len(keys[name]) - encoded}
         if world_size > 1:
-            store.refresh()
+            store.refresh()  # to find the other ranks' shards
