@@ -60,7 +60,7 @@ def _is_profiled(run: Run) -> bool:
 
 def _bytes_held(run: Run) -> int:
     """The bytes of this process's weights, optimizer state and EMA."""
-    values = list(run.learner.parameters())
+    values: list[object] = list(run.learner.parameters())
     if run.optimizer:
         for state in run.optimizer.state.values():
             values += state.values()

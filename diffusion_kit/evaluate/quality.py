@@ -67,6 +67,7 @@ class _Features(Encoder):
 def _as_encoder(given: object, side: int) -> Encoder:
     if isinstance(given, Encoder):
         return given
+    module: object
     if isinstance(given, str | Path):
         module, colours = stored_vision(given)
     else:
