@@ -25,7 +25,7 @@ from ...core.io.privacy import public_address, without_secrets
 from ...core.parts import Addon, Objective, encoders_of
 from ...core.registry import describe
 from ...core.settings import parameters_of
-from ...core.user_code import code_id, is_own, layers_id, own_classes
+from ...core.user_code import code_id, is_own, layers_id, logs_of, own_classes
 from ...data.chain import Chain
 from ...data.selection import Source
 from ...optim.optimizers import maker_of
@@ -102,7 +102,10 @@ def _arguments(part: Objective | Addon) -> dict[str, Any]:
 
 def _of_part(kind: str, part: Objective | Addon) -> Identity:
     kept = {key: value for key, value in describe(kind, part).items() if value is not part}
-    facts = without_secrets(_shown(_arguments(part) | kept))
+    logs = set(map(id, logs_of(part)))
+    given = _arguments(part) | kept
+    settings = {key: value for key, value in given.items() if id(value) not in logs}
+    facts = without_secrets(_shown(settings))
     for key, value in facts.items():
         if "{" in str(value):  # a dict stays whole, since `changes` overlooks a one-sided key
             facts[key] = json.dumps(value, sort_keys=True)
