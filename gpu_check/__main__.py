@@ -51,7 +51,10 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def seconds_for(shares: list[float], seconds_left: float, minutes: float) -> float:
-    """The time limit of the first of the stages that are left. It may use what others spared, and no later one's."""
+    """The time limit of the first of the stages that are left.
+
+    It may use what others spared, and no later one's.
+    """
     return min(seconds_left * shares[0] / sum(shares), 60 * minutes * LONGEST_SHARE)
 
 
@@ -118,9 +121,8 @@ def run_stage(stage: str, options: dict[str, Any], seconds: float, scratch: Path
 
 
 def summary(stage: str, result: dict[str, Any]) -> str:
-    lines = [
-        f"{stage}. {result['name']}: {result['status']} in {result['seconds']:.0f} s. {result.get('error', '')}"
-    ]
+    outcome = f"{result['status']} in {result['seconds']:.0f} s"
+    lines = [f"{stage}. {result['name']}: {outcome}. {result.get('error', '')}"]
     for name, check in result["checks"].items():
         facts = [
             f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
@@ -148,11 +150,13 @@ def main() -> None:
     )  # so that the stage in hand is ended too
     if not find_spec("torch"):
         sys.exit(
-            f"Found no GPU, because {sys.executable} has no torch. Install it, or name another with PYTHON=."
+            f"Found no GPU, because {sys.executable} has no torch. "
+            "Install it, or name another with PYTHON=."
         )
     if not (arguments.rehearse or has_gpu()):
         sys.exit(
-            "There is no GPU that torch can use here. To rehearse on the CPU: make gpu-check REHEARSE=1"
+            "There is no GPU that torch can use here. "
+            "To rehearse on the CPU: make gpu-check REHEARSE=1"
         )
     if arguments.data and not arguments.data.expanduser().exists():
         sys.exit(f"There is no data at {arguments.data}. Check DATA, or leave it out.")
@@ -172,8 +176,9 @@ def main() -> None:
         sys.path.insert(0, str(site))
         if lacking := missing():
             sys.exit(
-                f"{sys.executable} lacks {', '.join(lacking)}. Run `pip install . pytest`. For a machine with no "
-                "network, run `make gpu-wheels` on another, and bring the folder `wheels`."
+                f"{sys.executable} lacks {', '.join(lacking)}. Run `pip install . pytest`. "
+                "For a machine with no network, run `make gpu-wheels` on another, "
+                "and bring the folder `wheels`."
             )
         paths = [str(site), str(ROOT), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

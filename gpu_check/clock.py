@@ -15,7 +15,7 @@ def now() -> float:
 
 
 class Clock(dk.Callback):
-    """Times `steps` updates after the first `warmup`, with everything that `fit` does between them."""
+    """Times `steps` updates after the first `warmup`, with all that `fit` does between them."""
 
     seconds: float  # for one update
     waiting: float  # the share of that which went on getting batches

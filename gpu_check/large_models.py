@@ -1,4 +1,7 @@
-"""Stage c: Flux and HunyuanVideo at full size, with random weights, by their recipes and within 24 GB."""
+"""Stage c: Flux and HunyuanVideo at full size, by their recipes and within 24 GB.
+
+Their weights are random.
+"""
 
 from functools import cache
 from pathlib import Path
@@ -22,7 +25,10 @@ ROUTE: dict[str, Any] = {"ratio": 0.5, "start": 2, "end": -3}
 
 @torch.no_grad()
 def random_denoiser(kind: Any, **config: Any) -> nn.Module:
-    """In bf16 on the host. One block of random values is repeated, since drawing 12 billion would take minutes."""
+    """A denoiser with random weights, in bf16 on the host.
+
+    One block of random values is repeated, since drawing 12 billion would take minutes.
+    """
     with torch.device("meta"):
         denoiser = kind(**config)
     denoiser = nn.Module.to(denoiser, torch.bfloat16).to_empty(device="cpu")
@@ -46,11 +52,12 @@ def resized(module: Any, **changes: Any) -> Any:
 
 
 def thin_encoders(name: str) -> dict[str, Any]:
-    """Encoders whose results have the released shapes. The cache keeps them off the card, so they can be shallow."""
-    tiny, thin = (
-        tiny_pipeline(name),
-        {"layers_per_block": 1, "norm_num_groups": 2, "latent_channels": 16},
-    )
+    """Encoders whose results have the released shapes.
+
+    The cache keeps them off the card, so they can be shallow.
+    """
+    tiny = tiny_pipeline(name)
+    thin = {"layers_per_block": 1, "norm_num_groups": 2, "latent_channels": 16}
     if name == "flux":
         blocks = {
             "down_block_types": ["DownEncoderBlock2D"] * 4,
@@ -71,7 +78,10 @@ def thin_encoders(name: str) -> dict[str, Any]:
 
 
 def pipeline_of(name: str, tiny: bool) -> Any:
-    """diffusers' defaults are the released sizes. A rehearsal keeps the encoders' shapes, and has six thin blocks."""
+    """A pipeline at diffusers' default sizes, which are the released ones.
+
+    A rehearsal keeps the encoders' shapes, and has six thin blocks.
+    """
     sizes = {"num_layers": 3, "num_single_layers": 3, "num_attention_heads": 1} if tiny else {}
     if name == "flux":
         denoiser = random_denoiser(diffusers.FluxTransformer2DModel, guidance_embeds=True, **sizes)

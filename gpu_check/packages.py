@@ -1,4 +1,7 @@
-"""Packages for a machine with no network. `python -m gpu_check.packages FOLDER` downloads their wheels."""
+"""Packages for a machine with no network.
+
+`python -m gpu_check.packages FOLDER` downloads their wheels.
+"""
 
 import argparse
 import configparser
@@ -9,15 +12,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-UNUSED = {
-    "av",
-    "clevercsv",
-    "fastcore",
-    "ipywidgets",
-    "protobuf",
-    "sentencepiece",
-}  # requirements that no stage imports
-# What a usual GPU image lacks: one with torch, transformers, accelerate, peft, pandas, pyarrow, matplotlib and pytest.
+# Requirements that no stage imports.
+UNUSED = {"av", "clevercsv", "fastcore", "ipywidgets", "protobuf", "sentencepiece"}
+# What a usual GPU image lacks: one with torch, transformers, accelerate, peft, pandas, pyarrow,
+# matplotlib and pytest.
 CARRIED = [
     "diffusers",
     "datasets",
@@ -67,7 +65,10 @@ def missing() -> list[str]:
 
 
 def install_missing(wheels: Path, site: Path) -> None:
-    """If a requirement is missing, install the `wheels` into the folder `site`. The environment is not changed."""
+    """If a requirement is missing, install the `wheels` into the folder `site`.
+
+    The environment is not changed.
+    """
     if missing() and (files := sorted(wheels.glob("*.whl"))):
         options = [
             "--quiet",
@@ -82,7 +83,10 @@ def install_missing(wheels: Path, site: Path) -> None:
 
 
 def download(folder: Path, python: str) -> None:
-    """Wheels for x86-64 Linux. pip chooses versions that agree, and those that a GPU image has are dropped."""
+    """Wheels for x86-64 Linux.
+
+    pip chooses versions that agree, and those that a GPU image has are dropped.
+    """
     if any(folder.glob("*.whl")):
         sys.exit(
             f"{folder} has wheels already, and two versions of one would clash. Empty it first."
@@ -100,9 +104,8 @@ def download(folder: Path, python: str) -> None:
             *THEIR_NEEDS,
         }:
             wheel.unlink()
-    print(
-        f"{folder} has {sum(wheel.stat().st_size for wheel in folder.glob('*.whl')) / 1e6:.1f} MB of wheels."
-    )
+    size = sum(wheel.stat().st_size for wheel in folder.glob("*.whl"))
+    print(f"{folder} has {size / 1e6:.1f} MB of wheels.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What each rank of stage a runs. The main one writes the weights of each plan to the folder that it is given."""
+"""What each rank of stage a runs.
+
+The main one writes the weights of each plan to the folder that it is given.
+"""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Stage d: a plain SiT against the stack of the recipe `speedrun`, on the user's colour pictures at 32x32."""
+"""Stage d: a plain SiT against the stack of the recipe `speedrun`.
+
+Both train on the user's colour pictures at 32x32.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +25,10 @@ def is_here(encoder: str) -> bool:
 
 
 def classifier_features(stage: Stage, data: Any) -> nn.Module:
-    """A small classifier that is trained on the spot, less its last layer. A weak judge, for want of any other."""
+    """A small classifier that is trained on the spot, less its last layer.
+
+    It is a weak judge, for want of any other.
+    """
     torch.manual_seed(0)
     widths = [(3, 32), (32, 64), (64, 128)]
     layers = [
@@ -35,10 +41,8 @@ def classifier_features(stage: Stage, data: Any) -> nn.Module:
     network = nn.Sequential(features, nn.Linear(128, len(data.classes))).to(stage.device)
     everything = dk.Batch.of([data[row] for row in torch.randperm(len(data))[:20_000].tolist()])
     assert everything.pixels is not None
-    pixels, labels = (
-        everything.pixels.to(stage.device),
-        torch.tensor(everything.labels, device=stage.device),
-    )
+    pixels = everything.pixels.to(stage.device)
+    labels = torch.tensor(everything.labels, device=stage.device)
     optimizer = torch.optim.AdamW(network.parameters(), 2e-3)
     for _ in range(2 if stage.tiny else 1500):
         rows = torch.randint(len(labels), (128,), device=stage.device)
@@ -71,10 +75,8 @@ def race(stage: Stage) -> Figures:
         side=112,
         sampling={"guidance_scale": 1, "num_inference_steps": 2 if stage.tiny else 16},
     )
-    steps, tiny_model = (
-        2 if stage.tiny else 1000,
-        {"name": "sit-nano", "depth": 6, "width": 16, "heads": 2},
-    )
+    steps = 2 if stage.tiny else 1000
+    tiny_model = {"name": "sit-nano", "depth": 6, "width": 16, "heads": 2}
     result = dk.compare(
         {"baseline": {}, "speedrun": stack(encoder)},
         tiny_model if stage.tiny else "sit-s",

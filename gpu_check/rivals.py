@@ -1,6 +1,7 @@
 """The two loops that stage b measures `fit` against. Each returns the seconds of one update.
 
-Both train the same SiT as `fit` does, in bf16 with fused AdamW, clipping and an EMA. They draw noise on the device.
+Both train the same SiT as `fit` does, in bf16 with fused AdamW, clipping and an EMA. They draw
+noise on the device.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""One stage's process. It records each check as that ends, so that a crash loses none that came before."""
+"""One stage's process.
+
+It records each check as that ends, so that a crash loses none that came before.
+"""
 
 import gc
 import json
@@ -58,7 +61,10 @@ class Stage:
         partial.replace(self.scratch / "results.json")
 
     def check(self, name: str, measure: Callable[..., Figures], *args: Any) -> Figures:
-        """Record the figures of `measure(self, *args)`. If it raises, record that, and return none."""
+        """Record the figures of `measure(self, *args)`.
+
+        If it raises, record that, and return none.
+        """
         print(f"\n== {name}")
         self._record("checks", name, {"status": "unfinished"})
         began, figures = time.monotonic(), {}

@@ -127,7 +127,8 @@ class Bench:
         require(not run.skipped, f"{run.skipped} updates were not finite.")
         if not compiled:
             self.flops[addon] = flops.total
-        # Batches that were read during the warm-up would hide a reader that is a little too slow for a long run.
+        # Batches that were read during the warm-up would hide a reader that is a little too slow
+        # for a long run.
         reading = self.seconds_to_read(run)
         waiting = max(clock.waiting, 1 - clock.seconds / reading)
         self.worst_wait = max(self.worst_wait, waiting)
@@ -142,7 +143,7 @@ class Bench:
         }
 
     def seconds_to_read(self, run: dk.Run) -> float:
-        """The time for one batch, from a reader that is set up as that of `run` was, with nothing else to do."""
+        """The time for one batch, from a reader like that of `run` with nothing else to do."""
         encoders = tuple(run.encoded)
         if encoders not in self.reading:
             options = reading_of(run.settings, self.stage.device)

@@ -1,4 +1,4 @@
-"""The runs of test_parallel.py. Under torchrun, this file does them all in one group of processes."""
+"""The runs of test_parallel.py. Under torchrun, this file does them all in one process group."""
 
 import os
 import sys
@@ -169,7 +169,10 @@ class Unseeded(dk.Addon):
 
 
 def train(name, out, replicas=None, stop=None):
-    """The case in this group of processes; or given its `replicas`, in one process that accumulates for them."""
+    """Train the case in this group of processes.
+
+    Given its `replicas`, train it in one process that accumulates for them.
+    """
     spec, watch = ALL[name], Watch()
     options = (
         dict(steps=2, batch_size=3, optimizer={"name": "sgd", "lr": 0.05}, accumulate=1)

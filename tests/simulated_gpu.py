@@ -1,8 +1,9 @@
 """A CUDA device that is only a label on CPU memory.
 
-It refuses what CUDA refuses, such as an operation on tensors of two devices, and notes each line at which the host
-would wait for the GPU. It sees torch's Python API, and so not the backward pass, kernels, other processes, or a
-tensor that is given where a number belongs. Autocast follows the CPU's rules.
+It refuses what CUDA refuses, such as an operation on tensors of two devices, and notes each line at
+which the host would wait for the GPU. It sees torch's Python API, and so not the backward pass,
+kernels, other processes, or a tensor that is given where a number belongs. Autocast follows the
+CPU's rules.
 """
 
 import sys

@@ -20,13 +20,16 @@ CELLS = [
 from diffusion_kit.testing import tiny_sit, tiny_table
 model, data = tiny_sit(), tiny_table(8)
 options = dict(optimizer={"lr": 0.003}, addons=["layersync"], cpu=True, out="first", resume=True)
-options["validation"] = {"every": 40, "prompts": [{"label": n, "num_inference_steps": 4} for n in (0, 1)]}""",
+options["validation"] = {"every": 40, \
+"prompts": [{"label": n, "num_inference_steps": 4} for n in (0, 1)]}""",
     "run = dk.fit(model, data, steps=10**6, **options)\nrun",
     """again = dk.fit(model, data, steps=run.step + 2, precision="bf16", **options)
-hooks = sum(len(layer._forward_hooks) + len(layer._forward_pre_hooks) for layer in model.denoiser.modules())
+hooks = sum(len(layer._forward_hooks) + len(layer._forward_pre_hooks) \
+for layer in model.denoiser.modules())
 print(f"went on for {again.step - run.step}, leaving {hooks} hooks")""",
     "dk.browse(again)",
-    """dk.browse(dk.source(data.add_column("text", ["<b>bold</b> costs $5 or $6"] * 8), columns={"label": None}))""",
+    """dk.browse(dk.source(data.add_column("text", ["<b>bold</b> costs $5 or $6"] * 8), \
+columns={"label": None}))""",
 ]
 QUIET = [
     "--disable-gpu",

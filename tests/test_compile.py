@@ -1,4 +1,4 @@
-"""The default compiler, which needs a C++ toolchain and some time, and its choice of dynamic shapes."""
+"""The default compiler and its choice of dynamic shapes. It needs a C++ toolchain and some time."""
 
 import shutil
 

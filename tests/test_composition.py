@@ -19,11 +19,9 @@ from diffusion_kit.report import check_config
 from diffusion_kit.testing import Interrupt, assert_same, tiny_dino, tiny_step, tiny_unet
 from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model, tiny_pipeline
 
-SPRINT, REG, VIDEO = (
-    ("sit", "dit", "wan", "ltx"),
-    ("sit", "dit", "sd3"),
-    ("wan", "hunyuan_video", "ltx"),
-)
+SPRINT = ("sit", "dit", "wan", "ltx")
+REG = ("sit", "dit", "sd3")
+VIDEO = ("wan", "hunyuan_video", "ltx")
 OPTIONS = dict(batch_size=2, optimizer={"name": "sgd", "lr": 0.02}, cpu=True, progress=False)
 
 
@@ -179,7 +177,7 @@ def test_reg_on_the_stock_dit_samples_in_a_new_process_with_no_encoder(tmp_path)
 
 @pytest.mark.slow
 def test_the_released_dinov2_gives_its_own_features_in_place():
-    """Against the stock model behind Pillow's resizing, and with the features following a mirrored picture."""
+    """Against the stock model behind Pillow's resizing. The features follow a mirrored picture."""
     import transformers
 
     picture = Image.new("RGB", (64, 32), "skyblue")

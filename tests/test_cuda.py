@@ -154,10 +154,8 @@ def test_a_full_cache_keeps_the_encoders_off_the_gpu(precision, tmp_path):
 
     data, losses = tiny_table(6).add_column("text", list("abcdef")), {}
     for cache, expected in [(None, "cuda"), (tmp_path, "cpu")]:
-        model, places = (
-            dk.load("sit-nano", data, vae=tiny_vae(), text_encoder=tiny_text_encoder(), depth=1),
-            [],
-        )
+        model = dk.load("sit-nano", data, vae=tiny_vae(), text_encoder=tiny_text_encoder(), depth=1)
+        places = []
         options = dict(
             precision=precision,
             workers=2,

@@ -21,10 +21,8 @@ def picture(size):
 
 def random_source(rng, **options):
     """A source, with each of its samples' size and whether they are masked."""
-    sizes, masked = (
-        rng.choices(SIZES[: rng.randint(1, 4)], k=rng.randint(1, 25)),
-        rng.random() < 0.3,
-    )
+    sizes = rng.choices(SIZES[: rng.randint(1, 4)], k=rng.randint(1, 25))
+    masked = rng.random() < 0.3
     rows = [
         {"image": picture(size)} | ({"mask": picture(size)} if masked else {}) for size in sizes
     ]

@@ -189,7 +189,8 @@ def test_a_lora_is_exported_from_the_shell_and_trained_further(tmp_path, monkeyp
 
 def test_a_config_for_a_launcher_can_be_checked_and_cached(tmp_path):
     (config := tmp_path / "run.yaml").write_text(
-        "{model: sit-nano, data: 'demo:fashion-mnist', steps: 1, cache: cache, parallel: {name: fsdp, shards: 2}}"
+        "{model: sit-nano, data: 'demo:fashion-mnist', steps: 1, cache: cache, "
+        "parallel: {name: fsdp, shards: 2}}"
     )
     said = [
         CliRunner().invoke(main, [*command.split(), str(config)])
@@ -213,10 +214,8 @@ def test_check_estimates_memory_with_no_data():
 @pytest.mark.slow
 def test_an_fp8_base_trains_in_two_processes_as_in_one():
     def losses(**options):
-        model, sgd = (
-            dk.load(tiny_pipeline("flux"), lora={"rank": 2}, dtype="fp8"),
-            {"name": "sgd", "lr": 0.5},
-        )
+        model = dk.load(tiny_pipeline("flux"), lora={"rank": 2}, dtype="fp8")
+        sgd = {"name": "sgd", "lr": 0.5}
         run = dk.fit(
             model,
             tiny_clips(4),

@@ -116,7 +116,8 @@ def test_stage_b(tmp_path):
     }
     assert len(flops) == 13 and len(stage["targets"]) == 4
 
-    # Three blocks of width 16 on four tokens. Forward and backward take six operations for each weight and token.
+    # Three blocks of width 16 on four tokens.
+    # Forward and backward take six operations for each weight and token.
     blocks, time_embedding = 3 * (4 * 12 + 6) * 16**2, 256 * 16
     assert flops["fit, compiled"] == pytest.approx(6 * blocks + 4 * time_embedding, rel=0.08)
     assert flops["fit with tread, eager"] < flops["fit, eager"] < flops["fit with reg, eager"]

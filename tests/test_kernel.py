@@ -12,7 +12,8 @@ class Shrink(dk.Addon):
     def losses(self, model, step):
         return {"shrink": step.prediction.square().mean()}
 
-options = dict(steps=4, batch_size=2, optimizer={"name": "sgd", "lr": 0.1}, addons=[Shrink()], cpu=True)
+options = dict(steps=4, batch_size=2, optimizer={"name": "sgd", "lr": 0.1}, \
+addons=[Shrink()], cpu=True)
 options["validation"] = {"every": 2}
 """
 CHECK = """
@@ -34,7 +35,8 @@ class Clips(torch.nn.Conv3d):
         return super().forward(x)
 
 model, clips = Clips(3, 3, 1), [{"video": torch.rand(3, 5, 8, 8) * 2 - 1}]
-options = dict(steps=4, validation={"prompts": "<b>fox</b>"}, out="run", resume=True, progress=False)
+options = dict(steps=4, validation={"prompts": "<b>fox</b>"}, \
+out="run", resume=True, progress=False)
 assert [dk.fit(model, clips, callbacks=[Button()], **options).step for _ in range(2)] == [2, 4]
 """
 

@@ -1,4 +1,4 @@
-"""A run that is killed at any moment resumes from its last checkpoint, and ends as an unbroken one."""
+"""A run killed at any moment resumes from its last checkpoint, and ends as an unbroken one does."""
 
 import random
 import signal
@@ -68,11 +68,9 @@ def saving(out):
 def test_killed_runs_end_as_an_unbroken_one(count, while_saving, processes, tmp_path):
     process, began = started(processes, tmp_path / "timed"), time.monotonic()
     process.join()
-    seconds, unbroken, rng = (
-        time.monotonic() - began,
-        train(tmp_path / "unbroken"),
-        random.Random(0),
-    )
+    seconds = time.monotonic() - began
+    unbroken = train(tmp_path / "unbroken")
+    rng = random.Random(0)
 
     kills = []
     for attempt in range(10 * count):

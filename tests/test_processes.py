@@ -302,7 +302,8 @@ def test_ranks_exit_when_an_unguarded_script_is_killed(tmp_path):
         "import os, pathlib, diffusion_kit as dk\n"
         "from diffusion_kit.testing import tiny_sit, tiny_table\n"
         "class Pid(dk.Callback):\n"
-        "    def before_fit(self, run): pathlib.Path(f'{run.rank}.pid').write_text(str(os.getpid()))\n"
+        "    def before_fit(self, run): "
+        "pathlib.Path(f'{run.rank}.pid').write_text(str(os.getpid()))\n"
         "dk.fit(tiny_sit(), tiny_table(4), steps=10**6, devices=2, cpu=True, callbacks=[Pid()])\n"
     )
     with subprocess.Popen(

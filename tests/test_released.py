@@ -90,11 +90,9 @@ def test_ltx_has_only_a_sentencepiece_model(tmp_path):
 
 
 def test_wan_gets_the_embeddings_of_its_umt5(tmp_path):
-    """The released file has them once, as `shared`, though its config says that they are not tied."""
-    pipeline, sizes = (
-        tiny_pipeline("wan"),
-        dict(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2),
-    )
+    """The released file has them once, as `shared`, though its config says they are not tied."""
+    pipeline = tiny_pipeline("wan")
+    sizes = dict(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     encoder = transformers.UMT5EncoderModel(
         transformers.UMT5Config(vocab_size=len(pipeline.tokenizer), **sizes)
     )

@@ -63,10 +63,8 @@ def test_a_signal_to_the_whole_command_saves_and_exits(number, setting, tmp_path
         **OPTIONS,
     )
     (file := tmp_path / "run.json").write_text(json.dumps(config))
-    command, log = (
-        [sys.executable, "-m", "diffusion_kit", "train", file, setting],
-        tmp_path / "run/metrics.jsonl",
-    )
+    command = [sys.executable, "-m", "diffusion_kit", "train", file, setting]
+    log = tmp_path / "run/metrics.jsonl"
     with subprocess.Popen(
         command, start_new_session=True, stderr=subprocess.PIPE, text=True
     ) as process:

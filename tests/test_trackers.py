@@ -12,7 +12,10 @@ BLOCK = 32768
 
 
 def records(path):
-    """The file is a LevelDB log: blocks of chunks, each with a checksum, a length and its place in a record."""
+    """The records of a LevelDB log.
+
+    It has blocks of chunks, each with a checksum, a length and its place in a record.
+    """
     raw, at, record = path.read_bytes(), 7, b""
     while at < len(raw):
         at += room if (room := -at % BLOCK) < 7 else 0

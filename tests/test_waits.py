@@ -1,4 +1,7 @@
-"""On a simulated GPU, everything trains and samples with no mixed devices, and an update waits for the GPU once."""
+"""On a simulated GPU, everything trains and samples with no mixed devices.
+
+An update waits for the GPU once.
+"""
 
 import multiprocessing
 from collections import Counter
@@ -32,7 +35,7 @@ FRAMES = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3}
 
 
 class Watch(dk.Callback):
-    """Keeps the waits and the copies of the last update, which is past the checks that are made only once."""
+    """Keeps the waits and the copies of the last update, which is past the one-time checks."""
 
     def __init__(self, gpu):
         self.gpu = gpu
@@ -191,11 +194,9 @@ def test_by_default_workers_read_ahead_and_the_cache_travels_in_its_own_dtype(tm
 
 
 def test_what_the_loader_pins_is_all_that_is_copied(tmp_path):
-    model, data, cache = (
-        latent_sit(text_encoder=tiny_text_encoder()),
-        dk.source(tiny_clips(2)),
-        dk.Cache(tmp_path),
-    )
+    model = latent_sit(text_encoder=tiny_text_encoder())
+    data = dk.source(tiny_clips(2))
+    cache = dk.Cache(tmp_path)
     cache.fill(model, data)
     feed = feed_of(for_model(data, model), encoders_of(model), cache, needs_pixels=True)
     with simulated_gpu() as gpu:

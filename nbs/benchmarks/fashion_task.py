@@ -36,7 +36,10 @@ RECIPE = {
 
 
 def split(name: str) -> Any:
-    "The first 20,000 training pictures, or the test split; from the folder `FASHION_MNIST`, or else from the Hub."
+    """The first 20,000 training pictures, or the test split.
+
+    They come from the folder `FASHION_MNIST`, or else from the Hub.
+    """
     if QUICK:
         few = list(dk.source("demo:fashion-mnist"))[name == "test" :: 28]
         images = [((each.pixels[0] + 1) * 127.5).round().byte().numpy() for each in few]
@@ -57,7 +60,10 @@ def tuning_data() -> Any:
 
 
 def classifier() -> nn.Sequential:
-    "A small convolutional classifier. Its weights are stored, so that scores compare between machines."
+    """A small convolutional classifier.
+
+    Its weights are stored, so that scores compare between machines.
+    """
     stages = [(1, 16), (16, 32), (32, 64)]
     torch.manual_seed(0)
     net = nn.Sequential(
@@ -69,10 +75,8 @@ def classifier() -> nn.Sequential:
         nn.Linear(64, 10),
     )
     if not (path := Path(__file__).with_name("fashion_classifier.safetensors")).exists():
-        batch, optimizer = (
-            dk.Batch.of(list(tuning_data())),
-            torch.optim.Adam(net.parameters(), 2e-3),
-        )
+        batch = dk.Batch.of(list(tuning_data()))
+        optimizer = torch.optim.Adam(net.parameters(), 2e-3)
         labels = torch.tensor(batch.labels)
         for some in (some for _ in range(6) for some in torch.randperm(len(labels)).split(64)):
             optimizer.zero_grad()
@@ -84,7 +88,10 @@ def classifier() -> nn.Sequential:
 
 
 def quality(real: Any = None) -> dk.Quality:
-    "Fréchet distance on the classifier's 64 last features, for unguided samples from 16 Euler steps."
+    """Fréchet distance on the classifier's 64 last features.
+
+    The samples are unguided, from 16 Euler steps.
+    """
     sampling = {"guidance_scale": 1, "num_inference_steps": 2 if QUICK else 16}
     samples = 20 if QUICK else 2000
     return dk.Quality(
@@ -95,7 +102,10 @@ def quality(real: Any = None) -> dk.Quality:
 def update_seconds(
     data: Any, variants: Mapping[str, Mapping[str, Any]], rounds: int, seconds: float
 ) -> Any:
-    "Each variant's mean time for an update, in each round. They take turns of about `seconds`, through `fit`."
+    """Each variant's mean time for an update, in each round.
+
+    They take turns of about `seconds`, through `fit`.
+    """
 
     def turn(settings: Mapping[str, Any], steps: int) -> float:
         options = {**settings, "steps": steps + 2, "log": {"level": "error"}}

@@ -1,4 +1,7 @@
-"What both sides of `rivals.ipynb` are told, and how they report. Their arguments are JOB FOLDER STEPS SIDE."
+"""What both sides of `rivals.ipynb` are told, and how they report.
+
+Their arguments are JOB FOLDER STEPS SIDE.
+"""
 
 import json
 import os
@@ -16,7 +19,10 @@ _times: list[float] = []
 
 
 def lap(model: Any) -> None:
-    "Note the end of an update. After the last, report and leave, so that neither side pays for an export."
+    """Note the end of an update.
+
+    After the last, report and leave, so that neither side pays for an export.
+    """
     if gpu := torch.cuda.is_available():
         torch.cuda.synchronize()
     _times.append(time.time())

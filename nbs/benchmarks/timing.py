@@ -15,7 +15,8 @@ DEVICE = "cuda" if GPU else "cpu"
 
 
 def machine() -> str:
-    return f"{torch.cuda.get_device_name() if GPU else f'{os.cpu_count()} CPU cores'} with torch {torch.__version__}"
+    hardware = torch.cuda.get_device_name() if GPU else f"{os.cpu_count()} CPU cores"
+    return f"{hardware} with torch {torch.__version__}"
 
 
 def now() -> float:
@@ -26,7 +27,10 @@ def now() -> float:
 
 
 def in_turns(variants: Mapping[str, Callable[[], Any]], rounds: int) -> Any:
-    "A table of what each variant returns in each round. Taking turns lets a machine's drift hit all alike."
+    """A table of what each variant returns in each round.
+
+    Taking turns lets a machine's drift hit all alike.
+    """
     return pandas.DataFrame(
         [{name: variant() for name, variant in variants.items()} for _ in range(rounds)]
     )

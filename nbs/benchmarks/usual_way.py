@@ -55,10 +55,8 @@ def ddpm() -> None:
     from diffusers import DDPMScheduler, UNet2DModel
     from diffusers.training_utils import EMAModel
 
-    unet, scheduler = (
-        UNet2DModel.from_pretrained(DDPM).to(device),
-        DDPMScheduler.from_pretrained(DDPM),
-    )
+    unet = UNet2DModel.from_pretrained(DDPM).to(device)
+    scheduler = DDPMScheduler.from_pretrained(DDPM)
 
     def loss_of(model: Any, clean: torch.Tensor) -> torch.Tensor:
         noise, t = torch.randn_like(clean), torch.randint(1000, (len(clean),), device=device)
