@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from .config import read_sections
 from .core.encoders import DTYPES, cast
 from .core.errors import UserError
-from .models.load import load, skeleton
+from .models.load import load
 from .models.presets import LOADERS, preset
+from .models.pretrained import skeleton
 from .models.sit import PRESETS
 from .optim.groups import param_groups
 from .optim.optimizers import make_optimizer

@@ -22,8 +22,9 @@ from .data.cache.cache import Cache
 from .data.source import source
 from .models.adapters.controlnet import add_controlnet
 from .models.adapters.lora import add_lora
-from .models.load import load, pretrained
+from .models.load import load
 from .models.presets import LOADERS, preset
+from .models.pretrained import pretrained
 from .objectives.timesteps import Timesteps
 from .optim.ema import Ema
 from .optim.optimizers import OptimizerSettings

@@ -41,7 +41,7 @@ LAYERS = [
 UPWARDS = {
     ("core.family", "models.export"),  # model.save
     ("core.family", "models.sampling.sample"),  # model.sample
-    ("core.parts", "models.load"),  # addon.attach, on a bare denoiser
+    ("core.parts", "models.detect"),  # addon.attach, on a bare denoiser
     ("data.chain", "evaluate.show"),  # data.show
     ("data.selection", "evaluate.show"),
     ("core.family", "core.parts"),  # the type of model.addons

@@ -103,6 +103,9 @@ class Phase:
 class Objective(Part):
     """What is learned, and in what turns."""
 
+    def __init__(self) -> None:  # or its signature would be that of `__new__`
+        super().__init__()
+
     def prepare(self, model: Family, batch: Batch, generator: torch.Generator) -> Step:
         """Make the model's input and target for `batch`, drawing from the CPU `generator`."""
         raise NotImplementedError
@@ -185,7 +188,7 @@ class Addon(Part):
     @contextmanager
     def attach(self, model: Family | nn.Module) -> Iterator[Self]:
         """Set up and hook onto a model or a bare denoiser for the length of a block."""
-        from diffusion_kit.models.load import adapt
+        from diffusion_kit.models.detect import adapt
 
         family = adapt(model)
         if self._host is None:

@@ -33,7 +33,8 @@ from .comparison import Comparison
 from .peak import PeakMemory
 from .quality import Quality
 from .saved import SavedRun, open_run
-from ..models.load import adapt, load
+from ..models.detect import adapt
+from ..models.load import load
 from ..train.checkpoint.identity import data_id, encoder_id, fingerprint, pictures_id
 from ..train.fit import fit
 from ..train.monitor.logbook import verbosity

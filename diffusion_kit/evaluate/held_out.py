@@ -24,7 +24,7 @@ from ..data.chain import Chain
 from ..data.loader import micro_batches
 from ..data.matching import for_model
 from ..data.order import Order
-from ..models.load import adapt
+from ..models.detect import adapt
 from ..objectives.denoise import Denoise
 
 # %% ../../nbs/api/evaluate/held_out.ipynb #0908690e

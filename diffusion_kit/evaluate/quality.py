@@ -40,8 +40,8 @@ from ..data.selection import Source
 from ..data.source import source
 from .distances import frechet_distance, kernel_distance
 from .drawing import drawn_together, plain_batches, prompts_like
+from ..models.detect import adapt
 from ..models.encoders.vision import VisionEncoder, stored_vision
-from ..models.load import adapt
 from ..models.sampling.prompts import read_prompts
 from ..models.sampling.sample import complete
 from ..train.run import Run

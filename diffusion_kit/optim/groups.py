@@ -22,7 +22,7 @@ from ..core.patterns import compile_pattern, plain_name, select, unwrap
 from ..core.registry import SHORT_NAMES
 from ..core.settings import checked
 from ..core.shards import mesh_of
-from ..models.load import adapt
+from ..models.detect import adapt
 
 if TYPE_CHECKING:
     from pandas import DataFrame

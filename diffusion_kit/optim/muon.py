@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..core.errors import UserError
 from ..core.patterns import unwrap
 from ..core.shards import spread_like, whole
-from ..models.load import adapt
+from ..models.detect import adapt
 from .groups import rule_of
 
 # %% ../../nbs/api/optim/muon.ipynb #1ff4f91f

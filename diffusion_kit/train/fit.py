@@ -19,8 +19,8 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..core.provenance import update_record
 from ..core.settings import checked
+from ..models.detect import adapt
 from ..models.export import check_exportable
-from ..models.load import adapt
 from .folder import run_folder
 from .loop import train
 from .monitor.logbook import verbosity
