@@ -46,8 +46,8 @@ def plot_history(history: Sequence[Mapping[str, float]]) -> Figure:
     axes.plot(table["loss"], color="C0", alpha=0.25, linewidth=1)
     for number, name in enumerate(curves):
         mean = table[name].rolling(window, min_periods=1, center=True).mean()
-        # A phase that takes a turn now and then has gaps, and a line would show nothing of it.
-        axes.plot(mean.dropna(), color=f"C{number}", label=name, marker=marker)
+        logged = table[name].notna()  # a phase may have no turn in some updates
+        axes.plot(mean[logged], color=f"C{number}", label=name, marker=marker)
     if "held_out_loss" in table:
         held_out = table["held_out_loss"].dropna()
         axes.plot(held_out, "o-", color="black", markersize=4, label="held out")
