@@ -45,6 +45,7 @@ website:
             contents:
               - auto: "api/core/*.ipynb"
               - {section: Files and text, contents: "api/core/io/*"}
+              - {section: "Users' code", contents: "api/core/user_code/*"}
           - section: Data
             contents:
               - auto: "api/data/*.ipynb"

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import diffusion_kit as dk
+from diffusion_kit.core.provenance import record_of, update_record
 from diffusion_kit.core.registry import SHORT_NAMES
 from diffusion_kit.testing import tiny_dino, tiny_step
 from diffusion_kit.tiny_pipelines import FAMILIES, tiny_clips, tiny_model
@@ -114,6 +115,9 @@ def test_an_addon_works_on_a_family_or_is_refused(name, family):
 
     untouched = tiny_model(family)
     untouched.denoiser.load_state_dict(model.denoiser.state_dict())
+    needed = record_of(model.denoiser).addons  # which a new adapter must find
+    assert needed == model.addons
+    update_record(untouched.denoiser, addons=needed)
     assert traces(model.denoiser) == traces(untouched.denoiser)
     assert torch.equal(*(each.forward(tiny_step(each)) for each in (model, untouched)))
 

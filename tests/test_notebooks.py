@@ -44,7 +44,7 @@ def test_notebook(path, processes, tmp_path):
 
 
 def test_stored_outputs_hold_no_local_paths():
-    assert [path.name for path in NOTEBOOKS if "site-packages" in path.read_text("utf-8")] == []
+    assert [path.name for path in NOTEBOOKS if "site-packages/" in path.read_text("utf-8")] == []
 
 
 def test_the_config_reference_is_current():

@@ -112,7 +112,7 @@ def test_a_family_with_no_cache_adds_no_wait_to_those_of_its_stock_encoders(fami
 
 
 def test_two_optimizers_wait_once_for_each_phase():
-    watch = watched(tiny_sit(), tiny_table(4), objective=Adversarial(), precision="fp16")
+    watch = watched(tiny_sit(), tiny_table(4), objective=Adversarial(), precision="bf16")
     assert watch.waits == {THE_READ: 2}
 
 

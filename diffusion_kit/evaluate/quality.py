@@ -32,7 +32,7 @@ from ..core.io.pixels import to_tensor
 from ..core.parts import Callback
 from ..core.settings import check, checked
 from ..core.types import Prompt
-from ..core.user_code import code_id
+from ..core.user_code.digest import code_id
 from ..data.chain import Chain
 from ..data.matching import for_model
 from ..data.readers.scan_cache import note_path

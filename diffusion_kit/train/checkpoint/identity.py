@@ -25,7 +25,8 @@ from ...core.io.privacy import public_address, without_secrets
 from ...core.parts import Addon, Objective, encoders_of
 from ...core.registry import describe
 from ...core.settings import parameters_of
-from ...core.user_code import code_id, is_own, layers_id, logs_of, own_classes
+from ...core.user_code.digest import code_id, layers_id, logs_of
+from ...core.user_code.ownership import is_own, own_classes
 from ...data.chain import Chain
 from ...data.selection import Source
 from ...optim.optimizers import maker_of
@@ -219,7 +220,7 @@ def identity_of(run: Run) -> Identity:
     maker = maker_of(settings.optimizer.name)
     is_class = isinstance(maker, type)
     facts = _of_model(run.model) | {
-        "the encoders": _of_encoders(encoders_of(run.model, settings.addons)),
+        "the encoders": _of_encoders(encoders_of(run.model, settings.parts)),
         "the number of sources": len(run.data.sources),
         "data": [_of_source(part) for part in run.data.sources],
         "seed": settings.seed,
@@ -228,6 +229,7 @@ def identity_of(run: Run) -> Identity:
         "objective": _of_part("objective", settings.objective),
         "the list of addons": [type(addon).__name__ for addon in settings.addons],
         "addons": [_of_part("addon", addon) for addon in settings.addons],
+        "trainer": _shown(settings.trainer),
         "optimizer.name": maker.__name__ if is_class else _shown(maker),
         "the frozen rules": [
             rule["match"] for rule in settings.optimizer.rules if rule.get("freeze")

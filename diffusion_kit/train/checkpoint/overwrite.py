@@ -88,7 +88,7 @@ def _rewritten_folders(out: Path) -> list[Path]:
 def _names_read(run: Run, config: dict[str, Any]) -> list[tuple[str, str]]:
     """Each text that may be the path of something that `run` reads, after its setting's name."""
     provenance = run.model.provenance
-    encoders = encoders_of(run.model, run.settings.addons)
+    encoders = encoders_of(run.model, run.settings.parts)
     settings = {key: value for key, value in config.items() if key not in ("out", "cache")}
     settings["model"] = provenance.loaded and provenance.loaded.arguments
     settings["the model's base"] = provenance.base
