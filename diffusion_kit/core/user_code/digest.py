@@ -6,7 +6,6 @@
 __all__ = ['code_id', 'logs_of', 'layers_id']
 
 # %% ../../../nbs/api/core/user_code/digest.ipynb #28f35940
-import importlib
 import inspect
 import linecache
 import re

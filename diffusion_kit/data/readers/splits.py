@@ -178,7 +178,10 @@ def in_split(rows: Rows, split: str | None, seed: int | None) -> Iterator[tuple[
     wanted = split_name(split)
     seen = set()
     for key, row in rows(seed):
-        row_split = _split_of_cell(row.get("split"))
+        cell = row.get("split")
+        row_split = _split_of_cell(cell)
+        if row_split is None and cell and column_name(cell[0]).endswith("split"):
+            row_split = "train"  # or a row with an empty cell would be in every split
         if wanted is None:
             seen.add(row_split or "train")
             refuse_splits(f"The stream of {key}", seen)
