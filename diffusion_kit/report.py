@@ -82,13 +82,15 @@ def _run_lines(run: Run) -> Iterator[str]:
         yield f"  {run.plan.order.length():,} micro-batches per epoch"
 
     yield f"\nModel\n{run.model!r}\n\nParameter groups"
-    stepper = make_optimizers(run, Strategy(torch.device("cpu")))["model"]
+    optimizers = make_optimizers(run, Strategy(torch.device("cpu")))
     shown = ("name", "params", "lr", "weight_decay")
-    groups = [
-        {key: group.get(key, "-") for key in shown} for group in stepper.optimizer.param_groups
-    ]
-    yield repr(ParamGroups(groups))
-    stepper.schedule.apply(0)  # a torch scheduler checks its settings only when it is built
+    for name, stepper in optimizers.items():
+        if name != "model":
+            yield f"\nParameter groups of the optimizer {name!r}"
+        groups = stepper.optimizer.param_groups
+        yield repr(ParamGroups({key: group.get(key, "-") for key in shown} for group in groups))
+    # A torch scheduler checks its settings only when it is built.
+    optimizers["model"].schedule.apply(0)
 
 
 def _plan_lines(model: Family, parts: list[Source], arguments: dict[str, Any]) -> Iterator[str]:

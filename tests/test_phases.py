@@ -51,6 +51,25 @@ def test_two_ranks_give_what_one_gives_and_hand_over_to_it(parallel, replicas, p
     assert_close(resumed.learner.state_dict(), whole.learner.state_dict(), **close)
 
 
+class ByHand(dk.Trainer):
+    """Makes its gradients where DDP's hooks do not see them."""
+
+    def accumulate(self, phase, micro_batches):
+        weights = self.optimizers[phase.name].parameters
+        for batch in micro_batches:
+            with self.strategy.syncing(batch.is_last):
+                loss = sum(self.losses(phase, batch).values())
+                loss = loss * batch.share * self.strategy.replicas
+                for p, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+                    p.grad = gradient if p.grad is None else p.grad + gradient
+
+
+@pytest.mark.slow
+def test_a_trainer_that_sets_gradients_itself_keeps_the_ranks_in_step():
+    two, one = train(devices=2, trainer=ByHand), train(accumulate=2)
+    assert_close(two.learner.state_dict(), one.learner.state_dict(), atol=1e-5, rtol=1e-3)
+
+
 def test_sharded_plans_refuse_what_they_cannot_do():
     class Inside(Adversarial):
         def setup(self, model):

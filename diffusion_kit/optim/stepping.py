@@ -47,6 +47,7 @@ class Stepper:
         self.in_backward = in_backward
         self.offload = offload
         self.steps = 0  # taken so far, and not skipped
+        self.is_unscaled = False  # whether the gradient in hand is
 
         self.is_dynamic = loss_scale == "dynamic"
         self._first_scale = 2.0**16 if self.is_dynamic else float(loss_scale)
@@ -68,6 +69,11 @@ class Stepper:
         if self.clip_value:
             nn.utils.clip_grad_value_(p, self.clip_value)
         return bool(self.early_norms[p].isfinite())
+
+    def unscale(self) -> None:
+        """Divide the gradient by the loss scale."""
+        self.scaler.unscale_(self.optimizer)
+        self.is_unscaled = True
 
     def gradient_norm(self, parameters: list[Tensor] | None = None) -> Tensor:
         """The norm of the gradient of `parameters`, or of all, as a scalar on the device."""
@@ -108,8 +114,11 @@ class Stepper:
     def update_scale(self) -> None:
         """After a step or a skip, halve a dynamic loss scale, double it, or leave it."""
         self.scaler.update(None if self.is_dynamic else self._first_scale)
+        self.is_unscaled = False
 
     def zero_grad(self) -> None:
         """Drop the gradients."""
         self.optimizer.zero_grad()
         self.early_norms.clear()
+        if self.is_unscaled:  # and never applied, so the scaler must be told
+            self.update_scale()

@@ -7,8 +7,9 @@ __all__ = ['Distributed', 'DataParallel']
 
 # %% ../../nbs/api/parallel/ranks.ipynb #f203d5de
 import os
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import compress
 from typing import TypeVar
 
 import torch
@@ -73,6 +74,15 @@ class Distributed(Strategy):
         losses = {name: numbers["term", name] for name in present}
         return losses, {name: numbers[name] for name in others}
 
+    def _used_anywhere(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Those of `parameters` that have a gradient in any process."""
+        used_here = [p.grad is not None for p in parameters]
+        used = to_device(torch.tensor(used_here, dtype=torch.int32), self.device)
+        dist.all_reduce(used)
+        if all(used_here):  # which spares the wait for `used`
+            return parameters
+        return list(compress(parameters, used.tolist()))
+
     def gather(self, items: list[_T]) -> list[_T]:
         """Every process's `items`. This waits for the device, so it is no part of an update."""
         return gather_object(items)
@@ -98,10 +108,18 @@ class Distributed(Strategy):
 
 # %% ../../nbs/api/parallel/ranks.ipynb #0db94bf6
 class DataParallel(Distributed):
-    """The `ddp` plan."""
+    """The `ddp` plan. Gradients are averaged `in_backward`, or else by `reduce_gradients`.
 
-    def wrapping(self, learner: nn.Module) -> AbstractContextManager[nn.Module]:
-        """`learner` in torch's `DistributedDataParallel`."""
+    The first is quicker, but is right only for one backward pass to each forward pass.
+    """
+
+    def __init__(self, device: torch.device, mesh: Division, in_backward: bool = True) -> None:
+        super().__init__(device, mesh)
+        self._in_backward = in_backward
+
+    @contextmanager
+    def wrapping(self, learner: nn.Module) -> Iterator[nn.Module]:
+        """`learner` in torch's `DistributedDataParallel`, with the main process's weights."""
         # Quantised and fp8 weights are frozen, and gloo cannot send them.
         vars(learner)["_ddp_params_and_buffers_to_ignore"] = [
             name
@@ -109,8 +127,18 @@ class DataParallel(Distributed):
             if p.itemsize == 1 or type(p) is not nn.Parameter
         ]
         self._ddp = DistributedDataParallel(learner, find_unused_parameters=True)
-        return nullcontext(self._ddp)
+        with nullcontext() if self._in_backward else self._ddp.no_sync():
+            yield self._ddp
 
     def syncing(self, is_last: bool) -> AbstractContextManager[None]:
         """A block in which gradients only add up locally, unless it is the update's last."""
         return nullcontext() if is_last else self._ddp.no_sync()
+
+    def reduce_gradients(self, parameters: list[Tensor]) -> None:
+        """Average the gradients over the ranks, unless the backward pass has."""
+        if self._in_backward:
+            return
+        for p in self._used_anywhere(parameters):
+            if p.grad is None:
+                p.grad = torch.zeros_like(p)
+            dist.all_reduce(p.grad.div_(self.world_size))

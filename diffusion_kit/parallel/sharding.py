@@ -10,7 +10,6 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import torch
@@ -152,14 +151,6 @@ class Sharded(Distributed):
         if any(map(self._unreduced_dims, parameters)):
             for p in self._used_anywhere(parameters):
                 self._reduce(p)
-
-    def _used_anywhere(self, parameters: list[Tensor]) -> list[Tensor]:
-        used_here = [p.grad is not None for p in parameters]
-        used = to_device(torch.tensor(used_here, dtype=torch.int32), self.device)
-        dist.all_reduce(used)
-        if all(used_here):  # which spares the wait for `used`
-            return parameters
-        return list(compress(parameters, used.tolist()))
 
     def _reduce(self, p: Tensor) -> None:
         for dim in self._unreduced_dims(p):

@@ -23,7 +23,11 @@ Numbers = dict[str, float]
 
 
 class Strategy:
-    """Training in one process, on `device`. With several, all must make the same calls."""
+    """Training in one process, on `device`. With several, all must make the same calls.
+
+    A new plan is a subclass. `mesh.py` names it, `train/setup.py` chooses it, and
+    `train/limits.py` refuses what it cannot do.
+    """
 
     replicas = 1  # how many micro-batches are worked on at once; their gradients are averaged
     is_sharded = False  # whether each process holds only a piece of the weights

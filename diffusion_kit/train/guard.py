@@ -50,6 +50,11 @@ class Guard:
         """The most updates that any optimizer has skipped in a row, up to now."""
         return max(self.streaks.values())
 
+    @property
+    def has_just_failed(self) -> bool:
+        """Whether the latest update was skipped, and not only for its loss scale."""
+        return self.run.step - 1 in self._last_failed.values()
+
     def before_forward(self) -> None:
         """At the first forward pass of a turn, copy the buffers that a skip must put back."""
         if self._buffers is None:
@@ -157,8 +162,10 @@ class Guard:
         if not finite:
             self._diverged(f"The weights are not finite after step {self.run.step}")
 
-    def check_finished(self) -> None:
-        """Refuse a finished run whose model never moved, or whose main loss has exploded."""
+    def check_turns(self) -> None:
+        """Refuse to export a finished run whose model never moved."""
+        if self.run.step < self.run.steps or self.run.settings.trainer:  # which may step by itself
+            return
         for name, optimizer in self.optimizers.items():
             if optimizer.steps:
                 continue
@@ -170,9 +177,9 @@ class Guard:
                 raise UserError(message)
             if self.run.is_main:
                 log.warning(message)
-        self._check_growth()
 
-    def _check_growth(self) -> None:
+    def check_growth(self) -> None:
+        """Stop a finished run whose main loss has exploded."""
         run = self.run
         if run.step < 10 or getattr(run.settings.objective, "reduction", None) != "mean":
             return

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.identity import weights_id
 from ..core.parts import Addon, Objective, Phase
 from ..core.types import Batch
 
@@ -27,9 +28,14 @@ class Learner(nn.Module):
         self.denoiser = model.denoiser
         self.objective = objective
         self.addons = nn.ModuleList(addons)
-        # A checkpoint leaves out the weights that were frozen from the start.
+        # A checkpoint leaves out the weights that were frozen from the start, unless they belong
+        # to a part that has changed them, as it does a target network.
         named = self.named_parameters(remove_duplicate=False)
-        self.frozen = {name for name, p in named if not p.requires_grad}
+        frozen = {name: p for name, p in named if not p.requires_grad}
+        self.frozen = set(frozen)
+        self.frozen_ids = {
+            name: weights_id([p]) for name, p in frozen.items() if not name.startswith("denoiser.")
+        }
 
     @property
     def heads(self) -> dict[str, nn.Module]:

@@ -59,6 +59,7 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
             checkpoints.finish()
             training.hand_back()
             _raise_fault(training)
+            guard.check_turns()
             write_results(run)
             leave_average(run)
 
@@ -68,7 +69,9 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
 # %% ../../nbs/api/train/loop.ipynb #03ba719d
 def _next_update(training: Training) -> Row:
     """Make one update, and give its row of the history."""
-    run, trainer, supply = training.run, training.trainer, training.supply
+    run = training.run
+    trainer = training.trainer
+    supply = training.supply
     began = time.perf_counter()
     rates = _set_rates(trainer.optimizers, run.step)
     if not run.model.denoiser.training:  # a callback left it so, with no dropout or routing
@@ -83,9 +86,10 @@ def _next_update(training: Training) -> Row:
         trainer.turns.clear()
         try:
             numbers = trainer.update(micro_batches)
-        except Exception:
-            trainer.guard.restore_buffers()  # a checkpoint follows
-            raise
+        finally:
+            # Undo any pass that led to no step. If the update has failed, a checkpoint follows.
+            trainer.guard.restore_buffers()
+            trainer.tally.take()
         run.step += 1
         run.samples += supply.samples
         trainer.guard.is_whole = True
@@ -146,7 +150,8 @@ _FAULT = 1000  # a vote to stop that is above any signal's number
 
 def _must_stop(training: Training) -> bool:
     """Whether any rank has been told to stop, or cannot read its data. All get the same answer."""
-    run, supply = training.run, training.supply
+    run = training.run
+    supply = training.supply
     if run.world_size > 1 and run.out and run.settings.checkpoint:
         supply.read_early()  # so that all can write a checkpoint if that fails
     vote = training.trainer.strategy.vote(_FAULT if supply.fault else run.interrupted)
@@ -166,7 +171,8 @@ def _raise_fault(training: Training) -> None:
 
 def _is_finite_on(training: Training, step: int) -> bool:
     """Whether the present weights give finite losses on the data of the update `step`."""
-    run, trainer = training.run, training.trainer
+    run = training.run
+    trainer = training.trainer
     device = trainer.strategy.device
     supply = Supply(run, training.supply.feed, device, range(step, step + 1), ahead=False)
     losses: list[float] = []
@@ -192,4 +198,4 @@ def _check_result(training: Training) -> None:
     # Bad samples or bad weights? The last batch that was finite tells.
     if guard.streak and not _is_finite_on(training, training.run.step - guard.streak - 1):
         guard.diverged_lately()
-    guard.check_finished()
+    guard.check_growth()

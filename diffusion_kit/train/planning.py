@@ -16,7 +16,8 @@ import torch
 
 from ..core.errors import UserError
 from ..core.family import Family, warn_of_unread_text
-from ..core.parts import Addon
+from ..core.identity import weights_id
+from ..core.parts import Addon, Part
 from ..core.registry import name_of
 from ..core.seeds import seeded
 from ..data.chain import Chain
@@ -193,6 +194,35 @@ def _set_up_parts(run: Run) -> None:
     model.addons = [addon for addon in settings.addons if addon.needed_to_sample]
 
 
+def _copies_denoiser(part: Part, model: Family) -> bool:
+    """Whether `part` holds a copy of a matrix that the denoiser trains."""
+    own = {p for p in part.parameters() if p.ndim > 1} - set(model.denoiser.parameters())
+    shapes = {p.shape for p in own}
+    alike = [p for p in model.denoiser.parameters() if p.requires_grad and p.shape in shapes]
+    digests = {weights_id([p]) for p in alike if p.any()}
+    return bool(digests) and any(weights_id([p]) in digests for p in own)
+
+
+def _check_copies(run: Run) -> None:
+    """Refuse a new part whose `setup` has copied weights that a checkpoint will then replace."""
+    folder = run.out if run.plan.continues else run.settings.resume_from
+    if not folder:
+        return
+    try:
+        identity = read_facts(folder)["identity"]
+        trained_with = [identity["objective.name"], *identity["the list of addons"]]
+    except (UserError, KeyError):  # a bad folder gets its own message later
+        return
+    for part in run.settings.parts:
+        name = type(part).__name__
+        if name not in trained_with and _copies_denoiser(part, run.model):
+            raise UserError(
+                f"{name} has copied the denoiser before the weights of {folder} were loaded, so "
+                "its copy would be untrained. Load that run's export as the model, and start a "
+                "new run from it."
+            )
+
+
 def _check_pairs(run: Run) -> None:
     """Refuse control pictures that nothing reads. kohya's files name masks and controls alike."""
     code = [run.model, run.model.denoiser, *run.settings.parts]
@@ -219,6 +249,7 @@ def plan_run(model: Family, data: Any, settings: Settings) -> Run:
     _set_up_parts(run)
     named_optimizers(run)  # for its checks
     run.learner = Learner(model, settings.objective, settings.addons)
+    _check_copies(run)
     _check_pairs(run)
     check_plan(run)
     advise(run)

@@ -27,7 +27,7 @@ from .learner import Learner
 from .monitor.memory import memory_advice
 from .monitor.tally import Tally
 from .numerics import blockwise, shapes_vary, switches
-from .optimizers import make_optimizers
+from .optimizers import make_optimizers, named_optimizers
 from .pipeline_trainer import PipelineTrainer
 from .results import results_of, take_results
 from .run import Run
@@ -58,7 +58,7 @@ def _strategy_for(run: Run, device: torch.device) -> Strategy:
     if run.world_size == 1:
         return Strategy(device)
     if not mesh.plans:
-        return DataParallel(device, mesh)
+        return DataParallel(device, mesh, in_backward=run.settings.trainer is None)
     kind = Staged if mesh.pipeline > 1 else Sharded
     settings = run.settings
     return kind(device, mesh, _trained_names(run), settings.precision, settings.trainable_dtype)
@@ -73,13 +73,13 @@ def _trainer_for(run: Run) -> type[Trainer]:
 @contextmanager
 def _train_mode(run: Run) -> Iterator[None]:
     """Train mode, except for a part's frozen encoders, which must not get dropout."""
-    parts = run.settings.parts
+    heads = [*run.settings.addons, *(each.module for each in named_optimizers(run).values())]
     asleep = []
-    for module in nn.ModuleList(parts).modules():
+    for module in nn.ModuleList(heads).modules():
         is_frozen = {p.requires_grad for p in module.parameters()} == {False}
         if is_frozen and not module.training:
             asleep.append(module)
-    with training_mode(True, run.model.denoiser, *run.settings.addons):
+    with training_mode(True, run.model.denoiser, *heads):
         for module in asleep:
             module.eval()
         yield

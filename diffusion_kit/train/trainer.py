@@ -25,16 +25,20 @@ from .supply import MicroBatch
 
 # %% ../../nbs/api/train/trainer.ipynb #a30db329
 class Trainer:
-    """Makes a run's updates in one process. To change them, give `fit(trainer=...)` a subclass."""
+    """Makes a run's updates in one process. To change them, give `fit(trainer=...)` a subclass.
+
+    An update spans three files. This one has its order. `train/learner.py` has the forward pass,
+    which calls the objective. `optim/stepping.py` has a torch optimizer's clipping and step.
+    """
 
     def __init__(
         self,
         run: Run,
-        learner: nn.Module,  # from a batch to its loss terms, as the strategy has wrapped it
+        learner: nn.Module,  # the run's `Learner`, as the strategy has wrapped it
         optimizers: dict[str, Stepper],  # "model", and any that the objective names
         strategy: Strategy,  # all that depends on the number of processes
         guard: Guard,  # skips updates that are not finite, and stops a run that has diverged
-        tally: Tally,  # adds up the loss terms for the log
+        tally: Tally,  # reads the losses and the gradient's norm from the device, for the log
     ) -> None:
         self.run = run
         self.objective = run.settings.objective
@@ -55,6 +59,7 @@ class Trainer:
         row: Row = {}
         for phase in self.objective.phases(self.run.step):  # by default one, named "model"
             self.accumulate(phase, micro_batches)
+            self.unscale(phase)
             row |= self.apply(phase)
             self.zero_grad()
         return row
@@ -65,10 +70,14 @@ class Trainer:
             with self.strategy.syncing(batch.is_last):
                 terms = self.losses(phase, batch)
                 self.guard.check_terms(terms, batch.number)
+                self.tally.add(batch, terms)  # again, in case a subclass has changed them
                 self.backward(phase, sum(terms.values()))
 
     def losses(self, phase: Phase, batch: MicroBatch) -> dict[str, Tensor]:
-        """The forward pass. Gives the loss terms by name, each a mean over `batch`, in fp32."""
+        """The forward pass. Gives the loss terms by name, each a mean over `batch`, in fp32.
+
+        It also notes them for the log, and the share of `batch` for `backward`.
+        """
         run = self.run
         device = self.strategy.device
         self.guard.before_forward()
@@ -86,7 +95,7 @@ class Trainer:
         self.tally.add(batch, terms)
         return terms
 
-    def backward(self, phase: Phase, loss: Any) -> None:
+    def backward(self, phase: Phase, loss: Any, retain_graph: bool = False) -> None:
         """The backward pass, for a scalar `loss` on the micro-batch that `losses` last saw."""
         optimizer = self._optimizer(phase)
         weight = self.share * self.strategy.replicas  # since the replicas' gradients are averaged
@@ -95,18 +104,24 @@ class Trainer:
         if optimizer.in_backward and not loss.isfinite():
             return  # weights would move before `apply` could skip the step
         with optimizer.stepping_early():
-            optimizer.scaler.scale(loss).backward()
+            optimizer.scaler.scale(loss).backward(retain_graph=retain_graph)
+
+    def unscale(self, phase: Phase) -> None:
+        """Make the gradient of `phase` whole over the ranks, and undo the loss scale, once."""
+        optimizer = self._optimizer(phase)
+        if not optimizer.is_unscaled:
+            self.strategy.reduce_gradients(optimizer.parameters)
+            optimizer.unscale()
 
     def apply(self, phase: Phase) -> Row:
-        """Unscale, check, clip, and step the optimizer of `phase`. Gives the numbers to log."""
+        """Check and clip the gradient of `phase`, and step its optimizer. Gives what to log."""
         run = self.run
         optimizer = self._optimizer(phase)
         self.guard.before_step()
         place = (run.step, *self._turn(phase))
         reseed(run.settings.seed, "update", *place, device=self.strategy.device)
 
-        self.strategy.reduce_gradients(optimizer.parameters)
-        optimizer.scaler.unscale_(optimizer.optimizer)
+        self.unscale(phase)  # if an `update` of your own has not
         turn = self.tally.read(phase.name, optimizer)  # the one wait for the device
 
         if turn.is_finite:

@@ -137,7 +137,7 @@ def _another_run(
 ) -> UserError:
     """The refusal of a run whose identity has `changed`, with its cures."""
     sentences = [f"{out} holds another run: {_joined(changed)}."]
-    if START in changed:
+    if START in changed or "objective.frozen weights" in changed:  # such as a teacher's
         sentences.append("Load the model afresh, as that run did.")
     versions = {k: v for k, v in stored["settings"].items() if _section(k) == "versions"}
     if upgrades := changes(versions, facts["settings"]):  # a library may build other layers

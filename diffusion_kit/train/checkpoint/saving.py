@@ -55,6 +55,8 @@ class Checkpoints:
         self._next = next((step for step in self._steps if step > self.run.step), math.inf)
 
     def _prune(self) -> None:
+        if self.state.guard.streak:  # the newest may be of weights that are wrecked
+            return
         if self.out and self.keep and not self._is_pruned:
             with writing(self.out):
                 for checkpoint in checkpoints_in(self.out)[: -self.keep]:
@@ -105,7 +107,7 @@ class Checkpoints:
 
     def after_step(self) -> None:
         """After an update, write a checkpoint if one is due."""
-        if self.state.guard.streak:
+        if self.state.guard.has_just_failed:
             return
         if self.out and not self._is_storable:
             pack(self.state.state_dict(), {})  # what cannot be stored stops the run now, not later
@@ -119,5 +121,4 @@ class Checkpoints:
         """Save the run as it ends."""
         self.state.guard.check_weights()
         self._save()
-        if not self.state.guard.streak:
-            self._prune()
+        self._prune()

@@ -65,6 +65,7 @@ class State:
         streaks = self.guard.streaks
         self.guard.check_weights()
         callbacks = by_kind(run.settings.callbacks)
+        trainers = [self._trainer] if self._trainer else []
         return {
             **stored_weights(run.learner),
             "counters": {
@@ -80,7 +81,7 @@ class State:
                 if name != "model"
             },
             "ema": run.ema.state_dict() if run.ema else None,
-            "trainer": self._trainer.state_dict() if self._trainer else {},
+            "trainer": {type(each).__name__: each.state_dict() for each in trainers},
             "callbacks": {name: callback.state_dict() for name, callback in callbacks.items()},
             "terms": self.tally.phase_of,
         }
@@ -115,7 +116,7 @@ class State:
         run.history, run.timing = (log_until(checkpoint, name) for name in LOGS)
         terms = state.get("terms", {})
         self.tally.phase_of = {term: by for term, by in terms.items() if by in self.optimizers}
-        self._waiting = {"trainer": state.get("trainer"), "callbacks": state["callbacks"]}
+        self._waiting = {"trainer": state.get("trainer", {}), "callbacks": state["callbacks"]}
 
         if run.is_main and (restarted or fresh):
             names = listing(restarted + fresh, 4)
@@ -164,7 +165,7 @@ class State:
     def start(self, trainer: Trainer) -> None:
         """Call each callback's `before_fit`, and give it and `trainer` their saved states."""
         self._trainer = trainer
-        if saved := self._waiting.pop("trainer", None):
+        if saved := self._waiting.pop("trainer", {}).get(type(trainer).__name__):
             trainer.load_state_dict(saved)
         states = self._waiting.pop("callbacks", {})
         for name, callback in by_kind(self.run.settings.callbacks).items():

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from ...core.identity import weights_id
 from ..learner import Learner
 
 # %% ../../../nbs/api/train/checkpoint/weights.ipynb #c046bb52
@@ -37,6 +38,9 @@ def _prefixes(learner: Learner) -> dict[str, str]:
 def stored_weights(learner: Learner) -> dict[str, Any]:
     """What a checkpoint keeps of `learner`."""
     state = learner.state_dict()
+    for name in learner.frozen & learner.frozen_ids.keys():
+        if name in state and weights_id([state[name]]) != learner.frozen_ids[name]:
+            learner.frozen.remove(name)
     return {
         "weights": {name: value for name, value in state.items() if name not in learner.frozen},
         "parts": _prefixes(learner),

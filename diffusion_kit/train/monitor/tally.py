@@ -9,7 +9,7 @@ __all__ = ['Turn', 'Tally']
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,12 @@ class Turn:
         return all(map(math.isfinite, [*self.losses.values(), self.gradient_norm]))
 
 
+class _Seen(NamedTuple):
+    keys: list[str]
+    share: float
+    terms: dict[str, Tensor]
+
+
 class Tally:
     """Keeps a phase's loss terms on the device until they are read."""
 
@@ -42,24 +48,24 @@ class Tally:
         self.strategy = strategy
         self.log_gradients = log_gradients
         self.phase_of: dict[str, str] = {}  # for each term's name, the first phase that had it
-        self._sums: dict[str, Tensor] = {}
-        self._keys: dict[int, list[str]] = {}  # by micro-batch
+        self._seen: dict[int, _Seen] = {}  # by the micro-batch's number
 
     def add(self, batch: MicroBatch, terms: dict[str, Tensor]) -> None:
-        """Count the `terms` of `batch` by its share, unless it was counted in this turn."""
-        if batch.number in self._keys:
-            return
-        self._keys[batch.number] = batch.keys
-        for name, term in terms.items():
-            part = term.detach() if batch.share == 1 else term.detach() * batch.share
-            self._sums[name] = self._sums[name] + part if name in self._sums else part
+        """Note the `terms` of `batch`, in place of any earlier ones with their names."""
+        if torch.is_grad_enabled():  # otherwise they are no part of what is learned
+            seen = self._seen.setdefault(batch.number, _Seen(batch.keys, batch.share, {}))
+            seen.terms.update({name: term.detach() for name, term in terms.items()})
 
     def take(self) -> tuple[dict[str, Tensor], list[str]]:
-        """The sum of each term and the samples' keys. The next turn starts from nothing."""
-        sums = self._sums
-        keys = [key for batch_keys in self._keys.values() for key in batch_keys]
-        self._sums = {}
-        self._keys = {}
+        """Each term's sum, by the micro-batches' shares, and the samples' keys. Forgets both."""
+        sums: dict[str, Tensor] = {}
+        keys = []
+        for seen in self._seen.values():
+            keys += seen.keys
+            for name, term in seen.terms.items():
+                part = term if seen.share == 1 else term * seen.share
+                sums[name] = sums[name] + part if name in sums else part
+        self._seen = {}
         return sums, keys
 
     def read(self, phase: str, optimizer: Stepper) -> Turn:
