@@ -20,7 +20,7 @@ from ..core.passes import replaced
 from ..optim.groups import rule_of
 from ..optim.stepping import Stepper
 from .checkpoint.saving import Checkpoints
-from .folder import begin, write_results
+from .folder import RunFolder
 from .monitor.logbook import Logbook, verbosity
 from .monitor.memory import memory_advice
 from .monitor.trackers import tracking
@@ -37,14 +37,15 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
     with verbosity(run.settings.log.level), set_up(run) as training, tracking(run) as track:
         guard = training.trainer.guard
         logbook = Logbook(run, track)
-        checkpoints = Checkpoints(run, training.state)
         training.state.start(training.trainer)  # calls each callback's before_fit
-        begin(run)
+        folder = RunFolder(run)
+        checkpoints = Checkpoints(run, training.state, folder)
 
         with stoppable(run):
             while run.step < run.steps and not _must_stop(training):
                 with checkpoints.on_failure():
                     row = _next_update(training)
+                    folder.begin()
                     with logbook.recording(row):
                         for callback in callbacks:
                             with as_signal(run):
@@ -60,7 +61,7 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
             training.hand_back()
             _raise_fault(training)
             guard.check_turns()
-            write_results(run)
+            folder.write_results()
             leave_average(run)
 
         for callback in callbacks:

@@ -168,6 +168,16 @@ def _refuse_idle_changes(out: Path, step: int, idle: Mapping[str, str]) -> None:
         )
 
 
+def _refuse_other_epochs(changed: Mapping[str, str]) -> None:
+    """The place in the data follows from the step, so the epochs done would be miscounted."""
+    sizing = ("batch_size", "accumulate times devices", "data", "the number of sources")
+    if resized := {key: phrase for key, phrase in changed.items() if _section(key) in sizing}:
+        raise UserError(
+            f"The run's epochs cannot be counted across this change: {_joined(resized)}. "
+            "Give `steps` in place of `epochs`."
+        )
+
+
 def _continue(run: Run, out: Path, facts: _Facts) -> tuple[Path | None, _Facts]:
     """The checkpoint in `out` to go on from, and `facts` as those of the run that is there."""
     checkpoint = _newest_good(out)
@@ -178,6 +188,9 @@ def _continue(run: Run, out: Path, facts: _Facts) -> tuple[Path | None, _Facts]:
     changed = changes(stored["identity"], identity)
     if changed and (SHAPES in changed or not run.settings.accept_changes):
         raise _another_run(out, checkpoint, changed, stored, facts)
+
+    if checkpoint and run.settings.epochs:
+        _refuse_other_epochs(changed)
 
     step = stored["step"] if checkpoint else 0
     settings = _changed_settings(stored, facts)

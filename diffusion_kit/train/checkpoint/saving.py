@@ -18,6 +18,7 @@ from .listing import checkpoints_in
 from .shard_files import write_pieces
 from .state import State
 from .storage import has_other_files, pack, write_checkpoint
+from ..folder import RunFolder
 from ..monitor.logbook import log_text
 from ..run import LOGS, Run
 from ..settings import CheckpointSettings
@@ -38,8 +39,9 @@ def _due(run: Run, settings: CheckpointSettings) -> Iterator[int]:
 class Checkpoints:
     """Writes `state` into the folder of `run` when that is due, and deletes old checkpoints."""
 
-    def __init__(self, run: Run, state: State) -> None:
+    def __init__(self, run: Run, state: State, folder: RunFolder) -> None:
         self.run = run
+        self.folder = folder
         self.state = state
         self.strategy = state.strategy
         settings = run.settings.checkpoint or CheckpointSettings()
@@ -57,7 +59,7 @@ class Checkpoints:
     def _prune(self) -> None:
         if self.state.guard.streak:  # the newest may be of weights that are wrecked
             return
-        if self.out and self.keep and not self._is_pruned:
+        if self.out and self.keep and self.folder.has_begun and not self._is_pruned:
             with writing(self.out):
                 for checkpoint in checkpoints_in(self.out)[: -self.keep]:
                     if not has_other_files(checkpoint):
@@ -67,7 +69,7 @@ class Checkpoints:
     def _save(self) -> None:
         """Write this step's checkpoint, unless it is there."""
         run = self.run
-        if not (self.out and run.step):
+        if not (self.out and run.step and self.folder.has_begun):
             return
         folder = self.out / f"checkpoints/step-{run.step:06}"
         exists = folder.exists()
