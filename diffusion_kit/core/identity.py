@@ -39,7 +39,9 @@ def weights_id(tensors: Iterable[Tensor]) -> str:
     digests = []
     for tensor in tensors:
         for part in plain_parts(tensor):
-            raw = part.detach().cpu().contiguous().flatten().view(torch.uint8)
+            values = part.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            # One element counts as contiguous at any stride, but `view` wants a stride of 1.
+            raw = values.as_strided([values.numel()], [1]).view(torch.uint8)
             digests.append(xxhash.xxh3_128_digest(raw.numpy().data))
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
 

@@ -25,7 +25,7 @@ from ...core.io.privacy import public_address, without_secrets
 from ...core.parts import Addon, Objective, encoders_of
 from ...core.registry import describe
 from ...core.settings import parameters_of
-from ...core.user_code.digest import code_id, layers_id, logs_of
+from ...core.user_code.digest import attributes_of, code_id, layers_id, module_id
 from ...core.user_code.ownership import is_own, own_classes
 from ...data.chain import Chain
 from ...data.selection import Source
@@ -79,8 +79,8 @@ def _shown(value: Any) -> Any:
         return value
     if isinstance(value, Tensor):  # in the form that every release has stored
         return "#" + digest_of([value, _UNMARKED_NO_CODE])
-    if isinstance(value, nn.Module):  # by its layers alone, since its weights may train
-        return "#" + code_id(layers_id(value), own_classes(value.modules()))
+    if isinstance(value, nn.Module):
+        return "#" + module_id(value)
     if isinstance(value, Encoder):
         return "#" + code_id(encoder_id(value))
     if isinstance(value, Family):  # without its history, which names folders
@@ -103,9 +103,10 @@ def _arguments(part: Objective | Addon) -> dict[str, Any]:
 
 def _of_part(kind: str, part: Objective | Addon) -> Identity:
     kept = {key: value for key, value in describe(kind, part).items() if value is not part}
-    logs = set(map(id, logs_of(part)))
+    logs, attributes = attributes_of(part)
     given = _arguments(part) | kept
-    settings = {key: value for key, value in given.items() if id(value) not in logs}
+    settings = {key: value for key, value in given.items() if id(value) not in map(id, logs)}
+    others = {key: value for key, value in attributes.items() if key not in given}
     facts = without_secrets(_shown(settings))
     for key, value in facts.items():
         if "{" in str(value):  # a dict stays whole, since `changes` overlooks a one-sided key
@@ -113,6 +114,7 @@ def _of_part(kind: str, part: Objective | Addon) -> Identity:
     return facts | {
         "name": type(part).__name__,
         "code": "#" + code_id(own_classes(part.modules())),
+        "other attributes": "#" + code_id(others),
         "frozen weights": "#" + weights_id(p for p in part.parameters() if not p.requires_grad),
     }
 
