@@ -33,7 +33,7 @@ def package_of(item: Any) -> str:
 
 def _extends(package: str, base: type) -> bool:
     """Whether `package` defines a subclass of `base`, at any remove."""
-    subclasses = base.__subclasses__()
+    subclasses: list[type] = base.__subclasses__()
     return any(package_of(kind) == package or _extends(package, kind) for kind in subclasses)
 
 
