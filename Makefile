@@ -10,10 +10,11 @@ WITH_QUARTO := $(if $(QUARTO),micromamba run -p "$(CURDIR)/$(QUARTO)")
 
 # gpu-check builds nothing: it takes .venv if that is there, and otherwise the machine's own Python.
 GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/ready)),$(BIN)/python,$(PYTHON))
+SAMPLED := parts|text|digest|source|layouts|pictures|cache|load|flux|vae|lora|sample|groups|denoise|tread|strategy|trainer|fit|resume|plot|compare|config
 OUT ?= runs/gpu-check
 WHEELS ?= wheels
 
-.PHONY: demo test test-all sweep floors bench gpu-check gpu-wheels export readme docs
+.PHONY: demo test test-all sweep floors bench gpu-check gpu-wheels export readme docs docs-sample
 
 demo: .venv/ready  ## Train a small model on the embedded data
 	$(BIN)/diffusion-kit demo
@@ -63,6 +64,10 @@ export: .venv/ready  ## Tidy the notebooks and write the package and the config 
 docs: .venv/ready $(QUARTO)  ## Build the site in _docs, and check its links
 	$(WITH_QUARTO) $(BIN)/nbdev-docs
 	$(BIN)/python tests/check_site.py _docs
+
+docs-sample: .venv/ready $(QUARTO)  ## The same, with only a page or two from each folder of the API
+	$(WITH_QUARTO) $(BIN)/nbdev-docs --path-re '^(?!.*api/)|/($(SAMPLED))\.ipynb$$'
+	$(BIN)/python tests/check_site.py _docs --sample
 
 readme: .venv/ready $(QUARTO)  ## Write README.md from nbs/index.ipynb
 	$(WITH_QUARTO) $(BIN)/nbdev-readme
