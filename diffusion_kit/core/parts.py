@@ -7,7 +7,7 @@ __all__ = ['Part', 'overrides', 'Phase', 'Objective', 'Addon', 'encoders_of', 'e
 
 # %% ../../nbs/api/core/parts.ipynb #c7521a27
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 from weakref import ref
@@ -83,7 +83,8 @@ class Part(nn.Module):
 
     @contextmanager
     def _following(self, model: Family) -> Iterator[None]:
-        with passes(model, lambda step: None):
+        has_hooks = overrides(self, Part, "hooks")
+        with passes(model, lambda step: None) if has_hooks else nullcontext():
             yield
 
 

@@ -85,7 +85,8 @@ class Stepper:
 
     def clip(self, norm: float) -> None:
         """Clip the gradient in place: by value, and then by norm. `norm` is its norm before."""
-        if not (self.clip_value or self.clip_norm):
+        is_too_long = self.clip_norm is not None and norm > self.clip_norm
+        if not (self.clip_value or is_too_long):
             return
         gradients = [local(p.grad) for p in self.parameters if p.grad is not None]
         if self.clip_value and gradients:
@@ -96,7 +97,7 @@ class Stepper:
             factor = (self.clip_norm / (self.gradient_norm() + 1e-6)).clamp(max=1)
             for gradient in gradients:
                 gradient.mul_(factor)
-        elif self.clip_norm and gradients and norm > self.clip_norm:
+        elif self.clip_norm and gradients:
             torch._foreach_mul_(gradients, self.clip_norm / (norm + 1e-6))
 
     def step(self) -> None:
