@@ -65,12 +65,12 @@ def progress(run: Run) -> Iterator[Callable[[Row], None]]:
         initial=run.step,
         unit="step",
         disable=not (run.settings.progress and run.is_main),
-        mininterval=0.2 if is_watched else 10,  # spare log files
+        mininterval=1 if is_watched else 10,  # redrawing a widget is slow, and log files grow
     )
     with bar, _panel(run) as panel:
 
         def advance(row: Row) -> None:
-            bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
+            bar.set_postfix_str(f"loss={row['loss']:.4f}", refresh=False)
             bar.update()
             panel(row)
 
