@@ -29,6 +29,7 @@ class Trainer:
 
     An update spans three files. This one has its order. `train/learner.py` has the forward pass,
     which calls the objective. `optim/stepping.py` has a torch optimizer's clipping and step.
+    The objective is `Denoise` by default. Before each update, `train/loop.py` sets the rates.
     """
 
     def __init__(
