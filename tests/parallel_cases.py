@@ -24,6 +24,7 @@ def case(parallel, family="sit", devices=2, load=None, **options):
     }
 
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 LORA = {"lora": {"rank": 2}}
 PROMPTS = [{"num_inference_steps": steps, "height": 8, "width": 8} for steps in (2, 2, 2, 1)]
 FULL = dict(

@@ -44,7 +44,9 @@ def test_notebook(path, processes, tmp_path):
 
 
 def test_stored_outputs_hold_no_local_paths():
-    assert [path.name for path in NOTEBOOKS if "site-packages/" in path.read_text("utf-8")] == []
+    in_our_code = r"{\"site-packages\", \"dist-packages\"}"  # by which libraries are recognised
+    texts = {path: path.read_text("utf-8").replace(in_our_code, "") for path in NOTEBOOKS}
+    assert [path.name for path, text in texts.items() if "site-packages" in text] == []
 
 
 def test_the_config_reference_is_current():

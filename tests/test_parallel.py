@@ -2,14 +2,13 @@
 
 import os
 import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from parallel_cases import ALL, CASES, LOOSE, RESUMED, SWEPT, build, train
+from parallel_cases import ALL, CASES, LOOSE, RESUMED, SWEPT, TORCHRUN, build, train
 from PIL import Image
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -49,15 +48,8 @@ def results(request, tmp_path_factory):
         for name in set(names) & set(RESUMED):  # the ranks go on from one process's checkpoint
             pipeline = "pipeline" in name or "tensor" in name
             train(name, folder / name, replicas=devices // (2 if pipeline else 1), stop=2)
-        torchrun = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-        ]
         command = [
-            *torchrun,
+            *TORCHRUN,
             f"--nproc-per-node={devices}",
             Path(__file__).with_name("parallel_cases.py"),
             folder,

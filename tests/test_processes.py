@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from parallel_cases import TORCHRUN
 from PIL import Image
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -384,19 +385,12 @@ def test_train_then_sample_from_the_shell(project):
 
 @pytest.mark.sweep  # in CI, the next test and test_parallel.py use torchrun
 def test_ranks_under_torchrun_train_together(project):
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
     shell(
         COMMAND, "train", "run.yaml", "accumulate=2", "out=alone", "checkpoint.every=1", cwd=project
     )
     branch = "resume_from=alone/checkpoints/step-000001"
     shell(
-        *torchrun,
+        *TORCHRUN,
         "--nproc-per-node=2",
         "-m",
         "diffusion_kit",

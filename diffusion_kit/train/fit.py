@@ -6,8 +6,6 @@
 __all__ = ['fit']
 
 # %% ../../nbs/api/train/fit.ipynb #40ea6d55
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,7 +14,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.encoders import Dtype
 from ..core.errors import UserError
-from ..core.family import Family
 from ..core.provenance import update_record
 from ..core.settings import checked
 from ..models.detect import adapt
@@ -33,21 +30,6 @@ from .settings import settings_of
 # %% ../../nbs/api/train/fit.ipynb #5243a97d
 _Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Kernel = Literal["flash", "efficient", "cudnn", "math"]
-
-
-@contextmanager
-def _undone_unless_begun(model: Family) -> Iterator[list[Run]]:
-    """Undo what planning has told `model`, if the run in the yielded list makes no update."""
-    before = dict(vars(model))
-    planned: list[Run] = []
-    try:
-        yield planned
-    except BaseException:
-        if not (planned and planned[0].step):
-            vars(model).update(before)
-        raise
-    finally:
-        update_record(model.denoiser, addons=model.addons)
 
 
 @checked
@@ -109,15 +91,23 @@ def fit(
         raise UserError("`checkpoint` needs a run folder. Give the run an `out`.")
     model = adapt(model)
 
-    with verbosity(settings.log.level), _undone_unless_begun(model) as planned:
-        run = plan_run(model, data, settings)
-        planned.append(run)
-        if run.out:
-            check_exportable(model)
-        seeds = model.provenance.seeds | {seed}
-        model.provenance = replace(model.provenance, seeds=seeds, average=None)
+    before = dict(vars(model))
+    run = None
+    try:
+        with verbosity(settings.log.level):
+            run = plan_run(model, data, settings)
+            if run.out:
+                check_exportable(model)
+            seeds = model.provenance.seeds | {seed}
+            model.provenance = replace(model.provenance, seeds=seeds, average=None)
 
-        with run_folder(run), progress_bar(run) as report:
-            run_job(run, report, train)
-        leave_average(run)  # if other processes trained it
+            with run_folder(run), progress_bar(run) as report:
+                run_job(run, report, train)
+            leave_average(run)  # if other processes trained it
+    except BaseException:
+        if run is None or run.step == 0:  # undo what planning has told the model
+            vars(model).update(before)
+        raise
+    finally:
+        update_record(model.denoiser, addons=model.addons)
     return run

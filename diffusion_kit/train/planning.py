@@ -10,6 +10,7 @@ import inspect
 import math
 import os
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -145,9 +146,14 @@ def _keep_first_defaults(addon: Addon) -> None:
     vars(addon).update({key: value for key, value in defaults.items() if key not in given})
 
 
+def _earlier_run(run: Run) -> Path | None:
+    """The folder whose checkpoint `run` will load, if there is one."""
+    return run.out if run.plan.continues else run.settings.resume_from
+
+
 def _recall(run: Run) -> bool:
     """Tell the model what its checkpoint has learnt. Gives whether this objective taught that."""
-    folder = run.out if run.plan.continues else run.settings.resume_from
+    folder = _earlier_run(run)
     if not folder:
         return False
     with suppress(UserError, KeyError):  # a bad folder gets its own message later
@@ -205,7 +211,7 @@ def _copies_denoiser(part: Part, model: Family) -> bool:
 
 def _check_copies(run: Run) -> None:
     """Refuse a new part whose `setup` has copied weights that a checkpoint will then replace."""
-    folder = run.out if run.plan.continues else run.settings.resume_from
+    folder = _earlier_run(run)
     if not folder:
         return
     try:

@@ -27,7 +27,7 @@ from .learner import Learner
 from .monitor.memory import memory_advice
 from .monitor.tally import Tally
 from .numerics import blockwise, shapes_vary, switches
-from .optimizers import make_optimizers, named_optimizers
+from .optimizers import flags_kept, make_optimizers, named_optimizers
 from .pipeline_trainer import PipelineTrainer
 from .results import results_of, take_results
 from .run import Run
@@ -35,19 +35,10 @@ from .supply import Supply, feed_for
 from .trainer import Trainer
 
 # %% ../../nbs/api/train/setup.ipynb #a19335b7
-@contextmanager
-def _flags_kept(module: nn.Module) -> Iterator[None]:
-    """Put back each weight's `requires_grad` after the block, since a rule may freeze it."""
-    with ExitStack() as stack:
-        for p in module.parameters():
-            stack.callback(p.requires_grad_, p.requires_grad)
-        yield
-
-
 def _trained_names(run: Run) -> set[str]:
     """The names of the denoiser's weights that the optimizer's rules leave to train."""
     learner = run.learner
-    with _flags_kept(learner):
+    with flags_kept(learner):
         groups = param_groups(learner.denoiser, run.settings.optimizer.rules, heads=learner.heads)
     trained = {p for group in groups for p in group["params"]}
     return {name for name, p in learner.denoiser.named_parameters() if p in trained}
@@ -146,7 +137,7 @@ def set_up(run: Run) -> Iterator[Training]:
         device = enter(process_group(run.world_size, settings.cpu))
         enter(seeded(settings.seed, "fit", device=device))
         enter(_train_mode(run))
-        enter(_flags_kept(run.learner))
+        enter(flags_kept(run.learner))
 
         feed = enter(feed_for(run, device))  # first, so that the encoders have the device alone
 
