@@ -15,6 +15,7 @@ from .core.hooks import before_block as before_block
 from .core.hooks import block_inputs as block_inputs
 from .core.hooks import tap as tap
 from .core.loss_weights import scheduled as scheduled
+from .core.noising import Prediction as Prediction
 from .core.parts import Addon as Addon
 from .core.parts import Callback as Callback
 from .core.parts import Objective as Objective

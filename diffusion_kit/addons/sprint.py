@@ -18,7 +18,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
-from .routing import put_back, route_between, routing, training_until
+from diffusion_kit.addons.routing import (
+    put_back,
+    route_between,
+    routing,
+    shared_draws,
+    training_until,
+)
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.loss_weights import Share
@@ -134,8 +140,7 @@ class Sprint(Addon):
         masks = self.mask.to(dense.dtype).expand_as(dense)
         sparse = masks if self._is_weak_pass(model) else put_back(masks, routed, kept)
         if model.denoiser.training:
-            generator = model.step.generator if model.step else None
-            draws = torch.rand(len(dense), 1, 1, generator=generator)
+            draws = shared_draws(model, self._route[0], (len(dense), 1, 1))
             dropped = to_device(draws, dense.device) < self.path_drop
             sparse = torch.where(dropped, masks, sparse)
         both = torch.cat([dense, sparse], dim=-1)

@@ -8,21 +8,21 @@ __all__ = ['Family', 'warn_of_unread_text']
 # %% ../../nbs/api/core/family.ipynb #068ec82a
 import inspect
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from .encoders import Encoder
 from .errors import UserError, log
-from .noising import Shift, make_scheduler, prediction_of
+from .noising import Prediction, Shift, add_noise, make_scheduler, prediction_of
 from .provenance import Provenance, record_of, update_record
 from .transfer import to_device
-from .types import Batch, Step
+from .types import Batch, Noising, Step
 
 if TYPE_CHECKING:
     from diffusion_kit.core.parts import Addon
@@ -74,6 +74,8 @@ class Family:
     def __init__(self, denoiser: nn.Module, scheduler: Any = None) -> None:
         self.denoiser = denoiser
         self.scheduler = make_scheduler("flow") if scheduler is None else scheduler
+        self.prediction: Prediction | None = None  # None: as the scheduler says
+        self.raw_shape: tuple[int, ...] | None = None  # of one sample, if the data is no pictures
         self.channels: int | None = None  # None: as the data has them
         self.classes: list[str] | None = None  # None: as the data has them; empty: unconditional
         self.size: tuple[int, int] | None = None  # of samples, unless a prompt says otherwise
@@ -92,8 +94,15 @@ class Family:
 
     @property
     def step(self) -> Step | None:
-        """The forward pass in progress, for hooks."""
-        return record_of(self.denoiser).step
+        """The forward pass in progress, for hooks.
+
+        Between the passes of a training step it is a copy of that step, so a call of `predict`
+        from an add-on is routed and conditioned as the step's own pass is.
+        """
+        record = record_of(self.denoiser)
+        if record.step is None and record.training:
+            return record.training.copy()
+        return record.step
 
     @step.setter
     def step(self, step: Step | None) -> None:
@@ -153,18 +162,24 @@ class Family:
         """Refuse the blocks of `route` if they cannot run on only some of the tokens."""
 
     @cached_property
-    def _control(self) -> inspect.Parameter | None:
-        return inspect.signature(self.denoiser.forward).parameters.get("control")
+    def _inputs(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(self.denoiser.forward).parameters)
+
+    @property
+    def two_times(self) -> bool:
+        """Whether `predict` uses `step.to`, and gives the mean velocity from t to that time."""
+        return "to" in self._inputs
 
     @property
     def reads_control(self) -> bool:
         """Whether `predict` uses `step.control`."""
-        return self._control is not None
+        return "control" in self._inputs
 
     @property
     def needs_control(self) -> bool:
         """Whether `predict` cannot do without `step.control`."""
-        return self._control is not None and self._control.default is self._control.empty
+        control = self._inputs.get("control")
+        return control is not None and control.default is control.empty
 
     def use(self, vae: Any, text_encoder: Encoder | None) -> None:
         """Take the encoders that the denoiser was built for. Either may be `None`."""
@@ -213,10 +228,13 @@ class Family:
 
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         """Call the denoiser on a noisy batch `x` at the times `t`, of (batch,). Gives x's shape."""
-        if not self.reads_control:
-            return self.denoiser(x, t, condition)
-        control = self.step.control if self.step else None
-        return self.denoiser(x, t, condition, control=control)
+        step = self.step
+        more = {}
+        if self.reads_control:
+            more["control"] = step.control if step else None
+        if self.two_times:
+            more["to"] = t if step is None or step.to is None else step.to
+        return self.denoiser(x, t, condition, **more)
 
     def guidance_weight(self, scale: float) -> float:
         """What a prompt's `guidance_scale` means for `guide`. At 1, there is no second pass."""
@@ -234,28 +252,80 @@ class Family:
         fraction = (tokens - config.base_image_seq_len) / span
         return config.base_shift + fraction * (config.max_shift - config.base_shift)
 
-    def forward(self, step: Step) -> Tensor:
-        """Run `predict` on `step`, in view of the hooks. Fills and gives `step.prediction`."""
+    def add_noise(self, clean: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The noisy input, and what `forward` should give for it, at times `t` of (batch,)."""
+        noisy, target = add_noise(self.scheduler, clean, noise, t)
+        if self.prediction:
+            target = self.prediction.target(clean, noise, noisy, t)
+            _check_shape(target, noisy, f"{type(self.prediction).__name__}.target")
+        return noisy, target
+
+    def apply_noise(self, step: Step) -> None:
+        """Fill the input and target of `step`, and of its streams, from `clean`, `noise` and t."""
+        assert step.clean is not None and step.noise is not None
+        step.noisy, step.target = self.add_noise(step.clean, step.noise, step.t)
+        step.noising = Noising(self.apply_noise, step.noisy, step.target)
+        for stream in step.streams.values():
+            if stream.clean is not None and stream.noise is not None:
+                noised = add_noise(self.scheduler, stream.clean, stream.noise, step.t)
+                stream.noisy, stream.target = noised
+
+    def _network(self, step: Step, x: Tensor, t: Tensor) -> Tensor:
+        """One call of the denoiser, with the condition of `step`."""
         # Forget what an earlier pass left.
         step.taps = {}
         step.kept = {}
         step.extra_tokens = 0
+        output = self.predict(x, t, step.condition)
+        _check_shape(output, x, "The denoiser")
+        return output
 
-        outer = self.step
+    def _velocity(self, prediction: Prediction, step: Step) -> Tensor:
+        name = type(prediction).__name__
+        if prediction_of(self.scheduler) != "flow":
+            raise UserError(
+                f"The prediction {name} is for flows, and this model has a "
+                f"{type(self.scheduler).__name__}. Use FlowMatchEulerDiscreteScheduler."
+            )
+        velocity = prediction.velocity(partial(self._network, step), step.noisy, step.t)
+        _check_shape(velocity, step.noisy, f"{name}.velocity")
+        return velocity
+
+    def forward(self, step: Step) -> Tensor:
+        """Run the model on `step`, in view of the hooks. Fills and gives `step.prediction`."""
+        if step.to is not None and not self.two_times:
+            raise UserError(
+                f"This {type(self.denoiser).__name__} takes one time, so it would ignore `to`. "
+                "Leave that out, or use a two-time model."
+            )
+        outer = record_of(self.denoiser).step
         self.step = step
         try:
-            step.prediction = self.predict(step.noisy, step.t, step.condition)
+            if self.prediction:
+                step.prediction = self._velocity(self.prediction, step)
+            else:
+                step.prediction = self._network(step, step.noisy, step.t)
         finally:
             self.step = outer
-
-        shape = getattr(step.prediction, "shape", None)
-        if shape != step.noisy.shape:
-            returned = tuple(shape) if shape else type(step.prediction).__name__
-            raise UserError(
-                f"The denoiser returned {returned} for an input of {tuple(step.noisy.shape)}. "
-                "Make it return a tensor of its input's shape."
-            )
         return step.prediction
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        """A block in which the LoRA is off, so that the model is its frozen base."""
+        from peft.tuners.tuners_utils import BaseTunerLayer  # slow to import
+
+        layers = [m for m in self.denoiser.modules() if isinstance(m, BaseTunerLayer)]
+        if not layers:
+            raise UserError(
+                "This model has no LoRA, so without adapters it is the same model. "
+                "Load it with a `lora`, or keep a frozen copy as the reference."
+            )
+        with ExitStack() as stack:
+            for layer in layers:
+                # peft's own switch also changes which weights train.
+                stack.callback(setattr, layer, "_disable_adapters", layer.disable_adapters)
+                layer._disable_adapters = True  # noqa: SLF001
+            yield
 
     def write(self, folder: Path) -> None:
         """Write the weights in the layout that `built_as` loads. `save` adds the rest."""
@@ -280,11 +350,16 @@ class Family:
             self._said.add(message)
             log.warning(message)
 
-    def sample(self, *prompts: Any, batch_size: int = 32) -> list[Any]:
-        """A PIL image, or a `Video`, for each prompt, given as `read_prompts` takes them."""
+    def sample(
+        self, *prompts: Any, batch_size: int = 32, output: Literal["pil", "tensor"] | None = None
+    ) -> Any:
+        """A PIL image, or a `Video`, for each prompt, given as `read_prompts` takes them.
+
+        With `output="tensor"`, or for raw data, it is one tensor with a row for each prompt.
+        """
         from diffusion_kit.models.sampling.sample import sample
 
-        return sample(self, prompts, batch_size)
+        return sample(self, prompts, batch_size, output)
 
     def __repr__(self) -> str:
         total = sum(p.numel() for p in self.denoiser.parameters())
@@ -294,14 +369,25 @@ class Family:
             conditions.append(f"{len(self.classes)} classes")
         if self.reads_text:
             conditions.append("text")
+        own = self.prediction and type(self.prediction).__name__
         facts = [
             f"{total:,} parameters, {trainable:,} trainable",
-            f"{prediction_of(self.scheduler)} prediction",
+            f"{own or prediction_of(self.scheduler)} prediction",
             " and ".join(conditions) or "unconditional",
         ]
         if self.vae:
             facts.append("on latents")
         return f"{type(self.denoiser).__name__}: {'; '.join(facts)}"
+
+
+def _check_shape(result: Any, x: Tensor, who: str) -> None:
+    shape = getattr(result, "shape", None)
+    if shape != x.shape:
+        returned = tuple(shape) if shape else type(result).__name__
+        raise UserError(
+            f"{who} returned {returned} for an input of {tuple(x.shape)}. "
+            "Make it return a tensor of its input's shape."
+        )
 
 
 def warn_of_unread_text(model: Family, texts: Sequence[str]) -> None:

@@ -257,6 +257,9 @@ class Callback:
     def before_fit(self, run: "Run") -> None:
         """Called before the first update. On resume, `run.step` is the checkpoint's."""
 
+    def before_update(self, run: "Run") -> None:
+        """Called before the model's optimizer steps. Gradients are unscaled, and not yet clipped."""
+
     def after_step(self, run: "Run") -> None:
         """Called after each update, with `run.step` updates done."""
 

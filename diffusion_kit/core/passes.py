@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from .family import Family
 from .hooks import training_mode, uncopied
+from .provenance import record_of
 from .shards import spread_like
 from .types import Step
 
@@ -53,10 +54,10 @@ def passes(model: Family, note: Callable[[Step], None]) -> Iterator[None]:
 
     def begin(denoiser: nn.Module, args: Any, kwargs: Any) -> None:
         undo.close()  # an interrupt skips the closing hook
-        step = model.step
+        step = record_of(denoiser).step
         if step is None:  # the bare denoiser was called
             first_input = next(iter([*args, *kwargs.values()]))
-            step = Step(first_input, torch.empty(0), None)
+            step = model.step or Step(first_input, torch.empty(0), None)
             model.step = step
             undo.callback(setattr, model, "step", None)
         note(step)

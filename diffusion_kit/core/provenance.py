@@ -46,6 +46,7 @@ class Record:
     """What all the adapters of one denoiser share."""
 
     step: Step | None = None  # the forward pass in progress
+    training: Step | None = None  # the training step in progress, between its passes too
     addons: list[Any] = field(default_factory=list)  # those that it cannot be sampled without
     began_as: str | None = None  # a digest of the weights with which it began its latest run
 
@@ -64,7 +65,7 @@ def record_of(denoiser: nn.Module) -> Record:
 def update_record(denoiser: nn.Module, **changes: Any) -> None:
     """Set some fields of the record of `denoiser`."""
     record = Record(**vars(record_of(denoiser)) | changes)
-    if record.step or record.addons or record.began_as:
+    if record.step or record.training or record.addons or record.began_as:
         vars(denoiser)[_ATTRIBUTE] = record
     else:
         vars(denoiser).pop(_ATTRIBUTE, None)

@@ -49,6 +49,10 @@ SHORT_NAMES = {
         "prodigy": "prodigyopt.Prodigy",
         "schedulefree": "schedulefree.AdamWScheduleFree",
     },
+    "prediction": {
+        "x": "diffusion_kit.models.predictions.Clean",
+        "edm": "diffusion_kit.models.predictions.Edm",
+    },
     "schedule": {},
     "trainer": {},
 }

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'CARD_FILE', 'HEADS_FILE', 'OWN_WEIGHTS', 'Card', 'read_card', 'weights_folder', 'scheduler_from',
-           'recall_length', 'sampling_heads', 'apply_card']
+           'recall_length', 'sampling_heads', 'read_prediction', 'apply_card']
 
 # %% ../../nbs/api/models/card.ipynb #af15012c
 import copy
@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import diffusers
 from diffusers import SchedulerMixin
-from pydantic import StrictInt
+from pydantic import PositiveInt, StrictInt
 from safetensors import SafetensorError
 from safetensors.torch import load_model
 from torch import nn
@@ -22,7 +22,7 @@ from ..core.encoders import Encoder
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.io.text import read_json
-from ..core.noising import Shift
+from ..core.noising import Prediction, Shift
 from ..core.parts import Addon
 from ..core.provenance import update_record
 from ..core.registry import build
@@ -38,6 +38,7 @@ CARD_FILE = "diffusion_kit.json"
 HEADS_FILE = "addons.safetensors"
 OWN_WEIGHTS = "model.safetensors"
 _WITHOUT_ADDONS = "without_addons"
+_NETWORK = "network"
 
 Card = dict[str, Any]
 
@@ -53,6 +54,8 @@ def _card_keys(
     addons: list[dict[str, Any]],
     encoders: dict[Literal["vae", "text_encoder"], dict[str, Any]] | None = None,
     shift: Shift = 1.0,
+    prediction: dict[str, Any] | None = None,
+    raw_shape: list[PositiveInt] | None = None,
     **others: Any,
 ) -> None:
     """What every card holds."""
@@ -70,9 +73,10 @@ def read_card(folder: Path) -> Card | None:
     """The checked card of the export in `folder`, or `None` if that is no export of ours."""
     file = folder / CARD_FILE
     if not file.exists():
-        if folder.name == _WITHOUT_ADDONS and (folder.parent / CARD_FILE).exists():
+        lacks = {_WITHOUT_ADDONS: "layers", _NETWORK: "the prediction"}.get(folder.name)
+        if lacks and (folder.parent / CARD_FILE).exists():
             raise UserError(
-                f"{folder} lacks layers that its model needs. Give the folder above it."
+                f"{folder} lacks {lacks} that its model needs. Give the folder above it."
             )
         return None
     card = read_json(file)
@@ -97,6 +101,8 @@ def weights_folder(folder: Path, card: Card) -> Path:
     """Where the export in `folder` keeps its denoiser's weights."""
     if card["addons"] and card["format"] > 1:
         return folder / _WITHOUT_ADDONS
+    if card.get("prediction"):  # which diffusers would take for a flow
+        return folder / _NETWORK
     return folder
 
 # %% ../../nbs/api/models/card.ipynb #de8ed04d
@@ -169,6 +175,15 @@ def _restore_addons(model: Family, card: Card, folder: Path, trust_code: bool) -
     update_record(model.denoiser, addons=model.addons)
 
 
+def read_prediction(card: Card, folder: Path, trust_code: bool) -> Prediction | None:
+    """The `Prediction` of the export in `folder`, if it has one."""
+    spec = card.get("prediction")
+    if not spec:
+        return None
+    with importing(str(spec.get("name")), folder, trust_code):
+        return build(Prediction, spec, f"{CARD_FILE}: prediction")
+
+
 def apply_card(model: Family, card: Card, folder: Path, trust_code: bool) -> None:
     """Give a `model` that has its weights from the export in `folder` the rest of that export."""
     specs = card.get("encoders", {})
@@ -180,6 +195,8 @@ def apply_card(model: Family, card: Card, folder: Path, trust_code: bool) -> Non
     model.size = tuple(card["size"]) if card["size"] else None
     model.channels = card["channels"]
     model.scheduler = scheduler_from(card["scheduler"])
+    model.prediction = read_prediction(card, folder, trust_code)
+    model.raw_shape = None if card.get("raw_shape") is None else tuple(card["raw_shape"])
     model.frames = card.get("frames")
     model.shift = card.get("shift", 1.0)
     model.distilled = card.get("distilled")

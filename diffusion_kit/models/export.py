@@ -43,6 +43,7 @@ from diffusion_kit.models.card import (
 )
 from .families.pipelines import PipelineFamily
 from .precision import stored_as
+from .predictions import prediction_settings
 from .presets import LOADERS
 from .recipe import custom_family, encoders_changed
 from .trust import remember
@@ -76,12 +77,15 @@ def check_exportable(model: Family) -> None:
         raise UserError(
             "An export cannot copy a quantised base. Load it by name, with `quantize` and a `lora`."
         )
-    for addon in model.addons:
+    needed: list[tuple[object, Any]] = [(addon, addon.exported()) for addon in model.addons]
+    if model.prediction:
+        needed.append((model.prediction, prediction_settings(model)))
+    for part, settings in needed:
         try:
-            json.dumps(addon.exported())
+            json.dumps(settings)
         except TypeError:
             raise UserError(
-                f"Cannot export {type(addon).__name__}, which sampling needs. Give it only plain "
+                f"Cannot export {type(part).__name__}, which sampling needs. Give it only plain "
                 "arguments, and keep each in an attribute of the same name."
             ) from None
 
@@ -102,6 +106,10 @@ def _describe(model: Family) -> Card:
         "shift": model.shift,
         "distilled": model.distilled,
     }
+    if model.prediction:
+        card["prediction"] = prediction_settings(model)
+    if model.raw_shape is not None:
+        card["raw_shape"] = model.raw_shape
     if isinstance(model, PipelineFamily) and model.text_encoder:
         # A pipeline's own files have no place for it.
         card["max_length"] = model.text_encoder.max_length
@@ -201,8 +209,8 @@ def _write(model: Family, folder: Path) -> None:
         card["base"] = without_home(_write_base(model, folder / "base"))
     if model.addons:
         save_model(sampling_heads(model), str(folder / HEADS_FILE))
-    for addon in model.addons:
-        remember(addon)
+    for part in filter(None, [*model.addons, model.prediction]):
+        remember(part)
     card["addons"] = without_home(card["addons"])
     _forget_origins(folder)
     (folder / CARD_FILE).write_text(json.dumps(card, indent=2))
@@ -245,6 +253,11 @@ def save(model: Family, folder: Path, format: str | None = None) -> Path:
         )
 
     if format in ("kohya", "comfyui"):
+        if model.prediction:
+            raise UserError(
+                f"The {format} format cannot say that this model has a prediction of its own, so "
+                "others would draw wrong pictures with it. Leave the format out."
+            )
         if folder.exists() or folder.suffix != ".safetensors" or model.addons:
             raise UserError(
                 f"The {format} format is one new .safetensors file, and holds no add-on's layers. "

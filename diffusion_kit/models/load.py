@@ -16,7 +16,7 @@ from diffusers import SchedulerMixin
 
 from ..core.errors import UserError, listing
 from ..core.family import Family
-from ..core.noising import Prediction, make_scheduler, prediction_of
+from ..core.noising import make_scheduler, prediction_of
 from ..core.patterns import select
 from ..core.seeds import seeded
 from ..core.settings import check, checked
@@ -29,6 +29,7 @@ from .detect import adapt
 from .families.sit import SiTFamily, add_time, check_mixture
 from .hub_files import commit_of, files_id, located
 from .precision import Storage, store_as
+from .predictions import PredictionSpec, prediction_from, prediction_settings
 from .presets import encoder_settings, preset
 from .pretrained import pretrained
 from .quantize import quantize_settings
@@ -80,7 +81,9 @@ def _scheduler(spec: str | dict[str, Any], like: SchedulerMixin) -> SchedulerMix
     return kind(**check(kind, settings, "model.scheduler", typed=False))
 
 
-def _set_prediction(model: Family, prediction: Prediction) -> None:
+def _set_prediction(model: Family, spec: PredictionSpec) -> None:
+    model.prediction = prediction_from(spec)
+    prediction = "flow" if model.prediction else str(spec)
     if prediction == prediction_of(model.scheduler):
         return
     model.scheduler = make_scheduler(prediction, like=model.scheduler)
@@ -126,7 +129,8 @@ def load(
     controlnet: bool | dict[str, Any] | None = None,  # or train a ControlNet
     # give a SiT blocks across frames; by default if a preset's data has clips
     temporal: bool | None = None,
-    prediction: Prediction | None = None,  # by default what it was trained for; flow, if it is new
+    # flow, epsilon, v, x, edm, settings or a `Prediction`; by default as trained, or flow if new
+    prediction: PredictionSpec | None = None,
     # of the weights, but for a LoRA's and a VAE's; those that train get trainable_dtype
     dtype: Storage | None = None,
     # a diffusers class with the model's settings, or `name` and its own
@@ -181,7 +185,7 @@ def load(
     # A preset cannot be named as a base, since its weights follow the version of torch.
     if adapters and not is_preset and "into" not in source:
         _remember_base(model, source)
-    trained_for = prediction_of(model.scheduler)
+    trained_for = prediction_settings(model)
     recipe = source | {"seed": seed, "prediction": trained_for, "lora": None, "dtype": dtype}
     recipe |= adapters
     optional = {
@@ -202,3 +206,5 @@ def check_load(settings: dict[str, Any]) -> None:
     options = {key: value for key, value in given.items() if key not in named}
     _checked_options(given["name"], options)
     _checked_adapters(given)
+    if given.get("prediction"):
+        prediction_from(given["prediction"])

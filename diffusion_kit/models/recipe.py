@@ -16,8 +16,8 @@ from typing import Any
 
 from ..core.family import Family
 from ..core.identity import weights_id
-from ..core.noising import prediction_of
 from ..core.provenance import Loaded
+from .predictions import prediction_settings
 
 # %% ../../nbs/api/models/recipe.ipynb #0c03308f
 def custom_family(model: Family) -> str | None:
@@ -96,7 +96,7 @@ def recipe_of(model: Family) -> dict[str, Any] | None:
     scheduler = _scheduler_settings(model)
     if scheduler != loaded.scheduler:
         arguments["scheduler"] = scheduler
-        arguments["prediction"] = prediction_of(model.scheduler)
+    arguments["prediction"] = prediction_settings(model)
     trainable = _trainable(model)
     if trainable != loaded.trainable:
         names = [name for name, _ in model.denoiser.named_parameters()]

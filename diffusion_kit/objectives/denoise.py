@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 from ..core.errors import UserError
 from ..core.family import Family
-from ..core.noising import Shift, add_noise, shifted
+from ..core.noising import Shift, shifted
 from ..core.parts import Objective
 from ..core.settings import checked
 from ..core.transfer import to_device
@@ -56,6 +56,10 @@ def mean_error(
     return (weights * per_sample).mean()
 
 
+class _Usual(dict[str, Any]):
+    """The settings of a density of times that the user has left to the model's prediction."""
+
+
 class Denoise(Objective):
     """Train a model to predict its target (the flow, the noise or v) from a noisy picture."""
 
@@ -71,15 +75,15 @@ class Denoise(Objective):
         huber_delta: PositiveFloat = 1.0,
         # over one sample's values; samples are always averaged
         reduction: Literal["mean", "sum"] = "mean",
-        # uniform, logit_normal or mode, or settings with that name
-        timesteps: str | Mapping[str, Any] = "uniform",
+        # uniform, logit_normal or mode, or settings with that name; uniform, but for x and edm
+        timesteps: str | Mapping[str, Any] | None = None,
         # of the times, towards noise; sampling follows, unless the scheduler has its own
         shift: Shift | None = None,
         min_snr: PositiveFloat | None = None,  # the gamma of min-SNR weights; 5 is usual
     ) -> None:
         super().__init__()
         self.condition_dropout = condition_dropout
-        self.timesteps = timestep_settings(timesteps)
+        self.timesteps = timestep_settings(timesteps) if timesteps else _Usual(name="uniform")
         self.shift = shift
         self.loss = loss
         self.huber_delta = huber_delta
@@ -89,10 +93,17 @@ class Denoise(Objective):
     def _dropout_rate(self, model: Family) -> float:
         return model.condition_dropout if self.condition_dropout is None else self.condition_dropout
 
+    def _density(self, model: Family) -> dict[str, Any]:
+        if not isinstance(self.timesteps, _Usual):
+            return self.timesteps
+        usual = model.prediction.timesteps if model.prediction else "uniform"
+        return _Usual(timestep_settings(usual))
+
     def setup(self, model: Family) -> None:
         """Refuse a VAE, and note on `model` what sampling must follow: guidance and the shift."""
         if model.is_decoder:
             raise UserError("This model is a VAE, which denoises nothing. Set objective to decode.")
+        self.timesteps = self._density(model)  # so that the run's config has it
         is_conditional = bool(model.classes or model.reads_text)
         learns_uncond = is_conditional and self._dropout_rate(model) > 0
         if learns_uncond and not model.reads_text:
@@ -108,7 +119,7 @@ class Denoise(Objective):
         tokens = None
         if model.pipeline and model.has_tokens:
             tokens = math.prod(model.token_grid(shape))
-        t = Timesteps(**self.timesteps)(uniform)
+        t = Timesteps(**self._density(model))(uniform)
         return shifted(t, self.shift or 1, shape, tokens)
 
     def prepare(
@@ -131,18 +142,18 @@ class Denoise(Objective):
             t = self._times(model, time_draws, clean.shape[1:])
         t = to_device(t, clean.device)
         noise = to_device(torch.randn(clean.shape, generator=generator), clean.device, clean.dtype)
-        noisy, target = add_noise(model.scheduler, clean, noise, t)
-        return Step(
-            noisy=noisy,
+        step = Step(
+            noisy=clean,  # until the noise is applied
             t=t,
             condition=model.condition(captions, labels),
             generator=generator,
             batch=batch,
             clean=clean,
             noise=noise,
-            target=target,
             control=batch.paired.get("control"),
         )
+        model.apply_noise(step)
+        return step
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         """Run the model on `step`, and give its error as the term `denoise`."""
@@ -150,6 +161,8 @@ class Denoise(Objective):
         paired = step.batch.paired if step.batch else {}
         _warn_of_unused(model, paired)
         weights = min_snr_weights(model.scheduler, step.t, self.min_snr) if self.min_snr else 1
+        if model.prediction:
+            weights = weights * model.prediction.weight(step.t)
         step.measure = partial(
             mean_error,
             loss=self.loss,

@@ -78,8 +78,10 @@ class Guard:
             raise _no_gradient("the loss is cut off from its parameters")
         if number == 0:
             for name in idle:
-                message = f"The loss term {name!r} has no gradient, so it trains nothing."
-                self.run.model.say_once(message)
+                self.run.model.say_once(
+                    f"The loss term {name!r} has no gradient, so it trains nothing. "
+                    "Put a number that is only to be logged in step.metrics."
+                )
 
     def before_step(self) -> None:
         """Note that no checkpoint may be written until this update is complete."""

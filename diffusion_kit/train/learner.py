@@ -16,7 +16,8 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.parts import Addon, Objective, Phase
-from ..core.types import Batch
+from ..core.provenance import update_record
+from ..core.types import Batch, Step
 
 # %% ../../nbs/api/train/learner.ipynb #b7604a61
 class Learner(nn.Module):
@@ -44,15 +45,16 @@ class Learner(nn.Module):
 
     def forward(
         self, phase: Phase, batch: Batch, generator: torch.Generator, progress: float
-    ) -> dict[str, Tensor]:
-        """The loss terms of `phase` on `batch`, when the share `progress` of the run is done."""
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor | float]]:
+        """The loss terms and metrics of `phase` on `batch`, at the share `progress` of the run."""
         model = self.model
         addons: list[Addon] = list(self.addons)  # type: ignore[arg-type]
         with _working_on(model, batch):
             step = self.objective.prepare(model, batch, generator)
             step.progress = progress
+            update_record(model.denoiser, training=step)
             for addon in addons:
-                addon.before_forward(model, step)
+                _before_forward(addon, model, step)
 
             terms = dict(phase.losses(model, step))  # runs the model
 
@@ -67,13 +69,36 @@ class Learner(nn.Module):
                 raise UserError(
                     f"The loss term {name!r} is not a tensor of one number. Return its mean()."
                 )
-        return terms
+        return terms, step.metrics
 
 # %% ../../nbs/api/train/learner.ipynb #c1210f6e
+def _before_forward(addon: Addon, model: Family, step: Step) -> None:
+    """Call that method of `addon`, and refuse a change that the model would never see."""
+    tensors = {name: getattr(step, name) for name in ("clean", "noise", "noisy", "target")}
+    versions = {name: _version(tensor) for name, tensor in tensors.items()}
+    addon.before_forward(model, step)
+    changed = [
+        name
+        for name, tensor in tensors.items()
+        if getattr(step, name) is not tensor or _version(tensor) != versions[name]
+    ]
+    if changed and not {"noisy", "target"} & set(changed):
+        raise UserError(
+            f"{type(addon).__name__} changed step.{changed[0]}, but the input and the target were "
+            "made from the old one. Call step.renoise() afterwards, or step.renoise(noise=...)."
+        )
+
+
+def _version(tensor: Tensor | None) -> int | None:
+    """A count that each change in place raises."""
+    return getattr(tensor, "_version", None)
+
+
 @contextmanager
 def _working_on(model: Family, batch: Batch) -> Iterator[None]:
     """Serve the text embeddings that `batch` carries, and explain two common errors."""
     with ExitStack() as stack:
+        stack.callback(update_record, model.denoiser, training=None)
         if model.text_encoder:
             stack.enter_context(model.text_encoder.reusing(batch.texts))
         try:

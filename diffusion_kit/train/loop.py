@@ -44,9 +44,12 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
         with stoppable(run):
             while run.step < run.steps and not _must_stop(training):
                 with checkpoints.on_failure():
-                    row = _next_update(training)
+                    logged: Row = {}  # by callbacks, before the optimizer's step
+                    with replaced(run, "row", logged):
+                        row = _next_update(training)
                     folder.begin()
                     with logbook.recording(row):
+                        run.log(**logged)
                         for callback in callbacks:
                             with as_signal(run):
                                 callback.after_step(run)

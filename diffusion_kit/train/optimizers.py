@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..core.errors import UserError, listing
-from ..core.parts import Objective, overrides
+from ..core.parts import Callback, Objective, overrides
 from ..optim.ema import Ema
 from ..optim.optimizers import OptimizerSettings, make_optimizer, optimizer_settings
 from ..optim.schedule import Schedule
@@ -101,6 +101,9 @@ def _check_in_backward(run: Run) -> None:
         "accumulate": settings.accumulate > 1,
         "several processes": run.world_size > 1,
         "clip_norm": settings.clip_norm,
+        "a callback's before_update": any(
+            overrides(callback, Callback, "before_update") for callback in settings.callbacks
+        ),
         "a loss scale": _loss_scale(run) != 1,
         "log.gradients": settings.log.gradients,
     }

@@ -84,7 +84,7 @@ class Run:
         """Add numbers to this update's row of the history."""
         if self.row is None:
             raise UserError(
-                "There is no update to log to. Call run.log from a callback's after_step."
+                "There is no update to log to. Call run.log in before_update or after_step."
             )
         self.row |= {name: float(value) for name, value in values.items()}
 

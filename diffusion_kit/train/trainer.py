@@ -89,11 +89,11 @@ class Trainer:
         generator = generator_for(run.settings.seed, "step", *place)
 
         with autocast(device, self.precision):
-            terms = self.learner(phase, batch, generator, run.step / run.steps)
+            terms, metrics = self.learner(phase, batch, generator, run.step / run.steps)
 
         terms = {name: term.float() for name, term in terms.items()}
         self.share = batch.share
-        self.tally.add(batch, terms)
+        self.tally.add(batch, terms, metrics)
         return terms
 
     def backward(self, phase: Phase, loss: Any, retain_graph: bool = False) -> None:
@@ -118,11 +118,15 @@ class Trainer:
         """Check and clip the gradient of `phase`, and step its optimizer. Gives what to log."""
         run = self.run
         optimizer = self._optimizer(phase)
-        self.guard.before_step()
         place = (run.step, *self._turn(phase))
         reseed(run.settings.seed, "update", *place, device=self.strategy.device)
 
         self.unscale(phase)  # if an `update` of your own has not
+        if phase.name == "model":
+            for callback in run.settings.callbacks:
+                callback.before_update(run)
+
+        self.guard.before_step()
         turn = self.tally.read(phase.name, optimizer)  # the one wait for the device
 
         if turn.is_finite:

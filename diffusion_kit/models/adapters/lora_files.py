@@ -157,8 +157,10 @@ def _files_in(folder: Path) -> list[Path]:
     usual = [
         folder / "final" / LORA_FILE,
         folder / "final" / "without_addons" / LORA_FILE,
+        folder / "final" / "network" / LORA_FILE,
         folder / LORA_FILE,
         folder / "without_addons" / LORA_FILE,
+        folder / "network" / LORA_FILE,
         folder / _PEFT_FILE,
     ]
     for file in usual:

@@ -61,7 +61,7 @@ class DecoderFamily(Family):
         step.prediction = self.decode(step.noisy)
         return step.prediction
 
-    def sample(self, *prompts: Any, batch_size: int = 32) -> NoReturn:
+    def sample(self, *prompts: Any, batch_size: int = 32, output: Any = None) -> NoReturn:
         """Refuse, since a decoder has only latents to draw from."""
         raise UserError("A VAE draws nothing by itself. Call model.decode(model.encode(pixels)).")
 

@@ -137,6 +137,8 @@ def check_mixture(model: SiTFamily) -> None:
     if not model.denoiser.config.mixture:
         return
     prediction = prediction_of(model.scheduler)
+    if model.prediction:
+        prediction = type(model.prediction).__name__
     if prediction != "flow":
         raise UserError(
             f"A SiT's mixture works out a flow, and this one is set to predict {prediction}. "

@@ -324,7 +324,9 @@ def _picture_or_clip(pixels: Tensor, frame_rate: float) -> Image.Image | Video:
     return frames[0] if len(frames) == 1 else Video(frames, frame_rate)
 
 
-def sample(model: Family, prompts: object, batch_size: int = 32) -> list[Image.Image | Video]:
+def sample(
+    model: Family, prompts: object, batch_size: int = 32, output: str | None = None
+) -> list[Image.Image | Video]:
     """A picture or a clip for each of `prompts`, which are given as `read_prompts` takes them.
 
     The model is left as it was.

@@ -38,6 +38,7 @@ from ..run import Run
 Identity = dict[str, Any]  # facts by name; a digest starts with `#`
 START = "the model's starting weights"
 SHAPES = "the model's shape"
+_PREDICTION = "the model's prediction"
 
 # The settings of a source that matter only through the content that they select.
 _SEEN_IN_CONTENT = {
@@ -193,7 +194,9 @@ def _of_model(model: Family) -> Identity:
     if lora_layers:
         scales = [list(map(float, layer.scaling.values())) for layer in lora_layers]
         digests["the LoRA's strength"] = digest_of(scales)
-    return {name: "#" + digest for name, digest in digests.items()} | _configs(model)
+    facts: Identity = {name: "#" + digest for name, digest in digests.items()}
+    facts[_PREDICTION] = model.prediction and _shown(model.prediction)
+    return facts | _configs(model)
 
 
 def _of_encoders(encoders: dict[str, Encoder]) -> str:
@@ -306,6 +309,7 @@ def changes(old: Identity, new: Identity) -> dict[str, str]:
 
     A key that only one side has is a later release's, or follows from another, and is left out.
     """
+    old = {_PREDICTION: None} | old  # version 0.1.0 had none
     phrases = {}
     for key, value in new.items():
         if key not in old or _could_be(old[key], value):

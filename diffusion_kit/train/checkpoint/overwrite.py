@@ -25,8 +25,8 @@ from ..run import Run
 
 # %% ../../../nbs/api/train/checkpoint/overwrite.ipynb #eec1a9ce
 _EXPORT_FOLDERS = (
-    r"base|without_addons|vae|unet|scheduler|feature_extractor|safety_checker|image_encoder"
-    r"|(transformer|text_encoder|tokenizer)(_\d)?"
+    r"base|network|without_addons|vae|unet|scheduler|feature_extractor|safety_checker"
+    r"|image_encoder|(transformer|text_encoder|tokenizer)(_\d)?"
 )
 _EXPORT_FILES = (
     r"diffusion_kit\.json|model_index\.json|addons\.safetensors|pytorch_lora_weights\.safetensors"

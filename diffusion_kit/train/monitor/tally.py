@@ -9,11 +9,14 @@ __all__ = ['Turn', 'Tally']
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...core.errors import UserError
+from ...core.transfer import to_device
 from ...optim.groups import rule_of
 from ...optim.stepping import Stepper
 from ...parallel.strategy import Strategy
@@ -39,6 +42,24 @@ class _Seen(NamedTuple):
     keys: list[str]
     share: float
     terms: dict[str, Tensor]
+    metrics: dict[str, Tensor]  # for each, its weighted sum and the sum of its weights
+
+
+# Metrics travel between ranks beside the loss terms, under names that start so.
+_SUM = "sum of the metric "
+_WEIGHT = "weight of the metric "
+
+
+def _weighed(name: str, metric: Any, batch: MicroBatch, device: torch.device) -> dict[str, Tensor]:
+    """A `metric` of `batch`, which is one number or one for each sample. NaN stands for none."""
+    if not isinstance(metric, Tensor | Real):
+        raise UserError(
+            f"The metric {name!r} is a {type(metric).__name__}. Make it a number or a tensor."
+        )
+    values = to_device(torch.as_tensor(metric).detach(), device, torch.float32)
+    weight = batch.share / len(batch) if values.ndim else batch.share
+    count = values.isnan().logical_not().sum()
+    return {_SUM + name: weight * values.nansum(), _WEIGHT + name: weight * count}
 
 
 class Tally:
@@ -50,11 +71,29 @@ class Tally:
         self.phase_of: dict[str, str] = {}  # for each term's name, the first phase that had it
         self._seen: dict[int, _Seen] = {}  # by the micro-batch's number
 
-    def add(self, batch: MicroBatch, terms: dict[str, Tensor]) -> None:
-        """Note the `terms` of `batch`, in place of any earlier ones with their names."""
-        if torch.is_grad_enabled():  # otherwise they are no part of what is learned
-            seen = self._seen.setdefault(batch.number, _Seen(batch.keys, batch.share, {}))
-            seen.terms.update({name: term.detach() for name, term in terms.items()})
+    def add(
+        self, batch: MicroBatch, terms: dict[str, Tensor], metrics: dict[str, Any] | None = None
+    ) -> None:
+        """Note the `terms` and `metrics` of `batch`, in place of earlier ones with their names."""
+        if not torch.is_grad_enabled():  # they are no part of what is learned
+            return
+        seen = self._seen.setdefault(batch.number, _Seen(batch.keys, batch.share, {}, {}))
+        seen.terms.update({name: term.detach() for name, term in terms.items()})
+        for name, metric in (metrics or {}).items():
+            seen.metrics.update(_weighed(name, metric, batch, self.strategy.device))
+
+    def _metric_sums(self) -> dict[str, Tensor]:
+        sums: dict[str, Tensor] = {}
+        for seen in self._seen.values():
+            for name, part in seen.metrics.items():
+                sums[name] = sums[name] + part if name in sums else part
+        return sums
+
+    def _key(self, kind: str, name: str, phase: str) -> str:
+        """Where the log has a loss or a metric. A name that an earlier phase has gets the phase's."""
+        known_as = name if kind == "loss" else f"{kind}/{name}"
+        is_taken = self.phase_of.setdefault(known_as, phase) != phase
+        return f"{kind}/{phase}/{name}" if is_taken else f"{kind}/{name}"
 
     def take(self) -> tuple[dict[str, Tensor], list[str]]:
         """Each term's sum, by the micro-batches' shares, and the samples' keys. Forgets both."""
@@ -70,6 +109,7 @@ class Tally:
 
     def read(self, phase: str, optimizer: Stepper) -> Turn:
         """End the turn of `phase`, whose `optimizer` has its unscaled gradient."""
+        metric_sums = self._metric_sums()
         sums, keys = self.take()
         norm = optimizer.gradient_norm()
         wanted = self._statistics(optimizer, norm) if self.log_gradients else {}
@@ -77,13 +117,21 @@ class Tally:
             one = torch.ones((), device=self.strategy.device)
             wanted["loss_scale"] = optimizer.scaler.scale(one)
 
-        losses, numbers = self.strategy.read(sums, wanted | {"gradient": norm})
+        totals, numbers = self.strategy.read(sums | metric_sums, wanted | {"gradient": norm})
         gradient_norm = numbers.pop("gradient")
 
-        row = {}
-        for name, loss in losses.items():
-            is_taken = self.phase_of.setdefault(name, phase) != phase
-            row[f"loss/{phase}/{name}" if is_taken else f"loss/{name}"] = loss
+        losses = {}
+        metrics = {}
+        for name, total in totals.items():
+            if name.startswith(_SUM):
+                metric = name.removeprefix(_SUM)
+                if weight := totals[_WEIGHT + metric]:
+                    metrics[metric] = total / weight
+            elif not name.startswith(_WEIGHT):
+                losses[name] = total
+
+        row = {self._key("loss", name, phase): loss for name, loss in losses.items()}
+        row |= {self._key("metric", name, phase): mean for name, mean in metrics.items()}
         prefix = "" if phase == "model" else f"{phase}/"
         row |= {prefix + name: number for name, number in numbers.items()}
         return Turn(losses, gradient_norm, keys, row)
