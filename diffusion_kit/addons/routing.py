@@ -46,7 +46,7 @@ def training_until(model: Family, until: float) -> bool:
 
 
 def shared_draws(model: Family, block: int, shape: tuple[int, ...]) -> Tensor:
-    """Uniform draws on the CPU for the route that starts at `block`, the same in a step's passes."""
+    """Uniform draws on the CPU for the route from `block`, the same in all passes of a step."""
     step = model.step
     if step is None:
         return torch.rand(shape)

@@ -93,7 +93,7 @@ class Prediction:
         return 1
 
     def times(self, steps: int) -> Tensor | None:
-        """The (steps + 1,) times to sample at, from 1 to 0, or `None` for the model's usual ones."""
+        """The (steps + 1,) times to sample at, from 1 to 0, or `None` for the usual ones."""
         return None
 
 # %% ../../nbs/api/core/noising.ipynb #15dbc9e2

@@ -258,7 +258,7 @@ class Callback:
         """Called before the first update. On resume, `run.step` is the checkpoint's."""
 
     def before_update(self, run: "Run") -> None:
-        """Called before the model's optimizer steps. Gradients are unscaled, and not yet clipped."""
+        """Called before the model's optimizer steps. Gradients are unscaled, and not clipped."""
 
     def after_step(self, run: "Run") -> None:
         """Called after each update, with `run.step` updates done."""

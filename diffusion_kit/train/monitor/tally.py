@@ -90,7 +90,7 @@ class Tally:
         return sums
 
     def _key(self, kind: str, name: str, phase: str) -> str:
-        """Where the log has a loss or a metric. A name that an earlier phase has gets the phase's."""
+        """The log's key for a loss or metric. It names the phase if an earlier one has `name`."""
         known_as = name if kind == "loss" else f"{kind}/{name}"
         is_taken = self.phase_of.setdefault(known_as, phase) != phase
         return f"{kind}/{phase}/{name}" if is_taken else f"{kind}/{name}"
