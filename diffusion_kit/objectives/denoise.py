@@ -27,6 +27,28 @@ from ..core.types import Batch, Step
 from .timesteps import Timesteps, min_snr_weights, timestep_settings
 
 # %% ../../nbs/api/objectives/denoise.ipynb #621567b3
+def _errors(
+    prediction: Tensor,
+    target: Tensor,
+    loss: Literal["mse", "l1", "huber"],
+    huber_delta: float,
+    reduction: Literal["mean", "sum"],
+    mask: Tensor | None,
+) -> Tensor:
+    prediction = prediction.float()
+    target = target.float()
+    if loss == "huber":
+        errors = F.huber_loss(prediction, target, reduction="none", delta=huber_delta)
+    else:
+        error_function = {"mse": F.mse_loss, "l1": F.l1_loss}[loss]
+        errors = error_function(prediction, target, reduction="none")
+    if mask is not None:
+        if mask.ndim < target.ndim:
+            mask = mask[:, :, None]  # one mask for all frames
+        errors = errors * F.interpolate(mask, target.shape[2:], mode="area")
+    return reduce(errors, "sample ... -> sample", reduction)
+
+
 def mean_error(
     prediction: Tensor,
     target: Tensor,
@@ -41,19 +63,7 @@ def mean_error(
     `mask` has one channel and any size, and weights each value's error. `reduction` makes one
     number of a sample's errors. Those are multiplied by `weights` of (batch,), and averaged.
     """
-    prediction = prediction.float()
-    target = target.float()
-    if loss == "huber":
-        errors = F.huber_loss(prediction, target, reduction="none", delta=huber_delta)
-    else:
-        error_function = {"mse": F.mse_loss, "l1": F.l1_loss}[loss]
-        errors = error_function(prediction, target, reduction="none")
-    if mask is not None:
-        if mask.ndim < target.ndim:
-            mask = mask[:, :, None]  # one mask for all frames
-        errors = errors * F.interpolate(mask, target.shape[2:], mode="area")
-    per_sample = reduce(errors, "sample ... -> sample", reduction)
-    return (weights * per_sample).mean()
+    return (weights * _errors(prediction, target, loss, huber_delta, reduction, mask)).mean()
 
 
 class _Usual(dict[str, Any]):
@@ -155,23 +165,62 @@ class Denoise(Objective):
         model.apply_noise(step)
         return step
 
-    def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
-        """Run the model on `step`, and give its error as the term `denoise`."""
+    def sample_errors(self, model: Family, step: Step) -> Tensor:
+        """Each sample's error as (batch,), with its mask and no weight. Run the model first."""
+        if step.prediction is None:
+            raise UserError("This step has no prediction yet. Call model.forward(step) first.")
         assert step.target is not None
-        paired = step.batch.paired if step.batch else {}
-        _warn_of_unused(model, paired)
-        weights = min_snr_weights(model.scheduler, step.t, self.min_snr) if self.min_snr else 1
+        mask = _paired(step).get("mask")
+        return _errors(
+            step.prediction, step.target, self.loss, self.huber_delta, self.reduction, mask
+        )
+
+    def sample_weights(self, model: Family, step: Step) -> Tensor | float:
+        """How much each sample's loss counts, as (batch,) or a number. The model has run by now.
+
+        It is 1 unless you override this. Other weights, such as min-SNR's, apply as well.
+        """
+        return 1
+
+    def _own_weights(self, model: Family, step: Step) -> Tensor | float:
+        """What `sample_weights` gives, checked, since a wrong shape would broadcast in silence."""
+        weights = self.sample_weights(model, step)
+        if isinstance(weights, int | float):
+            return weights
+        if isinstance(weights, Tensor) and weights.shape in ((), step.t.shape):
+            return to_device(weights, step.t.device, torch.float32)
+        given = tuple(weights.shape) if isinstance(weights, Tensor) else type(weights).__name__
+        raise UserError(
+            f"{type(self).__name__}.sample_weights returned {given}. "
+            f"Return a tensor of {tuple(step.t.shape)}, with one weight for each sample."
+        )
+
+    def _level_weights(self, model: Family, t: Tensor) -> Tensor | float:
+        """The fixed weights of the times `t`: min-SNR's, and those of the model's prediction."""
+        weights = min_snr_weights(model.scheduler, t, self.min_snr) if self.min_snr else 1
         if model.prediction:
-            weights = weights * model.prediction.weight(step.t)
+            return weights * model.prediction.weight(t)
+        return weights
+
+    def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
+        """Run the model on `step`, and give its weighted error as the term `denoise`."""
+        _warn_of_unused(model, _paired(step))
+        model.forward(step)
+        errors = self.sample_errors(model, step)
+        weights = self._level_weights(model, step.t) * self._own_weights(model, step)
         step.measure = partial(
             mean_error,
             loss=self.loss,
             huber_delta=self.huber_delta,
             reduction=self.reduction,
-            mask=paired.get("mask"),
+            mask=_paired(step).get("mask"),
             weights=weights,
         )
-        return {"denoise": step.measure(model.forward(step), step.target)}
+        return {"denoise": (weights * errors).mean()}
+
+
+def _paired(step: Step) -> Mapping[str, Tensor]:
+    return step.batch.paired if step.batch else {}
 
 
 def _warn_of_unused(model: Family, paired: Mapping[str, Tensor]) -> None:
