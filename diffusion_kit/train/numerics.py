@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch._C._dynamo.eval_frame import reset_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +21,7 @@ from ..core.encoders import DTYPES, half_precision
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.passes import replaced
+from ..models.adapters.base import Switches, switched_to, switches_of
 from ..models.precision import stored_as
 from .run import Run
 
@@ -107,13 +109,27 @@ def _call(forward: _Function, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
+def _as_switched(switches: Switches, call: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    with switched_to(switches):
+        return call(*args, **kwargs)
+
+
 def _wrapped(
-    forward: _Function, call: _Function, checkpointing: bool, /, *args: Any, **kwargs: Any
+    forward: _Function,
+    call: _Function,
+    checkpointing: bool,
+    adapted: list[LoraLayer],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if checkpointing:
-        return checkpoint(call, forward, *args, use_reentrant=False, **kwargs)
+        switches = switches_of(adapted)
+        return checkpoint(
+            partial(_as_switched, switches, call), forward, *args, use_reentrant=False, **kwargs
+        )
     return call(forward, *args, **kwargs)
 
 
@@ -172,7 +188,8 @@ def blockwise(
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=256))  # noqa: SLF001
         if checkpointing or compile is not False:
             for block in dict.fromkeys(model.all_blocks or [model.denoiser]):
+                adapted = [layer for layer in block.modules() if isinstance(layer, LoraLayer)]
                 # A partial, because a deep copy rebinds that to the copied block.
-                wrapped = partial(_wrapped, block.forward, call, checkpointing)
+                wrapped = partial(_wrapped, block.forward, call, checkpointing, adapted)
                 stack.enter_context(replaced(block, "forward", wrapped))
         yield
