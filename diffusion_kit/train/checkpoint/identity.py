@@ -51,6 +51,8 @@ _SEEN_IN_CONTENT = {
     "skip_broken",
     "skip_uncaptioned",
     "subfolders",
+    "extras",
+    "raw",
 }
 # What version 0.1.0 stored where there was no code of the user's.
 _UNMARKED_NO_CODE = "648c44af322e71b6"
