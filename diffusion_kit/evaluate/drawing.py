@@ -23,7 +23,7 @@ from ..data.cache.cache import feed_of
 from ..data.chain import Chain
 from ..data.loader import micro_batches
 from ..data.order import Order
-from ..models.sampling.sample import alike
+from ..models.sampling.defaults import alike
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/drawing.ipynb #457c2f2e

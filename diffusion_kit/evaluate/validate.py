@@ -26,8 +26,8 @@ from .drawing import drawn_together, gather_replicas, prompts_like
 from .grid import grid
 from .held_out import level_losses
 from .reconstruct import reconstruct
+from ..models.sampling.defaults import complete
 from ..models.sampling.prompts import read_prompts
-from ..models.sampling.sample import complete
 from ..models.sampling.video import Players, Video
 from ..train.run import Run
 
@@ -149,6 +149,9 @@ class Validate(Callback):
     def before_fit(self, run: Run) -> None:
         """Name the columns. A bad prompt stops the run now, and not hours in."""
         model = run.model
+        if model.raw_shape is not None:
+            self._check_raw(run)
+            return
         if model.vae is None and all(part.precomputed for part in run.data.sources):
             raise UserError(
                 "Validation cannot draw latents. "
@@ -171,6 +174,10 @@ class Validate(Callback):
         is_due = run.step % self.every == 0 or run.step >= run.steps
         if not is_due:
             return
+        if run.model.raw_shape is not None:
+            with run.averaged():
+                self._log_held_out_loss(run)
+            return
         with run.averaged():
             if run.model.is_decoder:
                 psnr, results = _reconstruct(run, every_batch=bool(run.data.held_out))
@@ -190,6 +197,18 @@ class Validate(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back the small pictures, unless the prompts have changed."""
         self._rows = state["rows"] if state["names"] == self._names else {}
+
+    def _check_raw(self, run: Run) -> None:
+        if self.prompts:
+            raise UserError(
+                "Raw data is never drawn, so validation takes no prompts. "
+                "Leave them out, and get tensors from run.sample()."
+            )
+        if not run.data.held_out:
+            raise UserError(
+                "Raw data is validated by its held-out loss, and none is held out. "
+                "Give a source a `holdout`."
+            )
 
     def _completed(self, run: Run) -> list[Prompt]:
         """A prompt for each column, with every field filled in."""

@@ -137,7 +137,7 @@ def _cleaned(field: str, value: object) -> object:
         return value.replace("\xa0", " ")  # as in captions
     if field in ("guidance_scale", "guidance_t_min", "guidance_t_max", "frame_rate"):
         return value.replace(",", ".")  # a spreadsheet's decimal comma
-    if field == "sampler":
+    if field == "sampler" and "." not in value:
         return value.lower()
     return value
 
