@@ -57,7 +57,8 @@ def level_losses(
                 step = objective.prepare(model, batch, generator_for("held out", index, level), t)
                 for addon in model.addons:
                     addon.before_forward(model, step)
-                loss = objective.losses(model, step)["denoise"].item()
+                model.forward(step)
+                loss = objective.sample_errors(model, step).mean().item()  # with no weights
                 if index < batch_count:  # any later batch only fills the last round
                     totals[time] += loss * len(batch) / len(data)
     return totals

@@ -7,7 +7,7 @@ __all__ = ['mean_error', 'Denoise']
 
 # %% ../../nbs/api/objectives/denoise.ipynb #a72d59b9
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -19,12 +19,14 @@ from torch.nn import functional as F
 
 from ..core.errors import UserError
 from ..core.family import Family
-from ..core.noising import Shift, shifted
+from ..core.noising import Shift, prediction_of, shifted
 from ..core.parts import Objective
 from ..core.settings import checked
 from ..core.transfer import to_device
 from ..core.types import Batch, Step
+from .coupling import paired_noise
 from .timesteps import Timesteps, min_snr_weights, timestep_settings
+from .weighting import Uncertainty
 
 # %% ../../nbs/api/objectives/denoise.ipynb #621567b3
 def _errors(
@@ -74,6 +76,7 @@ class Denoise(Objective):
     """Train a model to predict its target (the flow, the noise or v) from a noisy picture."""
 
     plans = ("fsdp", "tensor", "pipeline")
+    uncertainty: Uncertainty  # with learned weighting, after `setup`
 
     @checked
     def __init__(
@@ -90,8 +93,15 @@ class Denoise(Objective):
         # of the times, towards noise; sampling follows, unless the scheduler has its own
         shift: Shift | None = None,
         min_snr: PositiveFloat | None = None,  # the gamma of min-SNR weights; 5 is usual
+        # learned: divide each noise level's error by its mean, as EDM2 does
+        weighting: Literal["learned"] | None = None,
+        # ot: pair a micro-batch's noise with its pictures, by optimal transport
+        coupling: Literal["ot"] | None = None,
     ) -> None:
         super().__init__()
+        if weighting and (min_snr or reduction == "sum"):
+            other = "min_snr" if min_snr else "reduction='sum'"
+            raise UserError(f"Learned weighting would cancel {other}. Leave one of them out.")
         self.condition_dropout = condition_dropout
         self.timesteps = timestep_settings(timesteps) if timesteps else _Usual(name="uniform")
         self.shift = shift
@@ -99,6 +109,8 @@ class Denoise(Objective):
         self.huber_delta = huber_delta
         self.reduction = reduction
         self.min_snr = min_snr
+        self.weighting = weighting
+        self.coupling = coupling
 
     def _dropout_rate(self, model: Family) -> float:
         return model.condition_dropout if self.condition_dropout is None else self.condition_dropout
@@ -113,6 +125,10 @@ class Denoise(Objective):
         """Refuse a VAE, and note on `model` what sampling must follow: guidance and the shift."""
         if model.is_decoder:
             raise UserError("This model is a VAE, which denoises nothing. Set objective to decode.")
+        if self.coupling:
+            _check_pairing(model)
+        if self.weighting:
+            self.uncertainty = Uncertainty().to(model.device)
         self.timesteps = self._density(model)  # so that the run's config has it
         is_conditional = bool(model.classes or model.reads_text)
         learns_uncond = is_conditional and self._dropout_rate(model) > 0
@@ -152,6 +168,8 @@ class Denoise(Objective):
             t = self._times(model, time_draws, clean.shape[1:])
         t = to_device(t, clean.device)
         noise = to_device(torch.randn(clean.shape, generator=generator), clean.device, clean.dtype)
+        if self.coupling:
+            noise = paired_noise(clean, noise, _conditions(model, batch, captions, labels))
         step = Step(
             noisy=clean,  # until the noise is applied
             t=t,
@@ -202,12 +220,27 @@ class Denoise(Objective):
             return weights * model.prediction.weight(t)
         return weights
 
+    def _log_error(self, t: Tensor) -> Tensor:
+        if not hasattr(self, "uncertainty"):
+            raise UserError(
+                "Learned weighting has no head yet. In your own loop, call objective.setup(model), "
+                "and give objective.parameters() to the optimizer."
+            )
+        return self.uncertainty(t)
+
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         """Run the model on `step`, and give its weighted error as the term `denoise`."""
         _warn_of_unused(model, _paired(step))
         model.forward(step)
         errors = self.sample_errors(model, step)
-        weights = self._level_weights(model, step.t) * self._own_weights(model, step)
+        own_weights = self._own_weights(model, step)
+        weights = self._level_weights(model, step.t) * own_weights
+        losses = weights * errors
+        if self.weighting:
+            w = self._log_error(step.t)
+            losses = losses * torch.exp(-w) + own_weights * w
+            weights = weights * torch.exp(-w.detach())  # or an add-on's term would train the head
+            step.metrics["raw_error"] = errors.detach()
         step.measure = partial(
             mean_error,
             loss=self.loss,
@@ -216,7 +249,41 @@ class Denoise(Objective):
             mask=_paired(step).get("mask"),
             weights=weights,
         )
-        return {"denoise": (weights * errors).mean()}
+        return {"denoise": losses.mean()}
+
+
+def _check_pairing(model: Family) -> None:
+    if prediction_of(model.scheduler) != "flow":
+        raise UserError(
+            "coupling is for flows, since a DDPM's sampler needs noise that is independent of the "
+            "pictures. Leave it out, or load the model with prediction='flow'."
+        )
+    if model.reads_control:
+        raise UserError(
+            "coupling pairs samples with the same condition, and each has a control picture of its "
+            "own. Leave it out."
+        )
+
+
+def _conditions(
+    model: Family, batch: Batch, captions: list[str], labels: list[int | None]
+) -> list[Hashable]:
+    """For each sample, all that the model is told about it. Warns if no two are alike."""
+    rates = [framing and framing.frame_rate for framing in batch.framings or [None] * len(batch)]
+    conditions: list[Hashable] = [
+        (
+            caption if model.reads_text else None,
+            label if model.classes else None,
+            rate if model.reads_frame_rate else None,
+        )
+        for caption, label, rate in zip(captions, labels, rates, strict=True)
+    ]
+    if len(set(conditions)) == len(batch):
+        model.say_once(
+            "No two samples of a micro-batch had the same condition, so coupling left its noise "
+            "as it was. If that is usual for this data, raise batch_size or leave coupling out."
+        )
+    return conditions
 
 
 def _paired(step: Step) -> Mapping[str, Tensor]:

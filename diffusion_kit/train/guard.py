@@ -187,7 +187,9 @@ class Guard:
             return
         losses = {}
         for row in run.history:
-            for name in ("loss/denoise", "loss/decode"):  # of others, we do not know the scale
+            # Of others, we do not know the scale. The last counts if a row has several, since a
+            # loss with learned weights grows only as the logarithm of its error.
+            for name in ("loss/denoise", "loss/decode", "metric/raw_error"):
                 if name in row and "skipped" not in row:
                     losses[row["step"]] = row[name]
         if not losses:
