@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from itertools import cycle, groupby, islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -29,7 +29,7 @@ from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.io.files import whole_file
 from ..core.io.pixels import to_tensor
-from ..core.parts import Callback
+from ..core.parts import Callback, evaluating
 from ..core.settings import check, checked
 from ..core.types import Prompt
 from ..core.user_code.digest import code_id
@@ -50,6 +50,23 @@ from ..train.run import Run
 # The settings that real pictures given by a path take from the run's first source.
 _SIZING = ("resolution", "buckets", "bucket_step", "bucket_range", "upscale", "background")
 _CHUNK = 64  # how many samples are drawn before they are encoded
+_DECODED_AT_ONCE = 8
+_Draw = Callable[[list[Prompt]], list[Image.Image]]
+
+
+class _Prepared(NamedTuple):
+    data: Chain  # the real pictures
+    features: Tensor  # theirs
+    prompts: list[Prompt]  # none for a VAE
+
+
+def _samples(prompts: list[Prompt], draw: _Draw) -> Iterator[Tensor]:
+    """The prompts' samples, in batches of one size."""
+    size_of = attrgetter("size")
+    for start in range(0, len(prompts), _CHUNK):
+        pictures = draw(prompts[start : start + _CHUNK])
+        for _, same_size in groupby(sorted(pictures, key=size_of), size_of):
+            yield torch.stack([to_tensor(picture) for picture in same_size])
 
 
 class _Features(Encoder):
@@ -110,8 +127,7 @@ class Quality(Callback):
     def measure(self, model: Any, data: Any) -> dict[str, float]:
         """The distances for `model`, and how many pictures each side had."""
         model = adapt(model)
-        real, prompts = self._prepare(model, for_model(data, model))
-        return self._distances(real, prompts, model.sample, model.device)
+        return self._distances(model, self._prepare(model, for_model(data, model)), model.sample)
 
     def before_fit(self, run: Run) -> None:
         """Encode the real pictures, and make the prompts that every measurement draws."""
@@ -120,10 +136,9 @@ class Quality(Callback):
     def after_step(self, run: Run) -> None:
         """Every `every` updates and after the last, log the distances for the averaged weights."""
         if run.step % self.every == 0 or run.step == run.steps:
-            real, prompts = self._prepared
             draw = partial(drawn_together, run)
             with run.averaged():
-                run.log(**self._distances(real, prompts, draw, run.model.device))
+                run.log(**self._distances(run.model, self._prepared, draw))
 
     @cached_property
     def feature_encoder(self) -> Encoder:
@@ -150,13 +165,14 @@ class Quality(Callback):
             pixels = F.interpolate(pixels, (self.side, self.side), mode="bicubic", antialias=True)
         return torch.stack([row["summary"] for row in encoder(pixels, device)]).float().cpu()
 
-    def _real_features(self, data: Chain, device: torch.device) -> Tensor:
+    def _real_features(self, model: Family, data: Chain) -> Tensor:
         """The real pictures' features, from the user's cache folder if they are there."""
+        device = model.device
 
         def pixel_batches() -> Iterator[Tensor]:
             for batch in plain_batches(data, self.references):
                 assert batch.pixels is not None
-                yield batch.pixels
+                yield batch.paired.get("target", batch.pixels) if model.is_decoder else batch.pixels
 
         key = f"features {self.feature_encoder.identity} {self.side} {weights_id(pixel_batches())}"
         path = note_path(key)
@@ -181,39 +197,38 @@ class Quality(Callback):
             prompts.append(replace(prompt, **fields))
         return complete(model, prompts)
 
-    def _prepare(self, model: Family, data: Chain) -> tuple[Tensor, list[Prompt]]:
-        """The real pictures' features, and the prompts to draw."""
+    def _prepare(self, model: Family, data: Chain) -> _Prepared:
+        """What every measurement of `model` shares."""
         data = self.real_data(model, data)
-        if model.is_decoder or data.usual_frames or any(part.precomputed for part in data.sources):
+        if data.usual_frames or any(part.precomputed for part in data.sources):
             raise UserError(
-                "Quality compares a denoiser's stills with real ones, not clips or latents. "
-                "Give pictures."
+                "Quality compares stills with real ones, not clips or latents. Give pictures."
             )
         with visiting([self.feature_encoder]):
-            real = self._real_features(data, model.device)
+            real = self._real_features(model, data)
         if len(real) < 2:
             raise UserError(
                 "Quality needs two real pictures or more, and hundreds to mean much. Hold out more."
             )
-        return real, self._prompts(model, data)
+        return _Prepared(data, real, [] if model.is_decoder else self._prompts(model, data))
 
-    def _distances(
-        self,
-        real: Tensor,
-        prompts: list[Prompt],
-        draw: Callable[[list[Prompt]], list[Image.Image]],
-        device: torch.device,
-    ) -> dict[str, float]:
-        """Draw the prompts, and measure how far their features are from the `real` ones."""
-        size_of = attrgetter("size")
-        features = []
+    def _reconstructions(self, model: Family, data: Chain) -> Iterator[Tensor]:
+        """Batches of the real pictures, as a VAE gives them back."""
+        for batch in plain_batches(data, self.references):
+            assert batch.pixels is not None
+            for pixels in batch.pixels.split(_DECODED_AT_ONCE):
+                with evaluating(model):
+                    decoded = model.decode(model.encode(pixels))
+                yield decoded.float().clamp(-1, 1).view_as(pixels)  # a video VAE adds an axis
+
+    def _distances(self, model: Family, prepared: _Prepared, draw: _Draw) -> dict[str, float]:
+        """Draw or reconstruct pictures, and measure how far they are from the real ones."""
+        data, real, prompts = prepared
+        batches = (
+            self._reconstructions(model, data) if model.is_decoder else _samples(prompts, draw)
+        )
         with visiting([self.feature_encoder]):
-            for start in range(0, len(prompts), _CHUNK):
-                pictures = draw(prompts[start : start + _CHUNK])
-                for _, same_size in groupby(sorted(pictures, key=size_of), size_of):
-                    pixels = torch.stack([to_tensor(picture) for picture in same_size])
-                    features.append(self._features(pixels, device))
-        drawn = torch.cat(features)
+            drawn = torch.cat([self._features(pixels, model.device) for pixels in batches])
         return {
             "frechet_distance": frechet_distance(drawn, real),
             "kernel_distance": kernel_distance(drawn, real),

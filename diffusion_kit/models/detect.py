@@ -27,6 +27,12 @@ from .families.qwen_image import QwenImageFamily
 from .families.sd import SDFamily, SDXLFamily
 from .families.sd3 import SD3Family
 from .families.sit import SiTFamily
+from diffusion_kit.models.families.video_decoder import (
+    HunyuanVideoDecoderFamily,
+    LTXDecoderFamily,
+    QwenImageDecoderFamily,
+    WanDecoderFamily,
+)
 from .families.wan import WanFamily
 from .families.z_image import ZImageFamily
 
@@ -45,7 +51,19 @@ _PIPELINE_FAMILIES: tuple[type[PipelineFamily], ...] = (
     LTXFamily,
     LatteFamily,
 )
-_FAMILIES: tuple[type[Family], ...] = (SiTFamily, DDPMFamily, DecoderFamily, *_PIPELINE_FAMILIES)
+_DECODER_FAMILIES: tuple[type[DecoderFamily], ...] = (
+    DecoderFamily,
+    WanDecoderFamily,
+    HunyuanVideoDecoderFamily,
+    LTXDecoderFamily,
+    QwenImageDecoderFamily,
+)
+_FAMILIES: tuple[type[Family], ...] = (
+    SiTFamily,
+    DDPMFamily,
+    *_DECODER_FAMILIES,
+    *_PIPELINE_FAMILIES,
+)
 FAMILY_OF_PIPELINE = {family.pipeline_name: family for family in _PIPELINE_FAMILIES}
 _FAMILY_OF_DENOISER: dict[Any, type[Family]] = {family.built_as: family for family in _FAMILIES}
 
@@ -54,7 +72,8 @@ def unknown_model(what: str) -> UserError:
     """The error for a model, described as `what`, that no family trains."""
     return UserError(
         f"No family here trains {what}. We know {', '.join(FAMILY_OF_PIPELINE)}, UNet2DModel, "
-        "SiT, AutoencoderKL, and any plain module that is called as (x, t, condition). "
+        "SiT, AutoencoderKL, the VAEs of Wan, HunyuanVideo, LTX-Video and Qwen-Image, "
+        "and any plain module that is called as (x, t, condition). "
         "For another model, subclass Family."
     )
 

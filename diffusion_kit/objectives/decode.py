@@ -6,21 +6,45 @@
 __all__ = ['Decode']
 
 # %% ../../nbs/api/objectives/decode.ipynb #f3d90d9b
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
-from pydantic import PositiveFloat
-from torch import Tensor
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from ..core.errors import UserError
+from ..core.errors import UserError, listing
 from ..core.family import Family
-from ..core.parts import Objective
+from ..core.loss_weights import Share, Weight, scheduled
+from ..core.parts import Objective, Phase, overrides
 from ..core.settings import checked
 from ..core.types import Batch, Step
+from ..models.encoders.perceptual import Perceptual
+from ..models.families.decoder import DecoderFamily
+from ..models.families.video_decoder import VideoDecoderFamily
 from .denoise import mean_error
+from .patch_critic import PatchCritic, adaptive_weight, hinge_loss
 
 # %% ../../nbs/api/objectives/decode.ipynb #e92fc84d
+_CRITIC_OPTIMIZER = {"name": "adam", "lr": 2e-4, "betas": (0.5, 0.9)}
+_PERCEPTUAL_WEIGHT = 0.1
+
+
+def _shown(step: Step) -> Tensor:
+    """What the network and the critic see: the prediction, and the target outside a mask."""
+    assert step.batch and step.prediction is not None and step.target is not None
+    mask = step.batch.paired.get("mask")
+    if mask is None:
+        return step.prediction
+    if mask.ndim < step.target.ndim:
+        mask = mask[:, :, None]  # one mask for all frames
+    mask = F.interpolate(mask, step.target.shape[2:], mode="area")
+    return step.target.lerp(step.prediction.float(), mask)
+
+
 class Decode(Objective):
     """Train a VAE's decoder to turn latents back into their pictures."""
 
@@ -32,23 +56,83 @@ class Decode(Objective):
         loss: Literal["mse", "l1", "huber"] = "mse",
         # the error at which Huber's loss turns from square to linear
         huber_delta: PositiveFloat = 1.0,
-        # over one sample's values; samples are always averaged
+        # of the error over one sample's pixels; samples and the other terms are always averaged
         reduction: Literal["mean", "sum"] = "mean",
+        # a Hub id, folder or module, such as microsoft/resnet-50; it turns the perceptual term on
+        perceptual_network: str | Path | nn.Module | None = None,
+        # a number, or (progress, weight) points; at 0, only validation measures the distance
+        perceptual_weight: Weight = _PERCEPTUAL_WEIGHT,
+        # a number, or points; any but 0 turns the critic on, and latent diffusion has 0.5
+        adversarial_weight: Weight = 0.0,
+        adversarial_start: Share = 0.1,  # the share of the run in which the critic only learns
+        # whether the adversarial gradient is first scaled to the length of the other terms'
+        adaptive: bool = True,
+        critic_width: PositiveInt = 64,  # the channels of its first layer
+        critic_depth: PositiveInt = 3,  # how often it halves a picture's sides
+        # settings, as `optimizer` takes them; by default Adam at 2e-4, with betas of 0.5 and 0.9
+        critic_optimizer: Any = None,
     ) -> None:
         super().__init__()
         self.loss = loss
         self.huber_delta = huber_delta
         self.reduction = reduction
+        # Not as a child, which would be checkpointed.
+        vars(self)["perceptual_network"] = perceptual_network
+        self.perceptual_weight = perceptual_weight
+        self.adversarial_weight = adversarial_weight
+        self.adversarial_start = adversarial_start
+        self.adaptive = adaptive
+        self.critic_width = critic_width
+        self.critic_depth = critic_depth
+        self.critic_optimizer = critic_optimizer
+        self.perceptual: Perceptual | None = None  # `setup` loads it, and validation uses it too
+        self._has_critic = adversarial_weight != 0
+
+        if perceptual_network is None and perceptual_weight not in (0, _PERCEPTUAL_WEIGHT):
+            raise UserError(
+                "perceptual_weight has no network to work with. "
+                "Set perceptual_network, for example to microsoft/resnet-50."
+            )
+        if self._has_critic and adversarial_start == 1:
+            raise UserError("With adversarial_start at 1, the critic is never heard. Lower it.")
 
     def setup(self, model: Family) -> None:
-        """Refuse any model but a VAE."""
-        if not model.is_decoder:
+        """Refuse any model but a VAE. Load the perceptual network, and build a fresh critic."""
+        if not isinstance(model, DecoderFamily):
             raise UserError(
                 "The decode objective trains a VAE. Load one, or a pipeline with subfolder='vae'."
             )
+        if self.perceptual_network is not None:
+            self.perceptual = Perceptual(self.perceptual_network)
+        if self._has_critic:
+            self.critic = PatchCritic(
+                model.channels or 3,
+                self.critic_width,
+                self.critic_depth,
+                clips=isinstance(model, VideoDecoderFamily),
+            )
+
+    def optimizers(self) -> Mapping[str, tuple[nn.Module, Any]]:
+        """The critic's, if there is one."""
+        if not self._has_critic:
+            return {}
+        return {"critic": (self.critic, self.critic_optimizer or _CRITIC_OPTIMIZER)}
+
+    def phases(self, update: int) -> Iterator[Phase]:
+        """The critic's turn, if there is one, and then the decoder's."""
+        idle = [name for name in self.optimizers() if name != "critic" or not self._has_critic]
+        if idle and not overrides(self, Decode, "phases"):
+            raise UserError(
+                f"{type(self).__name__} has the optimizers {listing(idle)}, which would never "
+                "step. Define `phases`, and give each a turn."
+            )
+        if self._has_critic:
+            yield Phase("critic", self.critic_losses)
+        yield Phase("model", self.losses)
 
     def prepare(self, model: Family, batch: Batch, generator: torch.Generator) -> Step:
         """A step at t = 0, from the batch's latents to its `target` pictures or else its own."""
+        assert isinstance(model, DecoderFamily)
         latents = model.clean(batch, generator)
         return Step(
             noisy=latents,
@@ -57,11 +141,22 @@ class Decode(Objective):
             generator=generator,
             batch=batch,
             clean=latents,
-            target=batch.paired.get("target", batch.pixels),
+            target=model.target(batch),
         )
 
+    def critic_losses(self, model: Family, step: Step) -> dict[str, Tensor]:
+        """The term `critic`: its hinge loss on the targets and their reconstructions."""
+        with torch.no_grad():
+            decoded = model.forward(step)
+        if self.adaptive and decoded.dtype == torch.float16:
+            raise UserError(
+                "The adaptive weight compares gradients that have no loss scale, and fp16 would "
+                "round them to 0. Set precision to bf16, or the objective's `adaptive` to false."
+            )
+        return {"critic": hinge_loss(self.critic(step.target), self.critic(_shown(step)))}
+
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
-        """Decode the step's latents, and give the error in pixels as the term `decode`."""
+        """Decode the step's latents. Gives the term `decode`, and the other two where on."""
         assert step.batch and step.target is not None
         step.measure = partial(
             mean_error,
@@ -70,4 +165,37 @@ class Decode(Objective):
             reduction=self.reduction,
             mask=step.batch.paired.get("mask"),
         )
-        return {"decode": step.measure(model.forward(step), step.target)}
+        terms = {"decode": step.measure(model.forward(step), step.target)}
+
+        if self.perceptual and (weight := scheduled(self.perceptual_weight, step.progress)):
+            distances = self.perceptual.distance(_shown(step), step.target)
+            terms["perceptual"] = weight * distances.mean()
+
+        if weight := self._adversarial_weight_at(step.progress):
+            reconstruction = torch.stack(list(terms.values())).sum()
+            terms["adversarial"] = weight * self._adversarial(model, step, reconstruction)
+        return terms
+
+    def _adversarial_weight_at(self, progress: float | None) -> float:
+        if not self._has_critic:
+            return 0.0
+        if progress is None and self.adversarial_start:
+            raise UserError(
+                "adversarial_start needs the run's progress. "
+                "In your own loop, set step.progress, from 0 to 1."
+            )
+        if (progress or 0) < self.adversarial_start:
+            return 0.0
+        return scheduled(self.adversarial_weight, progress)
+
+    def _adversarial(self, model: Family, step: Step, reconstruction: Tensor) -> Tensor:
+        """Minus the critic's mean score, times the adaptive weight if that is on."""
+        assert isinstance(model, DecoderFamily) and step.prediction is not None
+        adversarial = -self.critic(_shown(step)).float().mean()
+        if not (self.adaptive and step.prediction.requires_grad):
+            return adversarial
+        # With a LoRA, these are the adapter's. A frozen layer leaves only its output to look at.
+        kernels = [p for p in model.last_layer.parameters() if p.requires_grad and p.ndim > 1]
+        factor = adaptive_weight(reconstruction, adversarial, kernels or [step.prediction])
+        step.metrics["adaptive_weight"] = factor
+        return factor * adversarial

@@ -7,21 +7,24 @@ __all__ = ['DecoderFamily']
 
 # %% ../../../nbs/api/models/families/decoder.ipynb #ce26f4a4
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
-from diffusers import AutoencoderKL, SchedulerMixin
+import torch
+from diffusers import AutoencoderKL, ModelMixin, SchedulerMixin
 from torch import Tensor, nn
 
+from ...core.encoders import DTYPES, half_precision
 from ...core.errors import UserError
 from ...core.family import Family
-from ...core.types import Step
+from ...core.types import Batch, Step
 from ..encoders.vae import Vae
 
 # %% ../../../nbs/api/models/families/decoder.ipynb #d388e97f
-def _copy_without_decoder(vae: AutoencoderKL) -> AutoencoderKL:
+def _copy_without_decoder(vae: ModelMixin) -> ModelMixin:
     """With no decoder, the copy's identity and its cache stay valid as the decoder trains."""
-    layers = [vae.decoder, vae.post_quant_conv]
+    layers = [vae.decoder, getattr(vae, "post_quant_conv", None)]
     stand_ins = {id(layer): nn.Identity() for layer in layers if layer is not None}
     return copy.deepcopy(vae, memo=stand_ins)
 
@@ -29,21 +32,22 @@ def _copy_without_decoder(vae: AutoencoderKL) -> AutoencoderKL:
 class DecoderFamily(Family):
     """A VAE whose decoder trains. `denoiser` is the whole VAE, and `vae` a copy of its encoder."""
 
-    denoiser: AutoencoderKL
-    built_as = AutoencoderKL
+    denoiser: ModelMixin
+    built_as: type = AutoencoderKL
+    vae_class = Vae
     part = "vae"
     is_decoder = True
     any_size = False
-    frame_multiple = None
+    frame_multiple: int | None = None
     lora_targets = ("decoder",)
 
-    def __init__(self, denoiser: AutoencoderKL, scheduler: SchedulerMixin | None = None) -> None:
+    def __init__(self, denoiser: ModelMixin, scheduler: SchedulerMixin | None = None) -> None:
         super().__init__(denoiser, scheduler)
-        self.use(Vae(_copy_without_decoder(denoiser)), None)
+        self.use(self.vae_class(_copy_without_decoder(denoiser)), None)
         denoiser.encoder.requires_grad_(False)
-        if denoiser.quant_conv is not None:
+        if getattr(denoiser, "quant_conv", None) is not None:
             denoiser.quant_conv.requires_grad_(False)
-        self.channels = denoiser.config.in_channels
+        self.channels = denoiser.config.get("in_channels")
         self.classes = []
         self.size_multiple = self.vae.scale
 
@@ -52,9 +56,24 @@ class DecoderFamily(Family):
         """The decoder's middle and up blocks."""
         return [self.denoiser.decoder.mid_block, *self.denoiser.decoder.up_blocks]
 
+    @property
+    def last_layer(self) -> nn.Module:
+        """The convolution that gives the pixels."""
+        return self.denoiser.decoder.conv_out
+
+    def target(self, batch: Batch) -> Tensor:
+        """What the latents of `batch` should decode to: its `target` pictures, or else its own."""
+        assert batch.pixels is not None
+        return batch.paired.get("target", batch.pixels)
+
+    def _run_decoder(self, latents: Tensor) -> Tensor:
+        return self.denoiser.decode(self.vae.unscaled(latents)).sample
+
     def decode(self, clean: Tensor) -> Tensor:
-        """Pixels for latents of (batch, channels, height, width), with gradients."""
-        return self.denoiser.decode(self.vae.unscaled(clean)).sample
+        """Pixels for latents of (batch, channels, [frames,] height, width), with gradients."""
+        half = half_precision(self.denoiser)  # as `trainable_dtype` leaves the decoder
+        with torch.autocast(clean.device.type, DTYPES[half]) if half else nullcontext():
+            return self._run_decoder(clean)
 
     def forward(self, step: Step) -> Tensor:
         """Decode `step.noisy`, which holds latents with no noise, into `step.prediction`."""
@@ -66,7 +85,7 @@ class DecoderFamily(Family):
         raise UserError("A VAE draws nothing by itself. Call model.decode(model.encode(pixels)).")
 
     def write(self, folder: Path) -> None:
-        """Write the whole VAE to `folder`, as a stock `AutoencoderKL`."""
+        """Write the whole VAE to `folder`, as diffusers does."""
         self.denoiser.save_pretrained(folder)
 
     def __repr__(self) -> str:
