@@ -27,6 +27,7 @@ from .grid import grid
 from .held_out import level_losses
 from .reconstruct import reconstruct
 from ..models.sampling.defaults import complete
+from ..models.sampling.guides import load_guides
 from ..models.sampling.prompts import read_prompts
 from ..models.sampling.video import Players, Video
 from ..train.run import Run
@@ -143,6 +144,7 @@ class Validate(Callback):
         self.seeds = seeds
         self.levels = levels
         self.batch_size = batch_size
+        self._loaded: list[Prompt] = []  # the prompts, with their guides as models
         self._names: list[str] = []  # the columns' headings
         self._rows: dict[int, list[NDArray[np.uint8]]] = {}  # those of `samples.png`, by step
 
@@ -166,6 +168,7 @@ class Validate(Callback):
             _, results = _reconstruct(run, every_batch=False)
             self._names = ["target, result"] * len(results)
         else:
+            self._loaded = load_guides(self.prompts)
             self._names = [_name(prompt, model.reads_text) for prompt in self._completed(run)]
         self._rows = {}
 
@@ -217,7 +220,7 @@ class Validate(Callback):
         trigger = _trigger_word(run.data)
         prompts = [
             replace(prompt, prompt=prompt.prompt.replace(TRIGGER, trigger))
-            for prompt in self.prompts
+            for prompt in self._loaded
         ]
         return complete(run.model, prompts)
 

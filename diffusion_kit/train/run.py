@@ -101,10 +101,10 @@ class Run:
             return eval_weights(self.optimizer)
         return nullcontext()
 
-    def sample(self, *prompts: Any) -> list[Any]:
+    def sample(self, *prompts: Any, **options: Any) -> Any:
         """`model.sample`, with the averaged weights."""
         with self.averaged():
-            return self.model.sample(*prompts)
+            return self.model.sample(*prompts, **options)
 
     def plot(self) -> "Figure":
         """A matplotlib figure of the losses against updates."""

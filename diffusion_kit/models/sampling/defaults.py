@@ -19,9 +19,12 @@ from ...core.family import Family, warn_of_unread_text
 from ...core.noising import prediction_of
 from ...core.types import Prompt
 from ...data.media.pictures import fitted, open_picture, upright_size, window_for
+from ..renoising import renoises
+from .guides import check_guide, load_guides
 from .samplers import Sampler, jump, sampler_from
 
 # %% ../../../nbs/api/models/sampling/defaults.ipynb #0d919611
+_WITH_GUIDE = 2.0  # the usual scale; the paper finds 2.1 best for a small model
 _OF_PICTURES = ("height", "width", "num_frames", "frame_rate", "control_image")
 
 
@@ -134,6 +137,8 @@ def guidance_interval(prompt: Prompt) -> tuple[float, float]:
 
 
 def _guidance_scale(model: Family, prompt: Prompt) -> float:
+    if prompt.guide is not None:
+        return _WITH_GUIDE if prompt.guidance_scale is None else prompt.guidance_scale
     asks_for_guidance = prompt.guidance_scale not in (None, 1)
     if model.distilled:
         if asks_for_guidance:
@@ -156,13 +161,32 @@ def _guidance_scale(model: Family, prompt: Prompt) -> float:
             "A negative prompt needs guidance by a second pass. "
             "There is none here, so it has no effect."
         )
+    return scale
+
+
+def _check_guided(prompt: Prompt) -> None:
+    """Refuse a completed prompt with an impossible interval, or that its guide cannot draw."""
     t_min, t_max = guidance_interval(prompt)
     if t_min > t_max:
         raise UserError(
             "guidance_t_min is above guidance_t_max. "
             "Swap them: t = 0 is the data, and t = 1 is noise."
         )
-    return scale
+    guide = prompt.guide
+    if guide is None:
+        return
+    if prompt.negative_prompt:
+        raise UserError(
+            "A guide gets the same condition as the model, so a negative prompt would have no "
+            "effect. Leave one of them out."
+        )
+    try:
+        _class_name(guide, prompt)
+        if guide.raw_shape is None:
+            _size(guide, prompt)
+            _frames(guide, prompt)
+    except UserError as error:
+        raise UserError(f"The guide cannot draw what the model does. {error}") from None
 
 
 def _sampler(model: Family, prompt: Prompt) -> Sampler | None:
@@ -175,9 +199,14 @@ def _sampler(model: Family, prompt: Prompt) -> Sampler | None:
                 "Leave it out, to use the model's scheduler."
             )
         return None
+    if prompt.sampler:
+        return sampler_from(prompt.sampler)
+    if renoises(model):
+        return None
+    if model.two_times:
+        return jump
     usual = model.prediction.sampler if model.prediction else None
-    spec = prompt.sampler or (jump if model.two_times else usual)
-    return sampler_from(spec) if spec else None
+    return sampler_from(usual) if usual else None
 
 
 def _with_shape(model: Family, prompt: Prompt) -> Prompt:
@@ -212,8 +241,16 @@ def _completed(model: Family, prompt: Prompt, default_seed: int) -> Prompt:
 
 
 def complete(model: Family, prompts: Sequence[Prompt]) -> list[Prompt]:
-    """`prompts` with every default filled in and labels as names, checked against `model`."""
+    """`prompts` with every default filled in, checked against `model`.
+
+    Labels become names, samplers functions and guides models.
+    """
+    prompts = load_guides(prompts)
+    for guide in dict.fromkeys(p.guide for p in prompts if p.guide is not None):
+        check_guide(model, guide)
     completed = [_completed(model, prompt, index) for index, prompt in enumerate(prompts)]
+    for prompt in completed:
+        _check_guided(prompt)
     # A text that stands in for a label is read, as the name of a class.
     texts = [p.prompt for p in prompts if p.label is not None or not model.classes]
     warn_of_unread_text(model, texts + [p.negative_prompt for p in prompts])

@@ -17,8 +17,10 @@ from torch import Tensor
 from ...core.encoders import visiting
 from ...core.family import Family
 from ...core.io.pixels import to_tensor
+from ...core.parts import evaluating
 from ...core.types import Prompt, Step, Stream
 from .defaults import guidance_interval
+from .guides import stream_shapes
 from .solvers import Tensors
 
 # %% ../../../nbs/api/models/sampling/guidance.ipynb #e7215f2f
@@ -36,6 +38,45 @@ def _control_pixels(prompts: Sequence[Prompt], device: torch.device) -> Tensor |
     return pixels
 
 
+class _Pass:
+    """One model with one condition, for a batch of completed prompts that are alike."""
+
+    def __init__(self, model: Family, prompts: Sequence[Prompt], negative: bool = False) -> None:
+        self.model = model
+        self.negative = negative
+        self.frame_rate = prompts[0].frame_rate
+        self.control = _control_pixels(prompts, model.device)
+        classes = model.classes or []
+        captions = [p.negative_prompt if negative else p.prompt for p in prompts]
+        labels = [
+            None if negative or p.label is None else classes.index(str(p.label)) for p in prompts
+        ]
+        self.condition = model.condition(captions, labels)
+
+    def __call__(
+        self, noisy: Tensors, t: Tensor, to: Tensor | None, guidance_scale: float | None = None
+    ) -> dict[str, Any]:
+        streams = {name: Stream(x) for name, x in noisy.items() if name != PICTURE}
+        step = Step(
+            noisy[PICTURE],
+            t,
+            self.condition,
+            streams=streams,
+            control=self.control,
+            guidance_scale=guidance_scale,
+            frame_rate=self.frame_rate,
+            guiding=self.negative,
+            to=to,
+        )
+        picture = self.model.forward(step)
+        return {PICTURE: picture} | {name: stream.prediction for name, stream in streams.items()}
+
+
+def _embedded_scale(model: Family) -> float:
+    """The scale for a model that takes one as an input, where the prompt's is for a guide."""
+    return model.usual_guidance if model.embeds_guidance and not model.distilled else 1.0
+
+
 class GuidedPrediction:
     """A solver's `predict`, for a batch of completed prompts that are alike."""
 
@@ -43,43 +84,41 @@ class GuidedPrediction:
         first = prompts[0]
         assert first.guidance_scale is not None
         self.model = model
-        self.frame_rate = first.frame_rate
+        self.guide: Family | None = first.guide
         self.t_min, self.t_max = guidance_interval(first)
         self.scale = first.guidance_scale
         self.weight = 1.0 if model.distilled else model.guidance_weight(self.scale)
 
-        classes = model.classes or []
-        labels = [None if p.label is None else classes.index(str(p.label)) for p in prompts]
+        self.weak: _Pass | None = None  # what guidance steers away from
         # The text encoder leaves the device again before the denoiser runs.
         with visiting([model.text_encoder] if model.text_encoder else []):
-            self.cond = model.condition([p.prompt for p in prompts], labels)
-            self.uncond = None
-            if self.weight != 1:
-                negatives = [p.negative_prompt for p in prompts]
-                self.uncond = model.condition(negatives, [None] * len(prompts))
-        self.control = _control_pixels(prompts, model.device)
+            self.strong = _Pass(model, prompts)
+            if self.guide is None and self.weight != 1:
+                self.weak = _Pass(model, prompts, negative=True)
+        if self.guide and self.scale != 1:
+            with evaluating(self.guide):
+                self.weak = _Pass(self.guide, prompts)
 
-    def _forward(self, noisy: Tensors, t: Tensor, condition: Any, **fields: Any) -> dict[str, Any]:
-        """One pass of the model. `fields` are more of its `Step`."""
-        streams = {name: Stream(x) for name, x in noisy.items() if name != PICTURE}
-        step = Step(
-            noisy[PICTURE],
-            t,
-            condition,
-            streams=streams,
-            control=self.control,
-            frame_rate=self.frame_rate,
-            **fields,
-        )
-        picture = self.model.forward(step)
-        return {PICTURE: picture} | {name: stream.prediction for name, stream in streams.items()}
+    def _plain(self, noisy: Tensors, t: Tensor, to: Tensor | None) -> Tensors:
+        return self.strong(noisy, t, to, _embedded_scale(self.model) if self.guide else 1.0)
 
-    def _guided(self, noisy: Tensors, t: Tensor, to: Tensor | None) -> Tensors:
-        cond = self._forward(noisy, t, self.cond, to=to, guidance_scale=self.scale)
-        if self.weight == 1:
+    def _classifier_free(self, noisy: Tensors, t: Tensor, to: Tensor | None) -> Tensors:
+        cond = self.strong(noisy, t, to, self.scale)
+        if self.weak is None:
             return cond
-        uncond = self._forward(noisy, t, self.uncond, to=to, guiding=True)
+        uncond = self.weak(noisy, t, to)
         return {name: self.model.guide(cond[name], uncond[name], self.weight) for name in cond}
+
+    def _autoguided(self, noisy: Tensors, t: Tensor, to: Tensor | None) -> Tensors:
+        strong = self._plain(noisy, t, to)
+        if self.weak is None:
+            return strong
+        guide = self.weak.model
+        names = [PICTURE, *stream_shapes(guide)]  # the model's other streams go unguided
+        with evaluating(guide):
+            weak = self.weak({name: noisy[name] for name in names}, t, to, _embedded_scale(guide))
+        guided = {name: weak[name].float().lerp(strong[name].float(), self.scale) for name in names}
+        return strong | guided
 
     def __call__(
         self, noisy: Tensors, t: Tensor, to: Tensor | None = None, guided_as: Tensor | None = None
@@ -87,12 +126,13 @@ class GuidedPrediction:
         """The predictions at `t`. A row is guided if its `guided_as`, or t, is in the interval."""
         deciding = t if guided_as is None else guided_as
         inside = (self.t_min <= deciding) & (deciding <= self.t_max)
+        predict_guided = self._autoguided if self.guide else self._classifier_free
         if inside.all():
-            return self._guided(noisy, t, to)
-        plain = self._forward(noisy, t, self.cond, to=to, guidance_scale=1.0)
+            return predict_guided(noisy, t, to)
+        plain = self._plain(noisy, t, to)
         if not inside.any():
             return plain
-        guided = self._guided(noisy, t, to)
+        guided = predict_guided(noisy, t, to)
         return {
             name: torch.where(inside.view(-1, *[1] * (x.ndim - 1)), x, plain[name])
             for name, x in guided.items()

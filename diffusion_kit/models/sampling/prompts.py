@@ -7,6 +7,7 @@ __all__ = ['is_prompt_file', 'field_of', 'read_prompts']
 
 # %% ../../../nbs/api/models/sampling/prompts.ipynb #2ee667ec
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
@@ -14,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UserError, listing, log
+from ...core.family import Family
 from ...core.io.records import column_name, read_csv, read_jsonl, read_lines
 from ...core.io.text import read_json
 from ...core.settings import check
 from ...core.types import Prompt
+from .samplers import sampler_from
 
 # %% ../../../nbs/api/models/sampling/prompts.ipynb #85bd6eaf
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".txt")
@@ -142,10 +145,30 @@ def _cleaned(field: str, value: object) -> object:
     return value
 
 
-def _control_path(name: str | Path, folder: Path, where: str) -> Path:
-    """The full path of a control picture, which a file in `folder` has named."""
+def _full_path(name: str | Path, folder: Path) -> Path:
+    """The path that a file in `folder` means by `name`."""
     given = Path(str(name).replace("\\", "/")).expanduser()
-    path = (folder / given).absolute()
+    return (folder / given).absolute()
+
+
+def _guide(given: object, folder: Path, where: str) -> Path | Family:
+    if isinstance(given, Family):
+        return given
+    if not isinstance(given, str | Path):
+        raise UserError(
+            f"{where}: the guide is {given!r:.80}. "
+            "Give the path of a checkpoint, a run or an export, or a model from `load`."
+        )
+    path = _full_path(given, folder)
+    if not path.exists():
+        raise UserError(
+            f"{where}: there is no guide at {path}. Give a checkpoint, a run or an export."
+        )
+    return path
+
+
+def _control_path(name: str | Path, folder: Path, where: str) -> Path:
+    path = _full_path(name, folder)
     if not path.is_file():
         raise UserError(f"{where}: there is no control picture at {path}. Check the path.")
     return path
@@ -170,10 +193,15 @@ def _prompt(item: object, where: str, folder: Path = Path()) -> Prompt:
     if isinstance(control, str | Path) and control:
         given["control_image"] = _control_path(control, folder, where)
     filled = {field: value for field, value in given.items() if value not in ("", None)}
+    if "guide" in filled:
+        filled["guide"] = _guide(filled["guide"], folder, where)
     try:
-        return Prompt(**check(Prompt, filled))
+        prompt = Prompt(**check(Prompt, filled))
+        if isinstance(prompt.sampler, str) and "." not in prompt.sampler:
+            sampler_from(prompt.sampler)  # refuse a misspelt name
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
+    return prompt
 
 # %% ../../../nbs/api/models/sampling/prompts.ipynb #79b743ca
 _NAMED_AS_REMARK = re.compile(r"remark|note|comment|(\b|_)id$", re.IGNORECASE)
@@ -220,7 +248,18 @@ def _numbered_items(path: Path) -> Iterable[tuple[int, Any]]:
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
-def _read_file(path: Path) -> list[Prompt]:
+def _check_imports_nothing(prompt: Prompt, where: str) -> None:
+    if not (isinstance(prompt.sampler, str) and "." in prompt.sampler):
+        return
+    module, _, name = prompt.sampler.replace(":", ".").rpartition(".")
+    if name not in getattr(sys.modules.get(module), "__dict__", ()):
+        raise UserError(
+            f"{where}: importing the sampler {prompt.sampler} would run its module's code. If you "
+            "trust that, import it first, or give read_prompts trust_code=True, or --trust-code."
+        )
+
+
+def _read_file(path: Path, trust_code: bool) -> list[Prompt]:
     unit = "item" if path.suffix.lower() == ".json" else "line"
     prompts = []
     remarks: set[str] = set()
@@ -231,20 +270,26 @@ def _read_file(path: Path) -> list[Prompt]:
             item = {column: value for column, value in item.items() if column not in remarks}
             if remarks and not item:  # the row held only remarks
                 continue
-        prompts.append(_prompt(item, f"{path}, {unit} {number}", path.parent))
+        where = f"{path}, {unit} {number}"
+        prompts.append(_prompt(item, where, path.parent))
+        if not trust_code:
+            _check_imports_nothing(prompts[-1], where)
     if remarks:
         log.warning(f"Not used in {path}: {listing(map(repr, sorted(remarks)))}.")
     return prompts
 
 
-def read_prompts(*files_or_dicts: Any) -> list[Prompt]:
-    """All the prompts in some texts, dicts, files and lists of those, in order."""
+def read_prompts(*files_or_dicts: Any, trust_code: bool = False) -> list[Prompt]:
+    """All the prompts in some texts, dicts, files and lists of those, in order.
+
+    With `trust_code`, a file may name a sampler in a module that has not been imported.
+    """
     prompts: list[Prompt] = []
     for item in files_or_dicts:
         if isinstance(item, list | tuple):
-            prompts += read_prompts(*item)
+            prompts += read_prompts(*item, trust_code=trust_code)
         elif is_prompt_file(item):
-            in_file = _read_file(Path(item).expanduser())
+            in_file = _read_file(Path(item).expanduser(), trust_code)
             if not in_file:
                 raise UserError(f"{item} holds no prompts. Add some.")
             prompts += in_file

@@ -19,8 +19,10 @@ from ...core.family import Family
 from ...core.io.pixels import to_image
 from ...core.parts import evaluating
 from ...core.types import Prompt
+from ..renoising import renoises, sampling_scheduler
 from .defaults import alike, complete, input_shape
 from .guidance import PICTURE, GuidedPrediction
+from .guides import beside, stream_shapes
 from .prompts import read_prompts
 from .samplers import ode, sde
 from .solvers import flow_times, integrate, run_sampler
@@ -48,19 +50,18 @@ def _draw(model: Family, prompts: Sequence[Prompt]) -> Tensor:
     steps, sampler = first.num_inference_steps, first.sampler
     assert steps is not None and not isinstance(sampler, str)
     shape = input_shape(model, first)
-    shapes = {PICTURE: shape}
-    for addon in model.addons:
-        shapes |= addon.stream_shapes(model)
+    shapes = {PICTURE: shape} | stream_shapes(model)
     predict = GuidedPrediction(model, prompts)
     seeds = [prompt.seed or 0 for prompt in prompts]
     spacing = model.shift, model.even_times, partial(model.mu, shape, steps)
 
-    times = _own_times(model, steps)
+    scheduler = sampling_scheduler(model)
+    times = None if renoises(model) else _own_times(model, steps)
     if sampler is None and times is None:
-        clean = integrate(predict, shapes, model.scheduler, steps, seeds, model.device, *spacing)
+        clean = integrate(predict, shapes, scheduler, steps, seeds, model.device, *spacing)
     else:
         if times is None:
-            times = flow_times(model.scheduler, steps, shape, *spacing, sde=sampler is sde)
+            times = flow_times(scheduler, steps, shape, *spacing, sde=sampler is sde)
         clean = run_sampler(sampler or ode, predict, shapes, times, seeds, model.device)
     return model.decode(clean[PICTURE])
 
@@ -70,7 +71,8 @@ def _drawn(model: Family, prompts: list[Prompt], batch_size: int) -> Iterator[tu
     for group in alike(prompts):
         for start in range(0, len(group), batch_size):
             indices = group[start : start + batch_size]
-            samples = _draw(model, [prompts[index] for index in indices])
+            with beside(model, prompts[indices[0]].guide):
+                samples = _draw(model, [prompts[index] for index in indices])
             if not samples.isfinite().all():
                 raise Diverged(
                     "The model's samples are not finite. If it diverged, train with a lower rate."
