@@ -33,7 +33,7 @@ LAYERS = [
     ["evaluate"],
     ["config"],
     ["convert_data", "estimate", "reference", "testing"],
-    ["convert", "report", "tiny_pipelines"],
+    ["checking", "convert", "report", "tiny_pipelines"],
     ["cli"],
     ["__main__"],
 ]

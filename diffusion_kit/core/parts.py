@@ -54,7 +54,10 @@ class Part(nn.Module):
         """Refuse a model that cannot work, and build fresh heads. Called before training."""
 
     def encoders(self, model: Family) -> dict[str, Encoder]:
-        """Encoders of pictures, by name. Their work is cached, and arrives in `batch.encoded`."""
+        """Encoders of pictures, by name. Their work is cached, and arrives in `batch.encoded`.
+
+        One called `paired.target` reads that paired picture. One that is `None` is left out.
+        """
         return {}
 
     def hooks(self, model: Family) -> Iterable[RemovableHandle]:
@@ -103,6 +106,8 @@ class Phase:
 
 class Objective(Part):
     """What is learned, and in what turns."""
+
+    takes_addons = True  # false if its passes are not of the batch, as add-ons assume
 
     def __init__(self) -> None:  # or its signature would be that of `__new__`
         super().__init__()
@@ -179,7 +184,8 @@ class Addon(Part):
             raise UserError(
                 f"This {name} belongs to another model, which needs its layers. Make a new {name}."
             )
-        if type(self) in map(type, model.addons):
+        # By name, since a reopened model has a stored copy of a user's class.
+        if name in [type(own).__name__ for own in model.addons]:
             raise UserError(
                 f"The model has its own {name} already, which trains with it. Leave it out."
             )
@@ -223,6 +229,8 @@ def encoders_of(model: Family, parts: Iterable[Part] = ()) -> dict[str, Encoder]
     found: dict[str, Encoder] = {}
     for part in [*model.addons, *parts]:
         for name, encoder in part.encoders(model).items():
+            if encoder is None:  # as a pixel model's VAE is
+                continue
             first = found.setdefault(name, encoder)
             is_another = first is not encoder and first.identity != encoder.identity
             if is_another or name in ("latents", "text") or encoder.reads != "pixels":

@@ -15,7 +15,6 @@ import torch
 from PIL import Image
 from pydantic import Field, FiniteFloat
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from .errors import UserError
 from .transfer import to_device
@@ -54,6 +53,13 @@ def _map_values(
     return {name: change(tensor) for name, tensor in tensors.items()}
 
 
+def _column(values: list[Any]) -> Tensor | list[Any]:
+    """One extra of several samples: numbers and tensors stacked, and anything else as it is."""
+    if isinstance(values[0], Tensor | int | float):
+        return torch.stack([torch.as_tensor(value) for value in values])
+    return values
+
+
 @dataclass(frozen=True)
 class Batch:
     """Samples of one shape, stacked so that `pixels` is (batch, channels, *size)."""
@@ -82,8 +88,7 @@ class Batch:
             for role in samples[0].paired
         }
         extras = {
-            name: default_collate([sample.extras[name] for sample in samples])
-            for name in samples[0].extras
+            name: _column([sample.extras[name] for sample in samples]) for name in samples[0].extras
         }
         return cls(
             pixels,
@@ -95,6 +100,17 @@ class Batch:
             framings=[sample.framing for sample in samples],
             extras=extras,
         )
+
+    def of_pair(self, role: str) -> Self:
+        """This batch with its paired pictures of `role` in place of its own, for `model.clean`."""
+        if role not in self.paired:
+            raise UserError(
+                f"The data has no {role} pictures. "
+                f"Name their folder or column, with columns={{{role!r}: ...}}."
+            )
+        latents = self.encoded.get(f"paired.{role}")
+        encoded = {"latents": latents} if latents else {}
+        return replace(self, pixels=self.paired[role], precomputed=False, encoded=encoded)
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         """This batch with `change` applied to each tensor that has a row for each sample.
@@ -186,8 +202,8 @@ class Step:
     def copy(self, **changes: Any) -> Self:
         """A step for another pass, with some fields changed. It shares routes and metrics."""
         streams = {name: replace(stream) for name, stream in self.streams.items()}
-        fresh = {"prediction": None, "taps": {}, "kept": {}, "extra_tokens": 0, "streams": streams}
-        return replace(self, **fresh | changes)
+        fresh = replace(self, prediction=None, taps={}, kept={}, extra_tokens=0, streams=streams)
+        return replace(fresh, **changes)
 
     def once(self, key: Hashable, draw: Callable[[], Tensor]) -> Tensor:
         """What `draw` gives, the first time. Later passes of this step get the same for `key`."""
@@ -252,7 +268,7 @@ class Prompt:
     num_frames: Annotated[int, Field(gt=0, le=2048)] | None = None  # for a video model
     frame_rate: Annotated[float, Field(gt=0, le=1000)] | None = None  # at which a clip plays
     control_image: str | Path | Image.Image | None = None  # for a model that reads one
-    # for a flow model: ode, sde, heun or a function; by default the model's scheduler steps
+    # for a flow model: ode, sde, heun, jump, a function or its dotted path; by default its own
     sampler: str | Callable[..., Any] | None = None
     guidance_t_min: Annotated[float, Field(ge=0, le=1)] | None = None  # guide only from this t
     guidance_t_max: Annotated[float, Field(ge=0, le=1)] | None = None  # up to this one

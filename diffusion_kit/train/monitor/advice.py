@@ -94,7 +94,7 @@ def _about_the_export(run: Run) -> Iterator[str]:
 
 _EVENTS = {
     Addon: ("hooks", "before_forward", "losses", "after_update"),
-    Callback: ("before_fit", "after_step", "after_fit"),
+    Callback: ("before_fit", "before_update", "after_step", "after_fit"),
 }
 
 
