@@ -11,17 +11,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..core.errors import UserError, log, suggest
+from ..core.errors import UserError, listing, log, suggest
 from ..core.seeds import derive
 from ..core.types import Sample
-from .readers.index import Index, Item
+from .readers.index import EXTRA, Index, Item
 from .readers.scan_cache import hashed
+from .readers.values import widest
 from .selection import Shape, Source
 from .source import source
 
@@ -107,6 +109,39 @@ def with_preparation(part: Source, **changes: Any) -> Source:
     return replace(part, preparation=preparation)
 
 # %% ../../nbs/api/data/chain.ipynb #7c1305f5
+def _common_raw_shape(sources: Sequence[Source]) -> Shape | None:
+    shapes = list(dict.fromkeys(part.raw_shape for part in sources))
+    if len(shapes) > 1:
+        kinds = ["pictures" if shape is None else f"raw samples of {shape}" for shape in shapes]
+        raise UserError(f"One model cannot learn both {kinds[0]} and {kinds[1]}. Leave one out.")
+    return shapes[0] if shapes else None
+
+
+def _check_extras(sources: Sequence[Source]) -> None:
+    """Refuse sources whose samples would bring other extras to a step than the rest do."""
+    for first, other in pairwise(sources):
+        if odd := first.extras.keys() ^ other.extras.keys():
+            raise UserError(
+                f"Only some sources have the extras {listing(sorted(odd))}. "
+                "Give every source the same `extras`."
+            )
+        for name, kind in first.extras.items():
+            if kind.shape != other.extras[name].shape:
+                raise UserError(
+                    f"The extra {name!r} is {kind} for {first.index.keys[0]}, and "
+                    f"{other.extras[name]} for {other.index.keys[0]}. Make them alike."
+                )
+
+
+def _extra_dtypes(sources: Sequence[Source]) -> dict[str, str]:
+    """By role, the dtype that holds an extra of any source, so that all batches have one."""
+    dtypes: dict[str, str] = {}
+    for part in sources:
+        for name, kind in part.extras.items():
+            dtypes[EXTRA + name] = widest([kind.dtype, dtypes.get(EXTRA + name, kind.dtype)])
+    return dtypes
+
+
 class Chain:
     """Several sources as one data set. Make one with `chain`.
 
@@ -115,6 +150,10 @@ class Chain:
     """
 
     def __init__(self, sources: Sequence[Source], classes: Sequence[str] | None = None) -> None:
+        self.raw_shape = _common_raw_shape(sources)
+        dtypes = _extra_dtypes(sources)
+        sources = [with_preparation(part, dtypes=dtypes) for part in sources]
+
         # The channels of latents count only if no source has pictures.
         with_pixels = [part for part in sources if not part.precomputed]
         self.channels = max((part.channels for part in with_pixels or sources), default=3)
@@ -243,12 +282,21 @@ class Chain:
     @property
     def usual_size(self) -> tuple[int, int]:
         """The commonest (height, width), in pixels."""
+        if self.raw_shape is not None:
+            if len(self.raw_shape) != 3:
+                raise UserError(
+                    f"This model takes (channels, height, width), and a raw sample is "
+                    f"{self.raw_shape}. Train a module of your own, called as (x, t, condition)."
+                )
+            return self.raw_shape[1], self.raw_shape[2]
         sizes = ((shape[-2:], count) for shape, count in self._shape_counts())
         return cast(tuple[int, int], _commonest(sizes))
 
     @property
     def usual_frames(self) -> int | None:
         """The commonest number of frames in a clip, or `None` if there are no clips."""
+        if self.raw_shape is not None:
+            return None
         lengths = ((shape[0], count) for shape, count in self._shape_counts() if len(shape) == 3)
         return _commonest(lengths)
 
@@ -356,4 +404,5 @@ def chain(*sources: Any) -> Chain:
         raise UserError(
             "There is no data. Give at least one source to train on, and none that is empty."
         )
+    _check_extras([part for part in parts if part])  # one that only validates may have none
     return Chain(_without_held_out(parts))

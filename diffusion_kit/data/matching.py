@@ -16,9 +16,11 @@ from .selection import Source
 from .source import source
 
 # %% ../../nbs/api/data/matching.ipynb #574d4cc1
-def _contents(part: Source) -> tuple[list[str], list[int]]:
-    """The captions of a source's rows, and the digests of their pictures."""
-    return part.index.captions, part.index.main["high"].tolist()
+def _contents(part: Source) -> list[object]:
+    """The captions of a source's rows, and the digests of their pictures and extras."""
+    index = part.index
+    extras = [column.digests for column in index.values.values()]
+    return [index.captions, index.main["high"].tolist(), *extras]
 
 
 def _refreshed_source(part: Source) -> Source:
@@ -120,7 +122,28 @@ def _matched_pixels(part: Source, model: Family, channels: int) -> Source:
     return with_preparation(part, channels=channels, sizes=sizes, frame_multiple=multiple)
 
 
+def _check_raw(data: Chain, model: Family) -> None:
+    """Refuse a model that could not take these raw samples as they are."""
+    if model.vae or model.is_decoder or model.needs_control:
+        raise UserError(
+            "This model works on pictures, and the data is raw. "
+            "Train a module of your own, or give latents as {'latents': tensor} with no `raw`."
+        )
+    if model.channels is None:  # a plain module
+        return
+    height, width = data.usual_size
+    multiple = 1 if model.any_size else model.size_multiple
+    if data.channels != model.channels or height % multiple or width % multiple:
+        raise UserError(
+            f"This model takes {model.channels} channel(s) and sides that are multiples of "
+            f"{multiple}, and a raw sample is {data.raw_shape}. "
+            "Build the model with load(name, data=data), or pad the samples."
+        )
+
+
 def _matched_source(part: Source, model: Family, channels: int) -> Source:
+    if part.raw_shape is not None:
+        return part
     has_clips = part.index.main["frames"][part.rows].any()
     if has_clips and model.frame_multiple is None:
         _refuse_clips(part)
@@ -142,6 +165,8 @@ def for_model(data: Any, model: Family) -> Chain:
     `data` is anything that `chain` takes. Data that the model cannot take is refused.
     """
     joined = data if isinstance(data, Chain) else chain(data)
+    if joined.raw_shape is not None:
+        _check_raw(joined, model)
     channels = model.channels or joined.channels
     has_pixels = not all(part.precomputed for part in joined.sources)
     if has_pixels and channels not in (joined.channels, 3):  # grey can always become colour

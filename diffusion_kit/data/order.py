@@ -32,6 +32,7 @@ class Bucket(NamedTuple):
     shape: Shape
     roles: tuple[str, ...]  # the columns of media, such as "image" and "mask"
     batch_size: int
+    extras: tuple[tuple[str, Shape | None], ...] = ()  # the name and shape of each
 
 
 class _Lane(NamedTuple):
@@ -71,7 +72,9 @@ class Order:
         per_source = []
         for part, batch_size in zip(self.data.sources, self._source_batch_sizes, strict=True):
             shapes, shape_of_sample = part.buckets
-            buckets = [Bucket(shape, tuple(part.index.facts), batch_size) for shape in shapes]
+            roles = tuple(part.index.facts)
+            extras = tuple((name, kind.shape) for name, kind in part.extras.items())
+            buckets = [Bucket(shape, roles, batch_size, extras) for shape in shapes]
             indices = [index_of.setdefault(bucket, len(index_of)) for bucket in buckets]
             per_source.append(np.array(indices, np.int32)[shape_of_sample])
         smallest_dtype = np.min_scalar_type(len(index_of))

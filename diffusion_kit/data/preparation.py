@@ -8,9 +8,9 @@ __all__ = ['Crop', 'UNREAD', 'View', 'Preparation']
 # %% ../../nbs/api/data/preparation.ipynb #96e7225b
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import IO, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -54,7 +54,8 @@ from diffusion_kit.data.media.videos import (
     read_frames,
     ticks,
 )
-from .readers.index import PAIRED, Item
+from .readers.index import EXTRA, PAIRED, Item, extra_roles
+from .readers.values import widest
 
 # %% ../../nbs/api/data/preparation.ipynb #60ad5058
 Crop = Literal["center", "top", "random"]
@@ -169,6 +170,7 @@ class Preparation:
     transform: Callable[[Sample], Sample] | None = None
     frame_multiple: int = 1  # the model's
     scale: int = 8  # pixels per latent, along a side
+    dtypes: dict[str, str] = field(default_factory=dict)  # by role, of the extras in a whole chain
 
     def shape(self, facts: Facts, latent: bool = False) -> tuple[int, ...]:
         """The (height, width) or (frames, height, width) of the bucket of a row with `facts`."""
@@ -242,6 +244,13 @@ class Preparation:
 
         With `pixels=False`, only the paired pictures are decoded, and `UNREAD` stands in.
         """
+        extras = {
+            role.removeprefix(EXTRA): self._value(item, role) for role in extra_roles(item.values)
+        }
+        if "raw" in item.values:
+            sample = Sample(self._value(item, "raw"), view.caption, label, item.key)
+            return self._transformed(replace(sample, precomputed=True, extras=extras))
+
         roles = [role for role in item.facts if pixels or role in PAIRED]
         try:
             tensors = self._read(item, view, roles) if roles else {}
@@ -253,11 +262,22 @@ class Preparation:
         main = tensors.pop(main_role, UNREAD)
         is_latent = "latents" in item.facts
         framing = None if is_latent else self._framing(item, view)
-        sample = Sample(main, view.caption, label, item.key, tensors, is_latent, framing)
+        sample = Sample(main, view.caption, label, item.key, tensors, is_latent, framing, extras)
+        return self._transformed(sample)
+
+    def _value(self, item: Item, role: str) -> Any:
+        value = item.values[role]
+        if isinstance(value, str):
+            return value
+        dtype = widest([value.dtype.name, self.dtypes.get(role, "bool")])
+        return torch.from_numpy(value.astype(dtype))
+
+    def _transformed(self, sample: Sample) -> Sample:
         if self.transform is None:
             return sample
         changed = self.transform(sample)
-        if not isinstance(changed, Sample) or getattr(changed.pixels, "shape", None) != main.shape:
+        shape = sample.pixels.shape
+        if not isinstance(changed, Sample) or getattr(changed.pixels, "shape", None) != shape:
             raise UserError(
                 "A transform must return a Sample of the same shape, "
                 "as in dataclasses.replace(sample, pixels=...)."

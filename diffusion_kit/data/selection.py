@@ -22,9 +22,10 @@ from ..core.types import Sample
 from .captions import TRIGGER
 from .media.probe import Facts
 from .preparation import Preparation
-from .readers.index import PAIRED, Index, Item
+from .readers.index import EXTRA, PAIRED, Index, Item, extra_roles
 from .readers.scan_cache import hashed
 from .readers.streams import Flow
+from .readers.values import Kind
 
 # %% ../../nbs/api/data/selection.ipynb #91482758
 Shape = tuple[int, ...]
@@ -40,7 +41,7 @@ _CAPTION_CURE = (
 
 def shape_name(shape: Shape) -> str:
     """A shape as text, such as `512x768`."""
-    return "x".join(map(str, shape))
+    return "x".join(map(str, shape)) or "1"
 
 
 def _fault_lines(samples: list[str], problem: str) -> list[str]:
@@ -86,12 +87,33 @@ class Source:
 
     @property
     def precomputed(self) -> bool:
-        """Whether the samples are latents, and not pixels."""
-        return "latents" in self.index.facts
+        """Whether the samples are used as they are, as latents and raw data are."""
+        return "latents" in self.index.facts or "raw" in self.index.facts
+
+    @property
+    def raw_shape(self) -> Shape | None:
+        """The shape of each sample, if they are raw."""
+        kind = self.index.kinds.get("raw")
+        return None if kind is None else kind.shape
+
+    @property
+    def extras(self) -> dict[str, Kind]:
+        """What each extra column holds, by name."""
+        kinds = self.index.kinds
+        return {role.removeprefix(EXTRA): kinds[role] for role in sorted(extra_roles(kinds))}
+
+    def extra_digests(self) -> dict[str, NDArray[np.uint64]]:
+        """For each extra column by name, the digest of each sample's value."""
+        columns = {name: self.index.values[EXTRA + name] for name in self.extras}
+        return {
+            name: np.array(column.digests, np.uint64)[self.rows] for name, column in columns.items()
+        }
 
     @property
     def channels(self) -> int:
         """How many channels a sample has: 1 for grey, 3 for colour, or those of the latents."""
+        if self.raw_shape is not None:
+            return self.raw_shape[0] if self.raw_shape else 1
         if self.precomputed:
             return int(self.index.main["channels"][self.rows].max(initial=1))
         return self.preparation.channels
@@ -104,6 +126,8 @@ class Source:
     @cached_property
     def buckets(self) -> tuple[list[Shape], NDArray[np.int64]]:
         """The distinct shapes, and for each sample the index of its shape among them."""
+        if self.raw_shape is not None:
+            return [self.raw_shape] if self else [], np.zeros(len(self.rows), np.int64)
         facts = self.index.main[self.rows]
         # Work a shape out once for each group. Stills of one size form a group. Each clip is its
         # own, since its timing matters too.
@@ -204,7 +228,8 @@ class Source:
         skip_broken = self.settings["skip_broken"]
         has_default = self.preparation.captions.default_caption is not None
         warned = False
-        for item, fault in self.flow.items(seed, list(self.index.facts), thorough=skip_broken):
+        roles = list(self.index.facts)
+        for item, fault in self.flow.items(seed, roles, skip_broken, self.index.kinds):
             if fault and not skip_broken:
                 raise UserError(
                     f"Cannot read {item.key}: {fault}. Mend it, or set skip_broken=True."
@@ -219,6 +244,9 @@ class Source:
             if uncaptioned and needs_captions:
                 raise UserError(f"{item.key} has no caption, as may others. {_CAPTION_CURE}.")
             if item.main.high in self.barred:
+                continue
+            if self.raw_shape is not None:
+                yield replace(item, shape=self.raw_shape)
                 continue
             shape = self.preparation.shape(item.main, self.precomputed)
             if not self.precomputed and self.preparation.freezes(item.main, shape):
@@ -284,6 +312,8 @@ class Source:
 
     def _kind_of_samples(self) -> str:
         """What the samples are, such as `colour clips and colour pictures`."""
+        if self.raw_shape is not None:
+            return "raw samples"
         if self.precomputed:
             return "latents"
         colour = "grey" if self.channels == 1 else "colour"
@@ -304,4 +334,5 @@ class Source:
         if len(self.held_rows):
             phrases.append(f"{len(self.held_rows)} held out")
         phrases += [f"each with a {role}" for role in PAIRED if role in self.index.facts]
+        phrases += [f"{name} as {kind}" for name, kind in self.extras.items()]
         return f"{', '.join(phrases)} ({self.index.layout})"

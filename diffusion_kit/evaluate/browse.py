@@ -24,7 +24,7 @@ from ..data.matching import for_model
 from ..data.selection import Shape, Source, shape_name
 from .comparison import Comparison
 from .saved import SavedRun, open_run
-from .show import picture_of
+from .show import picture_of, refuse_raw
 
 # %% ../../nbs/api/evaluate/browse.ipynb #e1e743a7
 _PAGE_SIZE = 12
@@ -109,6 +109,7 @@ class _Data(_Browser):
     """Pages of a chain's samples, by source and bucket."""
 
     def __init__(self, data: Chain) -> None:
+        refuse_raw(data)
         self.data = data
         names = [(f"{index}: {source!r}", index) for index, source in enumerate(data.sources)]
         source = ipywidgets.Dropdown(options=names, description="Source")

@@ -62,8 +62,11 @@ def _match(model: Family, data: Any) -> Chain:
         first_caption = next(filter(None, each.index.captions), "")
         warn_of_unread_text(model, [first_caption, each.settings["caption_prefix"]])
 
-    model.channels = chain.channels
     model.classes = chain.classes
+    model.raw_shape = chain.raw_shape
+    if chain.raw_shape is not None:  # which has no channels, size or frames to tell
+        return chain
+    model.channels = chain.channels
     model.size = chain.usual_size
     if chain.usual_frames:
         model.frames = chain.usual_frames
@@ -186,6 +189,11 @@ def _set_up_parts(run: Run) -> None:
         model.addons = [own for own in model.addons if type(own) not in given_anew]
     own_addons = [own for own in model.addons if own not in settings.addons]
     settings.addons = [*settings.addons, *own_addons]
+    if settings.addons and not settings.objective.takes_addons:
+        raise UserError(
+            f"{type(settings.objective).__name__} does not run the model on the batch's pictures, "
+            "so it takes no add-ons. Leave them out."
+        )
 
     _set_up_objective(run)
     with ExitStack() as hooks:  # all at once, so that a clash shows before the cache is filled

@@ -165,7 +165,7 @@ def _check_pixels(pixels: Tensor) -> None:
     raise ValueError(
         "a float picture must be 1 or 3 channels first, from -1 to 1, "
         f"and this is {tuple(pixels.shape)} up to {pixels.abs().max():.3g}; "
-        "if it is a latent, give it as {'latents': tensor}"
+        "if it is a latent, give it as {'latents': tensor}, and if it is no picture, set raw=True"
     )
 
 

@@ -30,6 +30,7 @@ from diffusion_kit.data.readers.index import (
     Index,
     caption_of,
     look_at_files,
+    refuse_extras,
     row_of,
 )
 from .partners import beside, partners, partners_among, stem
@@ -105,6 +106,7 @@ _CAPTION = np.dtype([("text", "O"), ("fault", "O")])
 
 def _caption_endings(folder: Path, columns: Columns) -> tuple[str, ...]:
     """The endings of the caption files. Also refuses the `columns` that a folder cannot have."""
+    refuse_extras(folder, columns)
     ending = columns.get("caption")
     if ending and ending.lower().endswith(".json"):
         raise UserError(

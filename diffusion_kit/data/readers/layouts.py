@@ -23,8 +23,17 @@ from ...core.errors import UserError, listing
 from ...core.io.privacy import public_address
 from ...core.io.text import read_json
 from ..media.latents import LATENTS
+from .arrays import ARRAY_FILES, as_columns, read_array_file, read_arrays
 from .folders import LITTER, MEDIA, walk, with_suffix
-from .index import PAIRED, Columns, Index
+from diffusion_kit.data.readers.index import (
+    ANY_COLUMN,
+    EXTRA,
+    PAIRED,
+    Columns,
+    Index,
+    refuse_extras,
+    value_roles,
+)
 from diffusion_kit.data.readers.manifests import (
     MANIFESTS,
     is_label_list,
@@ -186,6 +195,11 @@ class _Options:
     subfolders: bool
 
     @property
+    def raw(self) -> bool:
+        """Whether the samples are plain arrays."""
+        return "raw" in self.columns
+
+    @property
     def are_for_hub(self) -> bool:
         """Whether they ask for something that only `datasets.load_dataset` offers."""
         return bool(self.config or self.revision or self.layout == "hub")
@@ -193,6 +207,9 @@ class _Options:
 
 def _read_object(data: Any, name: str, options: _Options) -> Index | Flow:
     """Read a table, a data set with a length, an iterable, or a function that returns one."""
+    if options.raw and (table := as_columns(data)) is not None:
+        return read_arrays(table, name, options.columns)
+
     import datasets
     import pandas
 
@@ -238,9 +255,22 @@ def _all_end_in(paths: list[str], *suffixes: str) -> bool:
     return all(path.lower().endswith(suffixes) for path in without_queries)
 
 
+def _not_raw(name: object) -> UserError:
+    return UserError(
+        f"Cannot read raw data from {name}. Give a tensor, a table, a data set, parquet files, "
+        f"or one file of these kinds: {listing(ARRAY_FILES)}."
+    )
+
+
 def _read_files(folder: Path, paths: list[str], name: str, options: _Options) -> Index | Flow:
     """Read files of one kind. Where rows are named by path, that is their path from `folder`."""
     columns = options.columns
+    if options.raw and len(paths) == 1 and _all_end_in(paths, *ARRAY_FILES) and is_local(paths[0]):
+        return read_array_file(paths[0], columns)
+    if options.raw and (
+        not _all_end_in(paths, ".parquet") or _all_end_in(paths, "metadata.parquet")
+    ):
+        raise _not_raw(name)
     if _all_end_in(paths, *SHARDS):
         can_seek = not is_remote(paths[0]) and _all_end_in(paths, ".tar")
         if can_seek and not options.stream:
@@ -338,12 +368,15 @@ def _read_packed(folder: Path, names: list[str], layout: Layout, options: _Optio
 
 def _read_by_layout(folder: Path, names: list[str], options: _Options) -> Index | Flow:
     layout = options.layout or _detect_layout(folder, names)
+    if options.raw and layout not in ("arrow", "parquet"):
+        raise _not_raw(folder)
     match layout:
         case "bucket_list":
             return read_bucket_list(folder / "bucket_list.json", names, options.columns)
         case "metadata":
             return _read_metadata(folder, names, options.columns)
         case "lists":
+            refuse_extras(folder, options.columns)
             return read_lists(folder, names)
         case "arrow":
             return _read_saved(folder, names, options)
@@ -426,7 +459,7 @@ def _is_list_of_paths(value: object) -> bool:
 
 def _open(path: Any, name: str, options: _Options) -> _Opened:
     """Hand `path` to the reader for its kind."""
-    if isinstance(path, Mapping):
+    if isinstance(path, Mapping) and not (options.raw and as_columns(path)):
         from diffusion_kit.data.readers.tables import one_split
 
         data = one_split(path, options.split)
@@ -457,6 +490,21 @@ def _open(path: Any, name: str, options: _Options) -> _Opened:
     return _Opened(found, split_taken=False)
 
 
+def _all_columns(columns: Columns, extras: Sequence[str], raw: bool) -> Columns:
+    """The user's choice of `columns`, with a role for each extra and for raw samples."""
+    chosen = {**columns, **{EXTRA + name: name for name in extras}}
+    if not raw:
+        if chosen.pop("raw", None):
+            raise UserError("`columns` names a raw column. Set raw=True as well.")
+        return chosen
+    if pictures := [role for role in ("image", "latents", *PAIRED) if chosen.get(role)]:
+        raise UserError(
+            f"Raw data has no {pictures[0]}. Name its column with columns={{'raw': ...}}, "
+            "and any others in `extras`."
+        )
+    return chosen | {"raw": chosen.get("raw") or ANY_COLUMN}
+
+
 def read(
     path: object,
     layout: Layout | None = None,
@@ -466,6 +514,8 @@ def read(
     revision: str | None = None,
     stream: bool = False,
     subfolders: bool = True,
+    extras: Sequence[str] | None = None,
+    raw: bool = False,
 ) -> Index | Flow:
     """Give the index, or else the stream, of a folder, file, pattern, Hub id or data set.
 
@@ -474,11 +524,13 @@ def read(
     if isinstance(path, str) and not path:
         raise UserError("The data's path is empty. Give a folder, or '.' for the working folder.")
     name = public_address(str(path)) if isinstance(path, str | Path) else "dataset"
-    options = _Options(layout, columns or {}, config, split, revision, stream, subfolders)
+    columns = _all_columns(columns or {}, extras or (), raw)
+    options = _Options(layout, columns, config, split, revision, stream, subfolders)
     found, split_taken = _open(path, name, options)
 
     if isinstance(found, Flow):
-        return replace(found, rows=partial(in_split, found.rows, split))
+        rows = partial(in_split, found.rows, split)
+        return replace(found, rows=rows, value_roles=value_roles(columns))
     if stream:
         raise UserError(
             f"Data in the layout {found.layout!r} is always read by index. Leave `stream` out."

@@ -26,6 +26,7 @@ from diffusion_kit.data.readers.index import (
     Row,
     by_role,
     caption_of,
+    extra_roles,
     find_columns,
     look_at_files,
     media_roles,
@@ -35,6 +36,7 @@ from diffusion_kit.data.readers.index import (
 from .labels import number_labels
 from .partners import stem
 from .scan_cache import Watch
+from .values import Column, written_cells
 
 if TYPE_CHECKING:
     import pyarrow
@@ -104,7 +106,8 @@ def _candidate_columns(present: Iterable[str], columns: Columns) -> dict[str, li
     In a manifest one role may span several columns, as image_path and video_path do.
     """
     name_of = {column: column_name(column) for column in present}
-    taken = {column_name(column) for column in columns.values()}
+    extras = extra_roles(columns)
+    taken = {column_name(column) for role, column in columns.items() if role not in extras}
     candidates = {}
     for role, usual_names in NAMES.items():
         if role in columns:
@@ -142,7 +145,7 @@ def _read_records(path: Path, columns: Columns) -> tuple[list[_Record], list[str
         raise UserError(f"{path} lists nothing. Add a row for each picture.")
 
     present = dict.fromkeys(column for _, row in rows for column in row)
-    find_columns(present, columns, path)  # only for its refusals
+    found = find_columns(present, columns, path)  # for its refusals, and the extras
     candidates = _candidate_columns(present, columns)
     folder = str(path.parent)
     records = []
@@ -152,6 +155,14 @@ def _read_records(path: Path, columns: Columns) -> tuple[list[_Record], list[str
         used.update(roles.values())
         filled = {column: cell for column, cell in row.items() if cell != ""}
         records.append(_Record(f"{path}, line {number}", folder, by_role(filled, roles)))
+
+    for role in extra_roles(found):
+        used.add(found[role])
+        cells = [row.get(found[role]) for _, row in rows]
+        if path.suffix.lower() in (".csv", ".tsv"):
+            cells = list(written_cells(cells))
+        for record, cell in zip(records, cells, strict=True):
+            record.values[role] = cell
     return records, unused_columns(present, used)
 
 # %% ../../../nbs/api/data/readers/manifests.ipynb #c004595c
@@ -195,6 +206,10 @@ def _index_records(layout: str, folder: Path, records: Sequence[_Record], watch:
 
     captions = [caption_of(record.values.get("caption"), record.where) for record in records]
     labels, classes = number_labels([record.values.get("label") for record in records])
+    extras = {
+        role: Column(record.values[role] for record in records)
+        for role in extra_roles(records[0].values)
+    }
     first_manifest = records[0].where.rpartition(", line")[0]
     return Index(
         layout=layout,
@@ -207,6 +222,8 @@ def _index_records(layout: str, folder: Path, records: Sequence[_Record], watch:
         classes=classes,
         watch=watch,
         splits=[record.values.get("split") for record in records],
+        values=extras,
+        places=[record.where for record in records] if extras else (),
     )
 
 

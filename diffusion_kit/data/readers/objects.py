@@ -24,17 +24,22 @@ from diffusion_kit.data.readers.index import (
     Row,
     by_role,
     caption_of,
+    extra_column,
+    extra_roles,
     find_columns,
     media_roles,
     unused_columns,
+    value_roles,
 )
 from .labels import number_labels
+from .values import Column
 
 # %% ../../../nbs/api/data/readers/objects.ipynb #cf788f59
 def _cells_of_sample(sample: Sample) -> dict[str, Any]:
     main_role = "latents" if sample.precomputed else "image"
     cells = {main_role: sample.pixels, "caption": sample.caption, "label": sample.label}
-    return cells | {f"{role}_image": pixels for role, pixels in sample.paired.items()}
+    paired = {f"{role}_image": pixels for role, pixels in sample.paired.items()}
+    return sample.extras | cells | paired
 
 
 def _cells_of_tuple(item: Sequence[object]) -> dict[str, Any]:
@@ -48,10 +53,19 @@ def _cells_of_tuple(item: Sequence[object]) -> dict[str, Any]:
     return {"image": item[0]} | rest
 
 
+def _is_one_array(item: object) -> bool:
+    """Whether a raw item is the sample itself, as `[1, 2]` is, and `(sample, label)` is not."""
+    if isinstance(item, tuple):
+        return all(isinstance(value, int | float) for value in item)
+    return not isinstance(item, Sample | Mapping)
+
+
 def as_row(item: object, columns: Columns) -> Row:
     """Key the values of a data set's item by role. "unused" lists the columns that have none."""
     cells: Mapping[str, Any]
-    if isinstance(item, Sample):
+    if "raw" in columns and _is_one_array(item):
+        cells = {"raw": item}
+    elif isinstance(item, Sample):
         cells = _cells_of_sample(item)
     elif isinstance(item, tuple | list):
         cells = _cells_of_tuple(item)
@@ -59,7 +73,9 @@ def as_row(item: object, columns: Columns) -> Row:
         cells = item
     else:
         cells = {"image": item}
-    roles = find_columns(list(cells), columns, "An item")
+    # An extra that this item lacks is a fault of its row, which is found later.
+    absent = [role for role in extra_roles(columns) if not extra_column(str(columns[role]), cells)]
+    roles = find_columns(list(cells), {**columns, **dict.fromkeys(absent)}, "An item")
     return by_role(cells, roles) | {"unused": unused_columns(cells, roles.values())}
 
 # %% ../../../nbs/api/data/readers/objects.ipynb #d40c493d
@@ -137,6 +153,8 @@ def read_objects(dataset: _MapDataset, name: str, columns: Columns) -> Index:
     labels = []
     splits = []
     darkest = []
+    # Each item is read afresh in training, so its values need not stay in memory.
+    value_columns = {role: Column(keep=False) for role in value_roles(columns)}
     unused: dict[str, None] = {}  # an ordered set
     with seeded("index"):
         for row in range(len(dataset)):
@@ -153,6 +171,8 @@ def read_objects(dataset: _MapDataset, name: str, columns: Columns) -> Index:
             captions.append(caption_of(values.get("caption"), name))
             labels.append(values.get("label"))
             splits.append(values.get("split"))
+            for role, column in value_columns.items():
+                column.add(values.get(role))
             unused |= dict.fromkeys(values.get("unused", ()))
             pixels = _float_pixels(values.get("image"))
             if pixels is not None:
@@ -174,4 +194,5 @@ def read_objects(dataset: _MapDataset, name: str, columns: Columns) -> Index:
         live=True,
         splits=splits,
         unused=list(unused),
+        values=value_columns,
     )

@@ -8,7 +8,7 @@ __all__ = ['Flow', 'flow_of', 'bucketed']
 # %% ../../../nbs/api/data/readers/streams.ipynb #c5880d85
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count, islice
@@ -26,11 +26,12 @@ from diffusion_kit.data.readers.index import (
     Row,
     Rows,
     caption_of,
-    fault_of,
+    look_at_row,
     media_roles,
 )
 from .labels import label_of, name_of_number, number_labels
 from .objects import as_row
+from .values import Column, Kind
 
 # %% ../../../nbs/api/data/readers/streams.ipynb #705e3814
 _HEAD_ROWS = 32  # samples that are checked before training
@@ -41,11 +42,13 @@ _MOST_READ = 10_000  # samples, to learn the classes
 class Flow:
     """A stream that can be read again and again.
 
-    `rows(seed)` yields one pass of keys and rows. `classes` has the names that the stream states.
+    `rows(seed)` yields one pass of keys and rows. `classes` has the names that the stream states,
+    and `value_roles` the roles of its extras and its raw samples.
     """
 
     rows: Rows
     classes: Sequence[str] = ()
+    value_roles: Sequence[str] = ()
 
     def _class_name(self, cell: object) -> str | None:
         label = label_of(cell)
@@ -56,17 +59,21 @@ class Flow:
         return str(label)
 
     def items(
-        self, seed: int | None, roles: Sequence[str], thorough: bool
+        self, seed: int | None, roles: Sequence[str], thorough: bool, kinds: Mapping[str, Kind] = {}
     ) -> Iterator[tuple[Item, str]]:
         """Yield one pass of items with the media in `roles`, each with its fault or "".
 
-        Unless `thorough`, a picture's header is trusted, and the picture is not decoded.
+        Unless `thorough`, a picture's header is trusted, and the picture is not decoded. `kinds`
+        says, by role, what the values must be like.
         """
         for key, row in self.rows(seed):
-            facts = {role: look(row.get(role), role == "latents", thorough) for role in roles}
             caption = caption_of(row.get("caption"), key)
-            item = Item(partial(dict, row), facts, key, caption, self._class_name(row.get("label")))
-            yield item, row.get("fault") or fault_of(facts, caption)
+            facts, values, fault = look_at_row(row, roles, kinds, caption, thorough)
+            label = self._class_name(row.get("label"))
+            # Only the media are still to be read, and each tensor is costly to send to a worker.
+            media = {role: row.get(role) for role in media_roles(roles)}
+            item = Item(partial(dict, media), facts, key, caption, label, values=values)
+            yield item, row.get("fault") or fault
 
     @cached_property
     def all_classes(self) -> list[str]:
@@ -113,6 +120,7 @@ class Flow:
             classes=classes,
             labelled=any(label_of(cell) is not None for cell in label_cells),
             unused=list(unused),
+            values={role: Column(row.get(role) for row in rows) for role in self.value_roles},
         )
         for number, row in enumerate(rows):
             if row.get("fault"):

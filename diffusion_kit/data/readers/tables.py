@@ -29,13 +29,17 @@ from diffusion_kit.data.readers.index import (
     Row,
     SplitCell,
     caption_of,
+    extra_roles,
     find_columns,
     media_roles,
+    no_media,
     unused_columns,
+    value_roles,
 )
 from .labels import name_of_number, number_labels
 from .manifests import read_parquet
 from .scan_cache import Watch, hashed, note_path, recall, survey
+from .values import Column
 
 # %% ../../../nbs/api/data/readers/tables.ipynb #bb5f13a9
 def roles_of(features: datasets.Features, columns: Columns, name: str) -> dict[str, str]:
@@ -87,6 +91,15 @@ def _cells(table: datasets.Dataset, column: str | None) -> list[Any]:
     if column is None:
         return [None] * len(table)
     return table.select_columns(column)[:].column(0).to_pylist()
+
+
+def _values(table: datasets.Dataset, column: str) -> Column:
+    """An extra or raw column. Lists of floats stay arrays, which take far less memory."""
+    cells = table.select_columns(column)[:].column(0)
+    inner = getattr(cells.type, "value_type", None)
+    if inner is not None and pyarrow.types.is_floating(inner):
+        return Column(cells.to_numpy())
+    return Column(cells.to_pylist())
 
 
 def _split_cells(table: datasets.Dataset, column: str | None) -> Sequence[SplitCell]:
@@ -148,10 +161,12 @@ def read_table(
     label_column = roles.get("label")
     class_names = stated_names(table.features, label_column)
     labels, classes = number_labels(_cells(arrow, label_column), class_names)
-    main_paths = next(iter(paths.values()))
+    values = {role: _values(arrow, roles[role]) for role in value_roles(roles)}
+    main_paths = next(iter(paths.values()), [None] * len(table))
+    needs_places = bool(values) and any(main_paths)
     return Index(
         layout="table",
-        read=read,
+        read=read if media else no_media,
         facts={role: facts_of(role) for role in media},
         keys=[path or f"{name}[{row}]" for row, path in enumerate(main_paths)],
         names=None,
@@ -161,6 +176,8 @@ def read_table(
         watch=watch,
         splits=_split_cells(arrow, roles.get("split")),
         unused=unused_columns(table.features, roles.values()),
+        values=values,
+        places=[f"{name}[{row}]" for row in range(len(table))] if needs_places else (),
     )
 
 # %% ../../../nbs/api/data/readers/tables.ipynb #2f4d101c
@@ -211,13 +228,14 @@ def stream_parquets(files: Sequence[str]) -> datasets.IterableDataset:
 class Transformed:
     """A table with a transform, as a Python data set.
 
-    Its items keep a caption, label or split that the transform leaves out.
+    Its items keep a caption, label, split or extra that the transform leaves out.
     """
 
     def __init__(self, table: datasets.Dataset, columns: Columns) -> None:
         chosen = [column_name(columns.get(role)) for role in ("caption", "label")]
         text_names = {*NAMES["caption"], *NAMES["label"], *chosen}
-        kept_names = text_names.union(NAMES["split"])
+        extra_names = [column_name(columns[role]) for role in extra_roles(columns)]
+        kept_names = text_names.union(NAMES["split"], extra_names)
         kept = [column for column in table.features if column_name(column) in kept_names]
         self.table = table
         self.plain = table.with_format(None).select_columns(kept) if kept else None

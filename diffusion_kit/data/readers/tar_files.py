@@ -13,6 +13,7 @@ import tarfile
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from http.client import HTTPException, InvalidURL
+from io import BytesIO
 from itertools import groupby
 from typing import IO, Any
 from urllib.request import urlopen
@@ -23,15 +24,18 @@ from numpy.typing import NDArray
 from ...core.errors import UserError, listing
 from ...core.io.privacy import public_address
 from ...core.io.text import decode_text
-from ..media.probe import FACTS, Member, look
+from ..media.probe import FACTS, Member, look, opened
 from .folders import LITTER
 from diffusion_kit.data.readers.index import (
+    EXTRA,
     MOST_CHARACTERS,
     Columns,
     Index,
     Row,
     by_role,
     caption_of,
+    extra_column,
+    extra_roles,
     find_columns,
     media_roles,
     row_of,
@@ -41,6 +45,7 @@ from .labels import number_labels
 from .partners import beside
 from .scan_cache import Watch, hashed, recall
 from .splits import BY_FOLDER, plain_split
+from .values import Column, Written
 
 # %% ../../../nbs/api/data/readers/tar_files.ipynb #14d1b9a9
 SHARDS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -106,7 +111,9 @@ def _find_roles(
 ) -> dict[str, str]:
     chosen = {}
     for role, column in columns:
-        if column and column not in present:
+        if column and role.startswith(EXTRA):
+            column = extra_column(column, present)
+        elif column and column not in present:
             column = column.lower()
         chosen[role] = column if column in present else None  # other samples may have it
     try:
@@ -120,7 +127,32 @@ def _roles_of(sample: _Sample, columns: Columns) -> dict[str, str]:
     return _find_roles(tuple(sample), tuple(columns.items()))
 
 
-def _as_row(sample: _Sample, roles: dict[str, str]) -> Row:
+def _stored_value(member: Member | bytes) -> object:
+    """The array in a .npy member, or the text in another."""
+    with opened(member) as file:
+        content = file.read()
+    if content.startswith(b"\x93NUMPY"):
+        try:
+            return np.load(BytesIO(content), allow_pickle=False)
+        except (ValueError, EOFError):
+            raise ValueError("is a damaged .npy file") from None
+    if b"\0" in content or not content.isascii():
+        raise ValueError("is in no .txt, .json or .npy file")
+    return Written(content.decode().strip())
+
+
+def _extra_cell(sample: _Sample, column: str, path: str) -> object:
+    """An extra's cell. A member that is not read as text gives a function that reads it."""
+    cell = sample[column]
+    if "json" in column.split("."):
+        return cell
+    if isinstance(cell, str):
+        return Written(cell.strip())
+    return partial(_stored_value, Member(path, *cell) if isinstance(cell, list) else cell)
+
+
+def _as_row(sample: _Sample, roles: dict[str, str], path: str = "") -> Row:
+    """A sample's values by role. `path` is its shard's, if its members are read in place."""
     fault = sample.get("__fault__", "")
     if not (roles or fault):
         columns = [column for column in sample if column != "__key__"]
@@ -128,7 +160,8 @@ def _as_row(sample: _Sample, roles: dict[str, str]) -> Row:
             f"it has no picture, only {listing(columns)}; "
             "all that follows a name's first dot is its column"
         )
-    return by_role(sample, roles) | {"fault": fault}
+    extras = {role: _extra_cell(sample, roles[role], path) for role in extra_roles(roles)}
+    return by_role(sample, roles) | extras | {"fault": fault}
 
 # %% ../../../nbs/api/data/readers/tar_files.ipynb #4305bc64
 _LISTING = np.dtype([("json", "O"), ("fault", "O")])
@@ -221,7 +254,7 @@ def read_shards(files: Sequence[str], name: str, columns: Columns) -> Index:
     used: set[str] = set()
     for shard, sample in _listed_samples(listings):
         roles = _roles_of(sample, columns)
-        rows.append(_as_row(sample, roles))
+        rows.append(_as_row(sample, roles, paths[shard]))
         keys.append(f"{files[shard]}/{sample['__key__']}".removesuffix("/"))
         names.append(sample["__key__"])
         shards.append(shard)
@@ -254,6 +287,7 @@ def read_shards(files: Sequence[str], name: str, columns: Columns) -> Index:
         watch=watch,
         splits=[row.get("split") for row in rows],
         unused=unused_columns(present, used),
+        values={role: Column(row.get(role) for row in rows) for role in extra_roles(columns)},
     )
     index.faults |= {number: row["fault"] for number, row in enumerate(rows) if row["fault"]}
     _leave_out_derived(index, names)
