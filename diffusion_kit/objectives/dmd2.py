@@ -26,8 +26,8 @@ from ..core.parts import Objective, Phase
 from ..core.settings import checked
 from ..core.transfer import to_device
 from ..core.types import Batch, Step
-from ..models.renoising import renoises, sampling_scheduler
-from ..models.sampling.solvers import flow_times
+from ..models.renoising import renoises
+from ..models.sampling.solvers import scheduler_times
 from .denoise import Denoise, mean_error
 from .dmd2_critic import GanHead, twin
 
@@ -51,15 +51,6 @@ def _clean_estimate(model: Family, step: Step, prediction: Tensor) -> Tensor:
     if kind == "epsilon":
         return (step.noisy - sigma * prediction) / alpha
     return alpha * step.noisy - sigma * prediction
-
-
-def _times(model: Family, steps: int, shape: torch.Size) -> Tensor:
-    scheduler = sampling_scheduler(model)
-    if prediction_of(scheduler) == "flow":
-        mu = partial(model.mu, shape, steps)
-        return flow_times(scheduler, steps, shape, model.shift, model.even_times, mu)[:-1]
-    scheduler.set_timesteps(steps)
-    return (scheduler.timesteps + 0.5) / scheduler.config.num_train_timesteps
 
 
 def _blank_weights(denoiser: nn.Module) -> nn.Module:
@@ -234,7 +225,7 @@ class Dmd2(Objective):
         steps = self.num_inference_steps
         if index is None:
             index = int(torch.randint(steps, (), generator=step.generator))
-        times = to_device(_times(model, steps, step.noise.shape[1:]), step.t.device)
+        times = to_device(scheduler_times(model, steps, step.noise.shape[1:]), step.t.device)
         times = times[:, None].expand(-1, len(step.t))
 
         current = step.copy(noisy=step.noise, t=times[0])
