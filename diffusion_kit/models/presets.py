@@ -70,6 +70,7 @@ def preset(
     value_residual: bool = False,  # mix the first block's values into the others'
     # Gaussians for each pixel, from which the flow is worked out; 2 suits large patches
     mixture: NonNegativeInt = 0,
+    two_times: bool = False,  # also read the time at which a jump ends, as meanflow needs
     vae: Any = None,  # to train on its latents
     text_encoder: Any = None,  # to train on captions
 ) -> tuple[Family, dict[str, Any]]:
@@ -99,6 +100,8 @@ def preset(
         "value_residual": value_residual,
         "mixture": mixture,
     }
+    if two_times:
+        architecture["two_times"] = True
     if vae:
         channels = vae.channels
     elif not channels:

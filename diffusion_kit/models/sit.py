@@ -32,6 +32,11 @@ def _sinusoids(values: Tensor, width: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
+def _slow_sinusoids(times: Tensor) -> Tensor:
+    """Features of (batch,) `times`, as (batch, 256), which turn by at most 10 radians."""
+    return _sinusoids(10 * times, 256)
+
+
 def _modulate(tokens: Tensor, shift: Tensor, scale: Tensor, norm: _Norm = F.layer_norm) -> Tensor:
     """Adaptive normalisation: `norm(tokens) * (1 + scale) + shift`."""
     normed = norm(tokens, tokens.shape[-1:], eps=1e-6)
@@ -203,6 +208,15 @@ def _initialise(module: nn.Module) -> None:
             nn.init.xavier_uniform_(weight)
 
 
+def _jump_embed(width: int) -> nn.Sequential:
+    """The layers for the length of a jump. They map zero to zero, and at first everything else."""
+    first = nn.Linear(256, width, bias=False)
+    last = nn.Linear(width, width, bias=False)
+    nn.init.xavier_uniform_(first.weight)
+    nn.init.zeros_(last.weight)
+    return nn.Sequential(first, nn.SiLU(), last)
+
+
 def temporal_blocks(
     depth: int, width: int, heads: int, rms_norm: bool, qk_norm: bool
 ) -> nn.ModuleList:
@@ -240,6 +254,7 @@ class SiT(ModelMixin, ConfigMixin):
         # describe each clean value by this many Gaussians, and work out the flow from them
         mixture: int = 0,
         temporal: bool = False,  # follow each block by one across frames
+        two_times: bool = False,  # also read the time at which a jump ends
     ) -> None:
         super().__init__()
         if width % heads or width % 4:
@@ -271,6 +286,8 @@ class SiT(ModelMixin, ConfigMixin):
         self.out_modulation = nn.Linear(width, 2 * width)
         self.out_proj = nn.Linear(width, channels * patch_size**2 * outputs_per_value)
         _initialise(self)
+        if two_times:
+            self.jump_embed = _jump_embed(width)
         if temporal:
             self.temporal_blocks = temporal_blocks(depth, width, heads, rms_norm, qk_norm)
 
@@ -281,18 +298,21 @@ class SiT(ModelMixin, ConfigMixin):
         labels: Tensor | None = None,
         text: Tensor | None = None,
         text_mask: Tensor | None = None,  # false at padding
+        to: Tensor | None = None,  # with `two_times`, where the jump ends; by default at `t`
     ) -> Tensor:
         """The prediction for `x` of (batch, channels, [frames,] height, width), in that shape.
 
-        The times `t`, from 0 to 1, and the `labels` are (batch,). `text` is (batch, text tokens,
-        text_width), and `text_mask` is (batch, text tokens).
+        The times `t` and `to`, from 0 to 1, and the `labels` are (batch,). `text` is (batch, text
+        tokens, text_width), and `text_mask` is (batch, text tokens).
         """
         if (text is not None) != bool(self.config.text_width):
             raise UserError("Give `text` if this SiT has a text_width, and only then.")
+        if to is not None and not self.config.two_times:
+            raise UserError("This SiT reads one time. Leave `to` out, or build it with two_times.")
 
         # One vector for each sample modulates every block.
         block_inputs: dict[str, Any] = {}
-        context = self._embed_time_and_class(t, labels, x.dtype)
+        context = self._embed_time_and_class(t, to, labels, x.dtype)
         if text is not None:
             if text_mask is None:
                 text_mask = torch.ones_like(text[..., 0], dtype=torch.bool)
@@ -335,9 +355,19 @@ class SiT(ModelMixin, ConfigMixin):
         )
         return clips[..., :height, :width].reshape(x.shape)
 
-    def _embed_time_and_class(self, t: Tensor, labels: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def _embed_time(self, t: Tensor, to: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """The embedding of `t`, and of any jump from there, as (batch, width)."""
+        if not self.config.two_times:
+            return self.time_embed(_sinusoids(1000 * t, 256).to(dtype))
+        length = t - (t if to is None else to)
+        jump = _slow_sinusoids(length) - _slow_sinusoids(torch.zeros_like(length))
+        return self.time_embed(_slow_sinusoids(t).to(dtype)) + self.jump_embed(jump.to(dtype))
+
+    def _embed_time_and_class(
+        self, t: Tensor, to: Tensor | None, labels: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         """The sum of both embeddings, as (batch, width)."""
-        time = self.time_embed(_sinusoids(1000 * t, 256).to(dtype))
+        time = self._embed_time(t, to, dtype)
         if self.class_embed is None:
             return time
         if labels is None:

@@ -66,6 +66,11 @@ class SiTFamily(Family):
         pairs = zip(self.denoiser.blocks, self.denoiser.temporal_blocks, strict=True)
         return [block for pair in pairs for block in pair]
 
+    @property
+    def two_times(self) -> bool:
+        """Whether the SiT was built with `two_times`."""
+        return self.denoiser.config.two_times
+
     def use(self, vae: Vae | None, text_encoder: Encoder | None) -> None:
         """Take the encoders that the SiT was built for. A temporal one runs `vae` on each frame."""
         if vae and self.frame_multiple and not isinstance(vae, FrameVae):
@@ -97,9 +102,11 @@ class SiTFamily(Family):
     def predict(self, x: Tensor, t: Tensor, condition: Any) -> Tensor:
         """The prediction for `x` of (batch, channels, [frames,] height, width), in that shape."""
         check_mixture(self)  # the scheduler may have been replaced since `load`
+        step = self.step
+        jump = {"to": step.to} if step and step.to is not None else {}
         if self.reads_text:
-            return self.denoiser(x, t, **condition)
-        return self.denoiser(x, t, condition)
+            return self.denoiser(x, t, **condition, **jump)
+        return self.denoiser(x, t, condition, **jump)
 
     @property
     def token_layers(self) -> tuple[nn.Module, nn.Module]:
