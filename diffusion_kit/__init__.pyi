@@ -47,6 +47,7 @@ from .objectives.decode import Decode as Decode
 from .objectives.denoise import Denoise as Denoise
 from .objectives.distill import Distill as Distill
 from .objectives.dmd2 import Dmd2 as Dmd2
+from .objectives.meanflow import MeanFlow as MeanFlow
 from .optim.ema import Ema as Ema
 from .optim.groups import param_groups as param_groups
 from .train.fit import fit as fit

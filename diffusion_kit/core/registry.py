@@ -23,6 +23,7 @@ SHORT_NAMES = {
         "decode": "diffusion_kit.objectives.decode.Decode",
         "distill": "diffusion_kit.objectives.distill.Distill",
         "dmd2": "diffusion_kit.objectives.dmd2.Dmd2",
+        "meanflow": "diffusion_kit.objectives.meanflow.MeanFlow",
     },
     "addon": {
         "tread": "diffusion_kit.addons.tread.Tread",
