@@ -116,6 +116,15 @@ def test_two_optimizers_wait_once_for_each_phase():
     assert watch.waits == {THE_READ: 2}
 
 
+@pytest.mark.parametrize(
+    "family", ["sit", *(pytest.param(name, marks=pytest.mark.sweep) for name in PIPELINES)]
+)
+def test_dmd2_waits_once_more_on_the_students_turn(family, tmp_path):
+    model = dk.load(tiny_model(family, prediction=None), lora={"rank": 2})
+    options = dict(objective={"name": "dmd2", "critic_updates": 2}, cache=tmp_path)
+    assert watched(model, tiny_clips(2, 16, FRAMES.get(family)), **options).waits == {THE_READ: 2}
+
+
 def latent_sit(**options):
     return dk.load(
         "sit-nano",

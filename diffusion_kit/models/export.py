@@ -46,6 +46,7 @@ from .precision import stored_as
 from .predictions import prediction_settings
 from .presets import LOADERS
 from .recipe import custom_family, encoders_changed
+from .renoising import renoises, sampling_scheduler
 from .trust import remember
 
 # %% ../../nbs/api/models/export.ipynb #a53f4936
@@ -173,6 +174,11 @@ def _write_base(model: Family, folder: Path) -> dict[str, Any]:
 def _write_denoiser(model: Family, folder: Path) -> str:
     """Write the denoiser's weights, or just its LoRA or ControlNet, and name the layout."""
     folder.mkdir(exist_ok=True)
+    if renoises(model):  # diffusers needs the student's scheduler; the card has the teacher's
+        model = copy.copy(model)
+        model.scheduler = sampling_scheduler(model)
+        if has_base(model.denoiser):
+            model.scheduler.save_pretrained(folder / "scheduler")
     if controlnet := controlnet_of(model.denoiser):
         controlnet.save_pretrained(folder)
         return "controlnet"

@@ -39,6 +39,7 @@ def _for_levels(teacher: SchedulerMixin) -> SchedulerMixin:
         "num_train_timesteps": levels,
         "original_inference_steps": levels,  # so that any level may be visited
         "prediction_type": teacher.config.prediction_type,
+        "steps_offset": 1,  # unused, but Stable Diffusion's pipeline warns of any other
     }
     stock = LCMScheduler(**settings)  # with Stable Diffusion's noise levels
     if torch.equal(stock.betas, teacher.betas):

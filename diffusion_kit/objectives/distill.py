@@ -23,6 +23,7 @@ from ..core.passes import as_teacher
 from ..core.settings import checked
 from ..core.transfer import to_device
 from ..core.types import Batch, Step
+from ..models.renoising import renoises
 from ..models.sampling.solvers import flow_times
 from .denoise import Denoise
 
@@ -70,6 +71,11 @@ class Distill(Objective):
 
     def _check_lesson(self, model: Family) -> None:
         """Refuse settings that would teach `model` nothing, or that it cannot learn from."""
+        if renoises(model):
+            raise UserError(
+                "This model samples by renoising, so it has no path for Distill to retrace. "
+                "Start from its teacher."
+            )
         distils_guidance = self._scale != 1 if model.embeds_guidance else self._weight != 1
         distils_steps = self.num_inference_steps is not None and self.teacher_steps > 1
         if not (distils_guidance or distils_steps):
