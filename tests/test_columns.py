@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import diffusion_kit as dk
-from diffusion_kit.testing import tiny_sit
+from diffusion_kit.testing import tiny_sit, tiny_vae
 
 EXTRAS = ["reward", "box", "judge"]
 
@@ -248,3 +248,68 @@ def test_a_raw_run_resumes_and_notices_a_changed_column(tmp_path):
     train(2, "stopped", rewards)
     resumed = train(4, "stopped", rewards)
     assert torch.equal(resumed.denoiser.weight, train(4, "whole", rewards).denoiser.weight)
+
+
+class Preferring(dk.Addon):
+    """Keeps the latents of each pair that it meets."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def encoders(self, model):
+        return {"paired.target": model.vae}
+
+    def losses(self, model, step):
+        rejected = step.batch.of_pair("target")
+        mean = model.vae.latents(rejected.encoded["latents"])
+        assert torch.allclose(mean, model.encode(rejected.pixels), atol=1e-5)
+        assert model.clean(rejected, step.generator).shape == step.clean.shape
+        self.seen += step.batch.extras["rank"].tolist()
+        return {}
+
+
+def pairs_in(folder):
+    """Each rejected picture is the negative of the chosen one."""
+    levels = np.random.default_rng(0).integers(0, 256, (4, 16, 24, 3), np.uint8)
+    for name in ("chosen", "rejected"):
+        (folder / name).mkdir(parents=True)
+    for i, chosen in enumerate(levels):
+        Image.fromarray(chosen).save(folder / f"chosen/{i}.png")
+        Image.fromarray(255 - chosen).save(folder / f"rejected/{i}.png")
+    return [
+        {"a": str(folder / f"chosen/{i}.png"), "b": str(folder / f"rejected/{i}.png"), "rank": i}
+        for i in range(4)
+    ]
+
+
+def test_a_preference_pair_has_one_crop_and_flip(tmp_path):
+    table = datasets.Dataset.from_list(pairs_in(tmp_path))
+    varied = {"resolution": (16, 16), "crop": "random", "flip": True}
+    for path, columns in [
+        (tmp_path / "chosen", {"target": "../rejected"}),
+        (tmp_path, {"target": "rejected"}),
+        (table, {"image": "a", "target": "b"}),
+    ]:
+        for batch in islice(dk.batches(dk.source(path, columns=columns, **varied), 4), 3):
+            assert torch.allclose(batch.paired["target"], -batch.pixels, atol=0.02)
+
+
+@pytest.mark.parametrize("kind", [datasets.Dataset.from_list, list])
+def test_the_cache_holds_both_pictures_of_a_pair(kind, tmp_path):
+    rows = pairs_in(tmp_path / "pairs")
+    model = dk.load("sit-nano", vae=tiny_vae(), depth=1, width=16, heads=2)
+
+    def encoded(cache=tmp_path / "cache"):
+        columns = {"image": "a", "target": "b"}
+        data = dk.source(kind(rows), columns=columns, extras=["rank"], flip=True)
+        addon = Preferring()
+        run = dk.fit(model, data, epochs=2, addons=[addon], cache=cache, progress=False)
+        assert sorted(addon.seen) == [0, 0, 1, 1, 2, 2, 3, 3]
+        return [run.encoded[name]["encoded"] for name in ("latents", "paired.target") if cache]
+
+    assert encoded() == [8, 8] and encoded() == [0, 0]
+    Image.new("RGB", (24, 16), "red").save(rows[0]["b"])
+    assert encoded()[0] == 0 and encoded(cache=None) == []
+    with pytest.raises(dk.UserError, match="reads target pictures"):
+        dk.fit(model, tmp_path / "pairs/chosen", steps=1, addons=[Preferring()])

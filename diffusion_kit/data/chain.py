@@ -24,7 +24,7 @@ from ..core.types import Sample
 from .readers.index import EXTRA, Index, Item
 from .readers.scan_cache import hashed
 from .readers.values import widest
-from .selection import Shape, Source
+from .selection import Pick, Shape, Source
 from .source import source
 
 # %% ../../nbs/api/data/chain.ipynb #90e75250
@@ -163,6 +163,7 @@ class Chain:
         ]
         self.starts = np.cumsum([0, *(len(part.rows) for part in sources)])
         self.needs_captions = False
+        self._warned_of_shares = False
 
         if classes is None:
             classes = list(dict.fromkeys(name for part in sources for name in part.classes))
@@ -259,14 +260,18 @@ class Chain:
             )
         return self.epoch(0)
 
+    def _warn_of_shares(self) -> None:
+        if any(self.shares) and not self._warned_of_shares:
+            self._warned_of_shares = True
+            log.warning(
+                "These are the first epoch's samples, and shares draw others later. "
+                "Give a DataLoader batch_sampler=BucketSampler(data, batch_size)."
+            )
+
     @property
     def shapes(self) -> list[Shape]:
         """The (height, width) or (frames, height, width) of each item."""
-        if any(self.shares):
-            log.warning(
-                "These are the first epoch's samples, and shares draw others later. "
-                "Train with `batches` or `fit`."
-            )
+        self._warn_of_shares()
         shapes = [shape for part in self.sources for shape in part.shapes]
         return [shapes[number] for number in self._first_epoch.tolist()]
 
@@ -312,11 +317,22 @@ class Chain:
         return bool(self.sources)
 
     def __getitem__(self, item: int) -> Sample:
-        index = range(len(self))[item]  # counts negatives from the end, and raises IndexError
-        which, position = self.locate(self._first_epoch[[index]])[0]
+        if isinstance(item, Pick):  # from the sampler, in any epoch
+            number = int(item)
+        else:
+            index = range(len(self))[item]  # counts negatives from the end, and raises IndexError
+            number = self._first_epoch[index]
+        which, position = self.locate(np.array([number]))[0]
         part = self.sources[which]
-        row = part.item(position)
-        return part.preparation.sample(row, part.preparation.view(row), self.label(row))
+        with part.seeded_for(item):
+            row = part.item(position)
+            return part.preparation.sample(row, part.preparation.view(row), self.label(row))
+
+    def __getitems__(self, items: Sequence[int]) -> list[Sample]:
+        """A batch's samples. A `DataLoader` calls this."""
+        if not all(isinstance(item, Pick) for item in items):
+            self._warn_of_shares()
+        return [self[item] for item in items]
 
     def show(self, count: int = 12, seed: int = 0) -> Image.Image:
         """A picture of `count` samples with their captions, and of how many each bucket has."""

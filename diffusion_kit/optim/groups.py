@@ -13,7 +13,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import Field, NonNegativeFloat
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from ..core.errors import UserError, listing, log
 from ..core.family import Family
@@ -160,8 +160,13 @@ def _norms_and_biases(roots: Iterable[nn.Module]) -> set[nn.Parameter]:
     return found
 
 
-def _depths(module: nn.Module) -> dict[nn.Parameter, int]:
+def _depths(model: Any) -> dict[nn.Parameter, int]:
     """How many levels below the output each parameter is. Those after the blocks are left out."""
+    if not isinstance(model, nn.Module | Family):
+        raise UserError(
+            "layer_decay follows the blocks of one model. Give that alone, and the rest as `heads`."
+        )
+    module = unwrap(model.denoiser if isinstance(model, Family) else model)
     blocks = adapt(module).blocks
     if not blocks:
         raise UserError(
@@ -200,9 +205,56 @@ def _make_group(
     return {"name": label, "params": members} | options
 
 
+def _members(given: Any) -> list[tuple[str, Any]]:
+    """The modules and parameters in `given`, each with its name, which is by default its place."""
+    if isinstance(given, nn.Module | Family):
+        return [("", given)]
+    if isinstance(given, Mapping):
+        return [(str(name), member) for name, member in given.items()]
+    if isinstance(given, Tensor | str) or not isinstance(given, Iterable):
+        given = [given]
+
+    members = []
+    for place, item in enumerate(given):
+        is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+        members.append(item if is_named else (str(place), item))
+    return members
+
+
+def _named(
+    members: list[tuple[str, Any]],
+) -> tuple[dict[str, nn.Parameter], set[nn.Parameter]]:
+    """All the parameters of `members` by name, and those that are of norms or are biases."""
+    parameters: dict[str, Any] = {}
+    norms_and_biases: set[Any] = set()
+    for place, (name, member) in enumerate(members):
+        if isinstance(member, Family):
+            member = member.denoiser
+        if isinstance(member, nn.Module):
+            prefix = f"{name}." if name else ""
+            own = member.named_parameters(remove_duplicate=False)
+            found = {prefix + plain_name(member, key): p for key, p in own}
+            norms_and_biases |= _norms_and_biases([member])
+        elif isinstance(member, Tensor):
+            found = {name: member}
+            if member.ndim < 2 or name.rpartition(".")[2] == "bias":
+                norms_and_biases.add(member)
+        else:
+            raise UserError(
+                f"Cannot take parameters from a {type(member).__name__}. "
+                "Give a module, or a list or dict of modules and parameters."
+            )
+        for key, p in found.items():
+            # Two modules' `named_parameters`, joined, may repeat a name.
+            parameters[f"{place}.{key}" if key in parameters else key] = p
+    if not members:
+        raise UserError("There are no parameters. If you gave a generator, it may be used up.")
+    return parameters, norms_and_biases
+
+
 @checked
 def param_groups(
-    module: nn.Module | Family,
+    module: Any,  # a model or module; or a list or dict of those, or of parameters, named or not
     rules: Sequence[Any] = (),
     lr: NonNegativeFloat | None = None,  # where no rule gives one; None leaves it to the optimizer
     weight_decay: NonNegativeFloat | None = None,  # likewise; norms and biases get none
@@ -211,19 +263,11 @@ def param_groups(
     heads: Mapping[str, nn.Module] | None = None,  # more modules to train, each under a name
 ) -> ParamGroups:
     """Sort the trainable parameters of `module` into groups for an optimizer."""
-    if isinstance(module, Family):
-        module = module.denoiser
-    roots = {"": module} | {f"{name}.": head for name, head in (heads or {}).items()}
-    parameters = {
-        prefix + plain_name(root, name): p
-        for prefix, root in roots.items()
-        for name, p in root.named_parameters(remove_duplicate=False)
-    }
+    parameters, norms_and_biases = _named([*_members(module), *(heads or {}).items()])
     parsed = [parse_rule(rule) for rule in rules]
     given = {"lr": lr, "weight_decay": weight_decay}
     defaults = {key: value for key, value in given.items() if value is not None}
-    norms_and_biases = _norms_and_biases(roots.values())
-    depths = {} if layer_decay == 1 else _depths(unwrap(module))
+    depths = {} if layer_decay == 1 else _depths(module)
     if depths and lr is None:
         raise UserError("layer_decay scales the rate, and there is none. Give `lr` as well.")
 

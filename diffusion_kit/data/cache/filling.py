@@ -20,7 +20,14 @@ from tqdm.auto import tqdm
 from ...core.errors import UserError, log
 from ...core.seeds import seeded
 from ...core.types import Sample
-from .feed import Feed, text_keys, unchanged
+from diffusion_kit.data.cache.feed import (
+    Feed,
+    pair_key,
+    pixels_of,
+    role_read_by,
+    text_keys,
+    unchanged,
+)
 from .store import Key
 from ..chain import Chain
 from ..media.probe import digest
@@ -57,6 +64,7 @@ def _make_sample(
     flipped: bool = False,
     seed: int = 0,
     caption: str | None = None,
+    role: str = "",  # of the paired picture that is to be stored, if it is not the sample itself
 ) -> Sample:
     """A sample with this flip and `caption`, which is by default the first version of its own."""
     preparation = source.preparation
@@ -67,12 +75,12 @@ def _make_sample(
             caption = versions[0] if versions else ""
         view = View(caption, flipped, preparation.place)
         sample = preparation.sample(item, view, data.label(item))
-    if not source.live and not unchanged(item):
+    if not source.live and not unchanged(item, role):
         raise UserError(f"{item.key} has changed since its source was made. Run this again.")
     return sample
 
 
-def _repeats(data: Chain, source: Source) -> tuple[bool, bool]:
+def _repeats(data: Chain, source: Source, roles: Sequence[str]) -> tuple[bool, bool]:
     """Whether a source's pixels would come again as they are, and whether its captions would."""
     shapes, _ = source.buckets
     pixels_repeat = all(source.preparation.salt(shape, False) for shape in shapes)
@@ -81,25 +89,31 @@ def _repeats(data: Chain, source: Source) -> tuple[bool, bool]:
         for position in range(min(_TRIALS, len(source.rows))):
             first = _make_sample(data, source, position, seed=0)
             second = _make_sample(data, source, position, seed=1)
-            pixels_repeat = pixels_repeat and torch.equal(first.pixels, second.pixels)
+            are_equal = (torch.equal(pixels_of(first, r), pixels_of(second, r)) for r in roles)
+            pixels_repeat = pixels_repeat and all(are_equal)
             captions_repeat = captions_repeat and first.caption == second.caption
     return pixels_repeat, captions_repeat
 
 
-def _picture_keys(data: Chain, source: Source, flipped: bool) -> NDArray[np.uint64]:
+def _picture_keys(data: Chain, source: Source, flipped: bool, role: str) -> NDArray[np.uint64]:
     """The keys of a source's pictures, as (count, 2). They are those that the `Reader` asks for."""
     if source.live:
         positions = range(len(source.rows))
         samples = (_make_sample(data, source, position, flipped) for position in positions)
-        return np.array([digest(sample.pixels) for sample in samples], np.uint64)
+        return np.array([digest(pixels_of(sample, role)) for sample in samples], np.uint64)
     shapes, buckets = source.buckets
     facts = source.index.main[source.rows]
     digests = np.column_stack([facts["high"] ^ facts["toned"], facts["low"]])
     salts = np.array([source.preparation.salt(shape, flipped) for shape in shapes], np.uint64)
-    return digests ^ salts[buckets]
+    keys = digests ^ salts[buckets]
+    if not role:
+        return keys
+    pairs = source.index.facts[role][source.rows]
+    halves = pair_key(keys.T, (pairs["high"], pairs["low"], pairs["toned"]), role, source)
+    return np.column_stack(halves)
 
 
-def _pictures(data: Chain, number: int) -> NDArray[np.uint64]:
+def _pictures(data: Chain, number: int, role: str) -> NDArray[np.uint64]:
     """A table with a `_Picture` row for each picture that the source `number` can give."""
     source = data.sources[number]
     _, buckets = source.buckets
@@ -108,7 +122,7 @@ def _pictures(data: Chain, number: int) -> NDArray[np.uint64]:
     flips = [False, True] if source.preparation.flip else [False]
     tables = []
     for flipped in flips:
-        keys = _picture_keys(data, source, flipped)
+        keys = _picture_keys(data, source, flipped, role)
         origins = np.column_stack([numbers, buckets, positions, np.full_like(buckets, flipped)])
         tables.append(np.column_stack([keys, origins.astype(np.uint64)]))
     return np.concatenate(tables)
@@ -138,14 +152,25 @@ def _captions(data: Chain, source: Source) -> list[str]:
     return captions
 
 
-def _wanted(feed: Feed, warn: Callable[[str], None]) -> tuple[NDArray[np.uint64], list[str]]:
+_Tables = dict[str, NDArray[np.uint64]]  # of pictures, by the role that `role_read_by` gives
+
+
+def _distinct(tables: list[NDArray[np.uint64]]) -> NDArray[np.uint64]:
+    pictures = np.concatenate([np.zeros((0, len(_Picture._fields)), np.uint64), *tables])
+    _, firsts = np.unique(pictures[:, 0], return_index=True)
+    return pictures[np.sort(firsts)]
+
+
+def _wanted(feed: Feed, warn: Callable[[str], None]) -> tuple[_Tables, list[str]]:
     """Every distinct picture and caption that can be encoded ahead. Warns of those that cannot."""
     caches_text = "text" in feed.stores
-    tables = [np.zeros((0, len(_Picture._fields)), np.uint64)]
+    tables: dict[str, list[NDArray[np.uint64]]] = {role_read_by(name): [] for name in feed.pictures}
     captions = [""] if caches_text else []
+
     for number, source in enumerate(feed.data.sources):
-        caches_pictures = bool(feed.pictures) and not source.precomputed
-        pixels_repeat, captions_repeat = _repeats(feed.data, source)
+        roles = [role for role in tables if role or not source.precomputed]
+        caches_pictures = bool(roles)
+        pixels_repeat, captions_repeat = _repeats(feed.data, source, roles)
         if source.flow and source.live:
             pixels_repeat = captions_repeat = False
 
@@ -167,13 +192,13 @@ def _wanted(feed: Feed, warn: Callable[[str], None]) -> tuple[NDArray[np.uint64]
             continue
 
         if caches_pictures and pixels_repeat and len(source):
-            tables.append(_pictures(feed.data, number))
+            for role in roles:
+                tables[role].append(_pictures(feed.data, number, role))
         if caches_text and captions_repeat:
             captions += _captions(feed.data, source)
 
-    pictures = np.concatenate(tables)
-    _, firsts = np.unique(pictures[:, 0], return_index=True)
-    return pictures[np.sort(firsts)], list(dict.fromkeys(captions))
+    pictures = {role: _distinct(own) for role, own in tables.items()}
+    return pictures, list(dict.fromkeys(captions))
 
 # %% ../../../nbs/api/data/cache/filling.ipynb #4c4bde59
 def _jobs(data: Chain, pictures: NDArray[np.uint64]) -> Iterator[tuple[list[_Picture]]]:
@@ -187,24 +212,29 @@ def _jobs(data: Chain, pictures: NDArray[np.uint64]) -> Iterator[tuple[list[_Pic
     changes = np.diff(pictures[:, [_SOURCE, _BUCKET]], axis=0).any(1)
     for group in np.split(pictures, np.flatnonzero(changes) + 1):
         first = _Picture(*group[0].tolist())
-        shapes, _ = data.sources[first.source].buckets
-        size = int(np.clip(_BATCH_PIXELS // np.prod(shapes[first.bucket]), 1, _BATCH_SIZE))
+        source = data.sources[first.source]
+        shapes, _ = source.buckets
+        scale = source.preparation.scale if source.precomputed else 1  # of a latent's pairs
+        pixel_count = np.prod(shapes[first.bucket]) * scale**2
+        size = int(np.clip(_BATCH_PIXELS // pixel_count, 1, _BATCH_SIZE))
         for start in range(0, len(group), size):
             rows = group[start : start + size].tolist()
             yield ([_Picture(*row) for row in rows],)
 
 
-def _decode(data: Chain, pictures: Sequence[_Picture]) -> tuple[Tensor, list[Key]]:
+def _decode(data: Chain, role: str, pictures: Sequence[_Picture]) -> tuple[Tensor, list[Key]]:
     """The stacked pixels of some pictures of one source and shape, and their keys."""
     source = data.sources[pictures[0].source]
     samples = [
-        _make_sample(data, source, picture.position, bool(picture.flipped)) for picture in pictures
+        _make_sample(data, source, picture.position, bool(picture.flipped), role=role)
+        for picture in pictures
     ]
+    pixels = [pixels_of(sample, role) for sample in samples]
     if source.live:
-        keys = [digest(sample.pixels) for sample in samples]
+        keys = [digest(each) for each in pixels]
     else:
         keys = [(picture.high, picture.low) for picture in pictures]
-    return torch.stack([sample.pixels for sample in samples]), keys
+    return torch.stack(pixels), keys
 
 
 def _encode_captions(
@@ -221,15 +251,17 @@ def _encode_captions(
 
 
 def _encode_pictures(
-    feed: Feed, pictures: NDArray[np.uint64], device: torch.device, workers: int, bar: "tqdm[Any]"
+    feed: Feed, tables: _Tables, device: torch.device, workers: int, bar: "tqdm[Any]"
 ) -> None:
-    if not len(pictures):  # start no workers
-        return
-    jobs = _jobs(feed.data, pictures)
-    for pixels, keys in read_ahead(partial(_decode, feed.data), jobs, workers):
-        for name in feed.pictures:
-            feed.encode(name, pixels, keys, [True] * len(keys), device)
-        bar.update(len(keys))
+    for role, pictures in tables.items():
+        if not len(pictures):  # start no workers
+            continue
+        names = [name for name in feed.pictures if role_read_by(name) == role]
+        jobs = _jobs(feed.data, pictures)
+        for pixels, keys in read_ahead(partial(_decode, feed.data, role), jobs, workers):
+            for name in names:
+                feed.encode(name, pixels, keys, [True] * len(keys), device)
+            bar.update(len(keys))
 
 
 def fill(
@@ -247,20 +279,19 @@ def fill(
     Afterwards, `feed.counts` has the totals over all ranks.
     """
     pictures, captions = _wanted(feed, log.warning if rank == 0 else log.debug)
-    keys = {name: pictures[:, :2] for name in feed.pictures}
+    keys = {name: pictures[role_read_by(name)][:, :2] for name in feed.pictures}
     keys["text"] = text_keys(captions)
 
     lacking = {}
     for name, store in feed.stores.items():
         is_ours = keys[name][:, 1] % world_size == rank
         lacking[name] = is_ours & ~store.has(keys[name])
-    lacks_picture = np.zeros(len(pictures), bool)
-    for name in feed.pictures:
-        lacks_picture |= lacking[name]
-    pictures = pictures[lacks_picture]
+    for role, table in pictures.items():
+        lacks = [lacking[name] for name in feed.pictures if role_read_by(name) == role]
+        pictures[role] = table[np.any(lacks, axis=0)]
     captions = [captions[place] for place in np.flatnonzero(lacking.get("text", []))]
 
-    total = len(pictures) + len(captions)
+    total = sum(map(len, pictures.values())) + len(captions)
     show = progress and rank == 0 and total > 0
     bar = tqdm(total=total, desc="Encoding", delay=2, mininterval=2, disable=not show)
     with closing(feed), bar:
