@@ -33,7 +33,19 @@ _DEMO = [  # what the demo changes in the recipe `nano`
 _config_argument = click.argument("config", type=click.Path(path_type=Path))
 _overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 _trust_option = click.option(
-    "--trust-code", is_flag=True, help="Import an add-on that lies in the run's own folder."
+    "--trust-code", is_flag=True, help="Run the code that is saved in the run's folder."
+)
+
+
+def _weights(ctx: click.Context, option: click.Parameter, text: str | None) -> bool | None:
+    return None if text is None else click.BOOL.convert(text, option, ctx)
+
+
+_ema_option = click.option(
+    "--ema",
+    callback=_weights,
+    metavar="true|false",
+    help="The averaged weights, or the raw ones. By default averaged, if the run has an EMA.",
 )
 
 
@@ -210,26 +222,37 @@ def _refuse_overwriting(pictures: list[Path]) -> None:
     type=click.Path(file_okay=False, path_type=Path),
     help="A folder for pictures.",
 )
+@_ema_option
 @_trust_option
-def sample(run: str, prompts: Path, out: Path, trust_code: bool) -> None:
-    """Draw one picture for each prompt, from a run folder or any model."""
+def sample(run: str, prompts: Path, out: Path, ema: bool | None, trust_code: bool) -> None:
+    """Draw one picture for each prompt, from a run, a checkpoint or any model."""
     import_for_good("diffusion_kit.models.load")
+    import numpy as np
     import torch
 
     from diffusion_kit.models.load import load
+    from diffusion_kit.models.sampling.guides import load_guides
     from diffusion_kit.models.sampling.prompts import read_prompts
 
-    wanted = read_prompts(prompts)
+    wanted = read_prompts(prompts, trust_code=trust_code)
     files = [out / f"{number:05}.png" for number in range(len(wanted))]
     _refuse_overwriting(files)
 
     name = Path(run).absolute() if Path(run).exists() else run
-    model = load(name, trust_code=trust_code)
+    model = load(name, ema=ema, trust_code=trust_code)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    pictures = model.to(device).sample(wanted)
+    is_raw = model.raw_shape is not None
+    array_file = out / "samples.npy"
+    if is_raw:
+        _refuse_overwriting([array_file])
+    samples = model.to(device).sample(load_guides(wanted, trust_code))
     with writing(out, "Choose another --out."):
         out.mkdir(parents=True, exist_ok=True)
-        for file, picture in zip(files, pictures, strict=True):
+        if is_raw:
+            np.save(array_file, samples.numpy())
+            click.echo(f"Wrote {len(samples)} sample(s) to {array_file}")
+            return
+        for file, picture in zip(files, samples, strict=True):
             is_clip = isinstance(picture, list)
             picture.save(file.with_suffix(".mp4") if is_clip else file)
     click.echo(f"Wrote {len(files)} picture(s) to {out}")
@@ -237,25 +260,40 @@ def sample(run: str, prompts: Path, out: Path, trust_code: bool) -> None:
 
 @main.command()
 @click.argument("run")
-@click.option("--format", "kind", required=True, type=click.Choice(["kohya", "comfyui", "merged"]))
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["kohya", "comfyui", "merged"]),
+    help="For a LoRA. By default, a folder like a run's final.",
+)
 @click.option(
     "--out",
     required=True,
     type=click.Path(path_type=Path),
-    help="A .safetensors file; for merged, a folder.",
+    help="A folder; for kohya or comfyui, a .safetensors file.",
 )
 @click.option(
-    "--dtype", type=click.Choice(["fp32", "bf16"]), default="fp32", help="Of a merged model."
+    "--dtype", type=click.Choice(["fp32", "bf16"]), help="Of a folder's weights; fp32 if merged."
 )
+@_ema_option
 @_trust_option
 def export(
-    run: str, kind: str, out: Path, dtype: Literal["fp32", "bf16"], trust_code: bool
+    run: str,
+    kind: str | None,
+    out: Path,
+    dtype: Literal["fp32", "bf16"] | None,
+    ema: bool | None,
+    trust_code: bool,
 ) -> None:
-    """Write a run's LoRA for another tool, or merged into its base."""
+    """Write the model of a run or a checkpoint, or its LoRA for another tool."""
     import_for_good("diffusion_kit.models.load")
     from diffusion_kit.models.load import load
 
-    model = load(run, dtype=dtype if kind == "merged" else None, trust_code=trust_code)
+    if kind == "merged":
+        dtype = dtype or "fp32"
+    elif kind:  # the file holds no base
+        dtype = None
+    model = load(run, dtype=dtype, ema=ema, trust_code=trust_code)
     click.echo(f"Wrote {model.save(out, kind)}")
 
 

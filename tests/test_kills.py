@@ -7,9 +7,9 @@ import time
 import pytest
 
 import diffusion_kit as dk
+from diffusion_kit.models.checkpoints.listing import checkpoints_in, step_of
+from diffusion_kit.models.checkpoints.storage import damage
 from diffusion_kit.testing import assert_same, tiny_sit, tiny_table
-from diffusion_kit.train.checkpoint.listing import checkpoints_in, step_of
-from diffusion_kit.train.checkpoint.storage import damage
 
 
 class Start(dk.Callback):

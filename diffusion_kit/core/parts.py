@@ -121,7 +121,10 @@ class Objective(Part):
         raise NotImplementedError
 
     def optimizers(self) -> Mapping[str, tuple[nn.Module, Any]]:
-        """More optimizers by name: each a module to train, and settings as `fit` takes them."""
+        """More optimizers by name: each a module to train, and settings as `fit` takes them.
+
+        Settings of None mean those of the model's optimizer, without its rules and layer decay.
+        """
         return {}
 
     def phases(self, update: int) -> Iterable[Phase]:

@@ -26,7 +26,11 @@ from .saved import SavedRun
 from ..train.monitor.plot import Plot, log_if_wide
 
 # %% ../../nbs/api/evaluate/comparison.ipynb #b422b5da
-_CURVES = {"frechet_distance": "Fréchet distance", "held_out_loss": "held-out loss"}
+_HELD_OUT = {
+    "held_out_loss": "held-out loss",
+    "held_out_psnr": "held-out PSNR",
+    "held_out_perceptual_distance": "perceptual distance",
+}
 _LINE_STYLES = ["o-", "s--", "^:"]
 
 
@@ -68,13 +72,20 @@ def _time_to(curve: pandas.DataFrame, target: float) -> float:
     return float(np.interp(target, scores[[after, before]], seconds[[after, before]]))
 
 
+def _held_out_in(table: pandas.DataFrame) -> dict[str, str]:
+    """The titles of the held-out scores that `table` has, by column. A VAE has its own."""
+    found = {column: title for column, title in _HELD_OUT.items() if column in table}
+    return found or {"held_out_loss": _HELD_OUT["held_out_loss"]}
+
+
 def _measurements(run: SavedRun) -> pandas.DataFrame:
     """A row for each step at which quality was measured, with the seconds of training so far."""
     seconds = np.array([row["seconds"] for row in run.timing])
     traced = [row["step"] == 2 for row in run.timing]  # slowed by the tracing of its memory
     seconds[traced] = np.median(seconds)
     table = pandas.DataFrame(run.history).assign(seconds=seconds.cumsum())
-    table = table.reindex(columns=["step", "seconds", *_CURVES, "kernel_distance"])
+    scores = ["frechet_distance", *_held_out_in(table), "kernel_distance"]
+    table = table.reindex(columns=["step", "seconds", *scores])
     return table.dropna(subset="frechet_distance")
 
 
@@ -141,7 +152,7 @@ class Comparison:
             "quality": quality.mean(),
             "spread": quality.std(),
             "verdict": verdict,
-            "held_out_loss": finals.loc[name]["held_out_loss"].mean(),
+            **{column: finals.loc[name][column].mean() for column in _held_out_in(finals)},
             "seconds_to_baseline": seconds,
             "speedup": _time_to(baseline_curve, target) / seconds,
             "step_ms": 1000 * np.median(step_seconds),
@@ -160,10 +171,11 @@ class Comparison:
 
         A band runs from the best seed to the worst.
         """
-        figure = Plot(figsize=(8, 5.5), layout="constrained")
-        panels = figure.subplots(2, 2, sharex="col", sharey="row")
+        titles = {"frechet_distance": "Fréchet distance"} | _held_out_in(self.curves)
+        figure = Plot(figsize=(8, 2.75 * len(titles)), layout="constrained")
+        panels = figure.subplots(len(titles), 2, sharex="col", sharey="row")
         lines = {}
-        for (left, right), (column, title) in zip(panels, _CURVES.items(), strict=True):
+        for (left, right), (column, title) in zip(panels, titles.items(), strict=True):
             for number, name in enumerate(self.runs):
                 by_step = self._by_step(name)
                 means = by_step.mean()

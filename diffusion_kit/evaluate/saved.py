@@ -59,16 +59,12 @@ class SavedRun:
 
     @cached_property
     def model(self) -> Family:
-        """The export, which has the averaged weights."""
-        if not self.finished:
-            raise UserError(
-                f"The run in {self.out} has not finished, so it has no export. Resume it."
-            )
+        """The export, or else the newest checkpoint when first asked for, with its average."""
         return load(self.out, trust_code=self._trust_code)
 
-    def sample(self, *prompts: Any) -> list[Any]:
-        """A PIL image, or a `Video`, from the export for each prompt."""
-        return self.model.sample(*prompts)
+    def sample(self, *prompts: Any, **options: Any) -> Any:
+        """What `model.sample` gives."""
+        return self.model.sample(*prompts, **options)
 
     def plot(self) -> Figure:
         """The losses against updates."""
@@ -80,7 +76,7 @@ class SavedRun:
         state = "finished" if self.finished else "now"
         text = f"{self.out.name}: {state} at step {self.step}"
         last = self.history[-1] if self.history else {}
-        for key in ("loss", "held_out_loss", "frechet_distance"):
+        for key in ("loss", "held_out_loss", "held_out_psnr", "frechet_distance"):
             if key in last:
                 text += f", {key} {last[key]:.4g}"
         return text

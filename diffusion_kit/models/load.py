@@ -24,7 +24,8 @@ from ..data.chain import chain
 from .adapters.base import base_id, is_quantized
 from .adapters.controlnet import add_controlnet
 from .adapters.lora import add_lora
-from .card import read_card, recall_length, scheduler_from
+from .card import read_card, read_prediction, recall_length, scheduler_from
+from .checkpoints.reopen import is_checkpoint, reopen
 from .detect import adapt
 from .families.sit import SiTFamily, add_time, check_mixture
 from .hub_files import commit_of, files_id, located
@@ -91,14 +92,23 @@ def _set_prediction(model: Family, spec: PredictionSpec) -> None:
         model.scheduler.register_to_config(clip_sample=False)  # latents do not lie in -1 to 1
 
 
-def _inherit_from(model: Family, init: str | Path, keep_length: bool) -> None:
-    """If `init` is an export, take over what it was distilled for, and its captions' length."""
-    card = read_card(Path(located(init)))
+def _inherit_from(
+    model: Family, init: str | Path, chosen: dict[str, Any], trust_code: bool
+) -> None:
+    """If `init` is an export, take over how it was trained, but for what the user has `chosen`."""
+    export = Path(located(init))
+    card = read_card(export)
     if not card:
         return
     model.distilled = card.get("distilled")
-    if not keep_length:
+    if not chosen.get("max_length"):
         recall_length(model, card)
+    if chosen["prediction"]:
+        return
+    if own := read_prediction(card, export, trust_code):
+        _set_prediction(model, own)
+    elif not chosen["scheduler"]:
+        _set_prediction(model, prediction_of(scheduler_from(card["scheduler"])))
 
 
 def _train_only(model: Family, patterns: list[str]) -> None:
@@ -136,13 +146,17 @@ def load(
     # a diffusers class with the model's settings, or `name` and its own
     scheduler: str | dict[str, Any] | None = None,
     train_only: list[str] | None = None,  # patterns; all other weights are frozen
-    trust_code: bool = False,  # import an add-on that lies in the export's own folder
+    # a run's or checkpoint's averaged weights, or its raw ones; by default averaged if it has any
+    ema: bool | None = None,
+    trust_code: bool = False,  # run the code that is saved with someone else's export
     **options: Any,  # a preset's overrides, or how to read a stored model
 ) -> Family:
     """Build or load a model, and give it in its `Family`, ready to train or sample."""
     options = _checked_options(name, options)
     adapters = _checked_adapters({"lora": lora, "controlnet": controlnet, "dtype": dtype} | options)
     is_preset = isinstance(name, str) and name in PRESETS
+    if ema is not None and (is_preset or not isinstance(name, str | Path)):
+        raise UserError("`ema` chooses among the weights of a run or a checkpoint. Leave it out.")
 
     with seeded(seed, "model"):
         # `source` has the name and options that give this model again, if there are any.
@@ -153,8 +167,9 @@ def load(
             if temporal is None:
                 temporal = bool(data and data.usual_frames)
         elif isinstance(name, str | Path):
-            source = {"name": located(name), **options}
-            model = pretrained(**source, dtype=dtype, trust_code=trust_code)
+            reading = options | {"dtype": dtype, "trust_code": trust_code}
+            model, found = reopen(name, ema, reading, load)
+            source = found | options
         else:
             model = adapt(name)
 
@@ -169,7 +184,8 @@ def load(
         for key, settings in adapters.items():
             _ADDERS[key](model, **settings)
             if settings.get("init"):
-                _inherit_from(model, settings["init"], keep_length=bool(options.get("max_length")))
+                chosen = options | {"prediction": prediction, "scheduler": scheduler}
+                _inherit_from(model, settings["init"], chosen, trust_code)
 
     if train_only is not None:
         _train_only(model, train_only)
@@ -182,8 +198,10 @@ def load(
     if not source:
         return model
 
-    # A preset cannot be named as a base, since its weights follow the version of torch.
-    if adapters and not is_preset and "into" not in source:
+    # No export can name these as its base: a preset's weights follow the version of torch, and a
+    # checkpoint may be deleted.
+    is_lasting = not is_preset and not is_checkpoint(source["name"])
+    if adapters and is_lasting and "into" not in source:
         _remember_base(model, source)
     trained_for = prediction_settings(model)
     recipe = source | {"seed": seed, "prediction": trained_for, "lora": None, "dtype": dtype}

@@ -51,7 +51,7 @@ def _family_of(name: str, config: dict[str, Any] | None) -> type[Family]:
     if Path(name).is_dir():
         raise UserError(
             f"Found no model's config.json in {name}. "
-            "Give a diffusers model, or a run that has finished."
+            "Give a diffusers model, a run or a checkpoint."
         )
     raise UserError(
         f"There is no folder {name}, nor such a model on the Hub. "

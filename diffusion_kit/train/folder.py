@@ -19,11 +19,11 @@ from filelock import FileLock, Timeout
 from ..core.errors import UserError, log, writing
 from ..core.io.files import RUN_FILES, sweep, whole_file
 from ..core.provenance import update_record
+from ..models.checkpoints.listing import checkpoints_in, step_of
+from ..models.checkpoints.storage import read_facts
 from .checkpoint.identity import START
-from .checkpoint.listing import checkpoints_in, step_of
 from .checkpoint.overwrite import clear_run, delete, files_of_run, unused_path
 from .checkpoint.resume import find_origin
-from .checkpoint.storage import read_facts
 from .monitor.logbook import log_text, read_log
 from .plan import Origin
 from .run import LOGS, Run

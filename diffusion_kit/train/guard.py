@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ..core.errors import Diverged, UserError, listing, log
 from ..core.shards import local
+from ..models.checkpoints.listing import checkpoints_in, step_of
 from ..optim.stepping import Stepper
 from ..parallel.strategy import Strategy
-from .checkpoint.listing import checkpoints_in, step_of
 from .monitor.tally import Turn
 from .run import Row, Run
 

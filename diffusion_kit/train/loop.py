@@ -34,12 +34,13 @@ from .supply import MicroBatch, Supply
 def train(run: Run, report: Callable[[Row], None]) -> None:
     """Do the updates of `run` in this process, and `report` each one's row of the history."""
     callbacks = run.settings.callbacks
+    whole_model = run.model
     with verbosity(run.settings.log.level), set_up(run) as training, tracking(run) as track:
         guard = training.trainer.guard
         logbook = Logbook(run, track)
         training.state.start(training.trainer)  # calls each callback's before_fit
         folder = RunFolder(run)
-        checkpoints = Checkpoints(run, training.state, folder)
+        checkpoints = Checkpoints(run, training.state, folder, whole_model)
 
         with stoppable(run):
             while run.step < run.steps and not _must_stop(training):
@@ -65,6 +66,7 @@ def train(run: Run, report: Callable[[Row], None]) -> None:
             _raise_fault(training)
             guard.check_turns()
             folder.write_results()
+            checkpoints.template.discard()
             leave_average(run)
 
         for callback in callbacks:

@@ -40,6 +40,11 @@ def _blaming(name: str) -> Iterator[None]:
         raise UserError(f"In the objective's optimizer {name!r}: {error}") from error
 
 
+def _like_the_models(run: Run) -> OptimizerSettings:
+    """The settings of the model's optimizer, without those that name the model's layers."""
+    return run.settings.optimizer.model_copy(update={"rules": [], "layer_decay": 1.0})
+
+
 def named_optimizers(run: Run) -> dict[str, Named]:
     """The optimizers that the objective of `run` names beside the model's, checked."""
     objective = run.settings.objective
@@ -70,7 +75,9 @@ def named_optimizers(run: Run) -> dict[str, Named]:
             if weights & taken:
                 raise UserError("It shares weights with another. Give each weight one optimizer.")
             taken |= weights
-            named[name] = Named(module, optimizer_settings(spec))
+            named[name] = Named(
+                module, _like_the_models(run) if spec is None else optimizer_settings(spec)
+            )
     return named
 
 

@@ -26,11 +26,11 @@ from ..data.matching import for_model, refreshed
 from ..data.order import Order
 from ..data.selection import Source
 from ..models.adapters.base import has_base, is_quantized
+from ..models.checkpoints.listing import checkpoints_in
+from ..models.checkpoints.storage import read_facts
 from ..parallel.mesh import Division
 from ..parallel.process_group import on_cpu
 from .checkpoint.identity import has_objective
-from .checkpoint.listing import checkpoints_in
-from .checkpoint.storage import read_facts
 from .learner import Learner
 from .limits import check_plan
 from .monitor.advice import advise

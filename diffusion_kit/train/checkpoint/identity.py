@@ -29,9 +29,9 @@ from ...core.user_code.digest import attributes_of, code_id, layers_id, module_i
 from ...core.user_code.ownership import is_own, own_classes
 from ...data.chain import Chain
 from ...data.selection import Source
+from ...models.checkpoints.storage import read_facts
 from ...optim.optimizers import maker_of
 from .resolved import flat, resolved
-from .storage import read_facts
 from ..run import Run
 
 # %% ../../../nbs/api/train/checkpoint/identity.ipynb #8cd7cef4

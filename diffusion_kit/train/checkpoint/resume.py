@@ -18,6 +18,9 @@ from ...core.io.files import RUN_FILES
 from ...core.io.privacy import without_secrets
 from ...core.provenance import record_of
 from ...core.settings import unpacked
+from ...models.checkpoints.listing import checkpoints_in, holds_run
+from ...models.checkpoints.rebuild import FROM_DATA
+from ...models.checkpoints.storage import RUN_FORMAT, damage, read_facts
 from diffusion_kit.train.checkpoint.identity import (
     SHAPES,
     START,
@@ -27,10 +30,8 @@ from diffusion_kit.train.checkpoint.identity import (
     uncompared,
     without_source,
 )
-from .listing import checkpoints_in
-from .overwrite import check_overwrite, holds_run
+from .overwrite import check_overwrite
 from .resolved import flat, resolved
-from .storage import RUN_FORMAT, damage, read_facts
 from ..plan import Origin
 from ..run import Run
 from ..settings import USUAL_CHECKPOINTS, CheckpointSettings
@@ -245,6 +246,7 @@ def _new_facts(run: Run, config: dict[str, Any]) -> _Facts:
         "settings": flat(config),
         "checkpoint": unpacked(run.settings.checkpoint),
         "learnt": {name: getattr(run.model, name) for name in ("guided", "shift", "distilled")},
+        "data": {name: getattr(run.model, name) for name in FROM_DATA},
     }
 
 

@@ -13,11 +13,13 @@ from contextlib import contextmanager, suppress
 from itertools import accumulate, count, islice
 
 from ...core.errors import UserError, log, writing
+from ...core.family import Family
 from ...core.io.files import flush, remove
-from .listing import checkpoints_in
+from ...models.checkpoints.listing import checkpoints_in
+from ...models.checkpoints.storage import has_other_files, pack, write_checkpoint
 from .shard_files import write_pieces
 from .state import State
-from .storage import has_other_files, pack, write_checkpoint
+from .template import Template
 from ..folder import RunFolder
 from ..monitor.logbook import log_text
 from ..run import LOGS, Run
@@ -37,9 +39,12 @@ def _due(run: Run, settings: CheckpointSettings) -> Iterator[int]:
 
 
 class Checkpoints:
-    """Writes `state` into the folder of `run` when that is due, and deletes old checkpoints."""
+    """Writes `state` into the folder of `run` when that is due, and deletes old checkpoints.
 
-    def __init__(self, run: Run, state: State, folder: RunFolder) -> None:
+    `model` is the whole model, of which `run.model` may be a shard.
+    """
+
+    def __init__(self, run: Run, state: State, folder: RunFolder, model: Family) -> None:
         self.run = run
         self.folder = folder
         self.state = state
@@ -52,6 +57,9 @@ class Checkpoints:
         self._is_storable = False
         self._is_pruned = False
         self._advance()
+        self.template = Template(run, folder, model)
+        if run.plan.continues and run.step < run.steps:
+            self.template.write()
 
     def _advance(self) -> None:
         self._next = next((step for step in self._steps if step > self.run.step), math.inf)
@@ -105,6 +113,8 @@ class Checkpoints:
             if self.state.guard.is_whole and not needs_others:
                 with suppress(UserError):  # the first error is the one to tell
                     self._save()
+                    if self.run.step:
+                        self.template.write()
             raise
 
     def after_step(self) -> None:
@@ -114,6 +124,8 @@ class Checkpoints:
         if self.out and not self._is_storable:
             pack(self.state.state_dict(), {})  # what cannot be stored stops the run now, not later
             self._is_storable = True
+        if self._next < self.run.steps:  # the last checkpoint opens with `final`
+            self.template.write()
         self._prune()
         if self.run.step >= self._next:
             self._save()
@@ -124,3 +136,5 @@ class Checkpoints:
         self.state.guard.check_weights()
         self._save()
         self._prune()
+        if 0 < self.run.step < self.run.steps:
+            self.template.write()

@@ -8,7 +8,6 @@ __all__ = ['write_pieces', 'read_pieces']
 # %% ../../../nbs/api/train/checkpoint/shard_files.ipynb #cab72ad2
 import functools
 import json
-import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,8 +18,8 @@ from torch import Tensor
 
 from ...core.errors import UserError
 from ...core.io.files import whole_folder
+from ...models.checkpoints.storage import pack, read_shards, read_state, seal
 from ...parallel.strategy import Strategy
-from .storage import pack, read_state, seal
 
 # %% ../../../nbs/api/train/checkpoint/shard_files.ipynb #40d10534
 def _merged(tree: Any, other: Any) -> Any:
@@ -70,13 +69,4 @@ def read_pieces(folder: Path, strategy: Strategy) -> dict[str, Any]:
     """The state in a checkpoint of either kind, spread as `strategy` has spread the weights."""
     if not strategy.is_sharded and (folder / "state.safetensors").exists():
         return read_state(folder)
-    reader = dcp.HuggingFaceStorageReader(str(folder))
-    tensors = {
-        path: strategy.buffer_for(path, stored.size, stored.properties.dtype)
-        for path, stored in reader.read_metadata().state_dict_metadata.items()
-    }
-    wanted = {path: tensor for path, tensor in tensors.items() if tensor.numel()}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(wanted, storage_reader=reader, no_dist=True)
-    return read_state(folder, tensors)
+    return read_state(folder, read_shards(folder, strategy.buffer_for))

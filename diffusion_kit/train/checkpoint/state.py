@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UserError, listing, log
-from ...optim.state import OptimizerState
+from ...models.checkpoints.trained import by_kind
+from ...optim.state import OptimizerState, eval_weights
 from ...optim.stepping import Stepper
 from ...parallel.strategy import Strategy
 from .shard_files import read_pieces
 from diffusion_kit.train.checkpoint.weights import (
-    by_kind,
     renaming,
     restore_weights,
     stored_weights,
@@ -59,6 +59,16 @@ class State:
             "steps": stepper.steps,
         }
 
+    def _settled(self) -> dict[str, Any] | None:
+        """A schedule-free optimizer's average, which is what its run exports."""
+        if not self.run.unsettled:
+            return None
+        names = {name for group in self._learnt["model"].names for name in group}
+        with eval_weights(self.run.optimizer):
+            weights = self.run.learner.named_parameters()
+            # Copies, since the optimizer turns these tensors back as the block ends.
+            return {name: p.data.to("cpu", copy=True) for name, p in weights if name in names}
+
     def state_dict(self) -> dict[str, Any]:
         """All that a checkpoint holds. Weights that are not finite are refused."""
         run = self.run
@@ -80,6 +90,7 @@ class State:
                 for name in self.optimizers
                 if name != "model"
             },
+            "settled": self._settled(),
             "ema": run.ema.state_dict() if run.ema else None,
             "trainer": {type(each).__name__: each.state_dict() for each in trainers},
             "callbacks": {name: callback.state_dict() for name, callback in callbacks.items()},

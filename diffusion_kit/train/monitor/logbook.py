@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 
 from ...core.errors import UserError, listing, log, writing
-from ..checkpoint.storage import read_facts
+from ...models.checkpoints.storage import read_facts
 from ..run import LOGS, Row, Run
 
 # %% ../../../nbs/api/train/monitor/logbook.ipynb #8bc41d80
