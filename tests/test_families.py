@@ -14,7 +14,7 @@ from diffusion_kit.cli import main
 from diffusion_kit.config import fit_config, read_config
 from diffusion_kit.core.io.recipes import RECIPES
 from diffusion_kit.estimate import estimate
-from diffusion_kit.testing import tiny_step, tiny_unet, tiny_video
+from diffusion_kit.testing import tiny_dino, tiny_step, tiny_unet, tiny_video
 from diffusion_kit.tiny_pipelines import PIPELINES, randomize_lora, tiny_clips, tiny_pipeline
 
 FRAMES = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3}
@@ -69,6 +69,9 @@ def test_the_other_recipes_train_and_validate(name, tmp_path, monkeypatch):
         "out=run",
     ]
     overrides += [f"model.name=tiny{'/vae' * (name == 'decoder')}", "cpu=true", "progress=false"]
+    if name == "decoder":
+        tiny_dino().save_pretrained("network")
+        overrides += ["objective.perceptual_network=network", "objective.critic_width=4"]
     run = fit_config(read_config(Path(name), overrides))
     assert (
         any(key.startswith("held_out") for key in run.history[-1])

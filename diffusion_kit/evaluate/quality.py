@@ -42,8 +42,8 @@ from .distances import frechet_distance, kernel_distance
 from .drawing import drawn_together, plain_batches, prompts_like
 from ..models.detect import adapt
 from ..models.encoders.vision import VisionEncoder, stored_vision
+from ..models.sampling.defaults import complete
 from ..models.sampling.prompts import read_prompts
-from ..models.sampling.sample import complete
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/quality.ipynb #013891be
@@ -122,7 +122,9 @@ class Quality(Callback):
         self.references = references
         self.sampling = dict(sampling or {})
         self.real = real
-        read_prompts(self.sampling)  # refuse a bad field now
+        (prompt,) = read_prompts(self.sampling)  # refuses a bad field now
+        if prompt.guide:
+            self.sampling["guide"] = prompt.guide  # with its full path, for the run's config
 
     def measure(self, model: Any, data: Any) -> dict[str, float]:
         """The distances for `model`, and how many pictures each side had."""
@@ -200,9 +202,10 @@ class Quality(Callback):
     def _prepare(self, model: Family, data: Chain) -> _Prepared:
         """What every measurement of `model` shares."""
         data = self.real_data(model, data)
-        if data.usual_frames or any(part.precomputed for part in data.sources):
+        has_latents = any(part.precomputed for part in data.sources)
+        if data.usual_frames or has_latents or model.raw_shape is not None:
             raise UserError(
-                "Quality compares stills with real ones, not clips or latents. Give pictures."
+                "Quality compares stills, and not clips, latents or raw data. Give pictures."
             )
         with visiting([self.feature_encoder]):
             real = self._real_features(model, data)

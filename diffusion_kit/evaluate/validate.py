@@ -25,11 +25,12 @@ from ..data.order import Order
 from .drawing import drawn_together, gather_replicas, prompts_like
 from .grid import grid
 from .held_out import level_losses
-from .reconstruct import reconstruct
+from .reconstruct import measure_decoder
 from ..models.sampling.defaults import complete
 from ..models.sampling.guides import load_guides
 from ..models.sampling.prompts import read_prompts
 from ..models.sampling.video import Players, Video
+from ..objectives.decode import Decode
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/validate.ipynb #f9528975
@@ -111,8 +112,8 @@ def _thumbnail(picture: Image.Image) -> NDArray[np.uint8]:
     return np.array(small)
 
 
-def _reconstruct(run: Run, every_batch: bool) -> tuple[float, list[_Result]]:
-    """A VAE's PSNR and first results, on the held-out data if there is any."""
+def _reconstruct(run: Run, every_batch: bool) -> tuple[dict[str, float], list[_Result]]:
+    """A VAE's scores and first results, on the held-out data if there is any."""
     data = run.data.held_out or run.data
     batch_size = run.settings.batch_size
     if every_batch:
@@ -121,8 +122,11 @@ def _reconstruct(run: Run, every_batch: bool) -> tuple[float, list[_Result]]:
         most = min(_VAE_BATCHES, Order(data, batch_size).length())
     else:
         most = _VAE_BATCHES
-    psnr, pairs = reconstruct(run.model, data, batch_size, run.settings.cache, most)
-    return psnr, [_Result(target, result) for target, result in pairs]
+    objective = run.settings.objective
+    perceptual = objective.perceptual if isinstance(objective, Decode) else None
+    cache = run.settings.cache
+    scores, pairs = measure_decoder(run.model, data, batch_size, cache, most, perceptual)
+    return scores, [_Result(target, result) for target, result in pairs]
 
 
 class Validate(Callback):
@@ -183,9 +187,9 @@ class Validate(Callback):
             return
         with run.averaged():
             if run.model.is_decoder:
-                psnr, results = _reconstruct(run, every_batch=bool(run.data.held_out))
-                key = "held_out_psnr" if run.data.held_out else "psnr"
-                run.log(**{key: psnr})
+                scores, results = _reconstruct(run, every_batch=bool(run.data.held_out))
+                prefix = "held_out_" if run.data.held_out else ""
+                run.log(**{prefix + name: score for name, score in scores.items()})
             else:
                 results = self._sample(run)
                 if run.data.held_out:

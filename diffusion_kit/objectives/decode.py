@@ -49,6 +49,7 @@ class Decode(Objective):
     """Train a VAE's decoder to turn latents back into their pictures."""
 
     needs_pixels = True
+    perceptual_network: str | Path | nn.Module | None
 
     @checked
     def __init__(

@@ -17,6 +17,7 @@ import numpy
 import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
 from ..core.encoders import cast
@@ -219,6 +220,19 @@ def _build(maker: Any, groups: list[dict[str, Any]], options: Mapping[str, Any])
         raise UserError(f"The optimizer refused its settings: {error}. {cure}.") from error
 
 
+def _tied_to_buffers(module: nn.Module) -> set[Tensor]:
+    """The weights of batch norm and spectral norm, which must have the dtype of their buffers."""
+    tied: set[Tensor] = set()
+    for layer in module.modules():
+        buffers = dict(layer.named_buffers(recurse=False))
+        has_statistics = "running_mean" in buffers
+        # torch has spectral norm both as a hook and as a parametrisation.
+        is_parametrised = isinstance(layer, ParametrizationList) and list(layer.buffers())
+        if has_statistics or is_parametrised or "weight_u" in buffers:
+            tied.update(layer.parameters(recurse=False))
+    return tied
+
+
 def make_optimizer(
     module: nn.Module,
     spec: Any = None,
@@ -241,8 +255,11 @@ def make_optimizer(
         heads=heads,
     )
     weights = {p for group in groups for p in group["params"]}
-    if dtype:
+    if dtype == "fp32":
         cast(weights, dtype)
+    elif dtype:
+        tied = map(_tied_to_buffers, [module, *(heads or {}).values()])
+        cast(weights.difference(*tied), dtype)
 
     options = settings.extras
     if maker is Muon:

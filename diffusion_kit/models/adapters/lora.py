@@ -37,6 +37,11 @@ def _target_layers(model: Family, targets: str | list[str] | None) -> list[str]:
         patterns = ["|".join(model.lora_targets) or ".*"]
     modules = model.denoiser.named_modules()
     layers = [name for name, module in modules if isinstance(module, nn.Linear | nn.Conv2d)]
+    if not layers:
+        raise UserError(
+            f"A LoRA adapts linear layers and 2-D convolutions, and this "
+            f"{type(model.denoiser).__name__} has none. Leave `lora` out, or use `train_only`."
+        )
     matched = [name for pattern in patterns for name in select(pattern, layers)]
     return list(dict.fromkeys(matched))
 

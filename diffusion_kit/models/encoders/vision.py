@@ -8,6 +8,7 @@ __all__ = ['vision_tower', 'colour_statistics', 'normalised', 'call_vision', 'Vi
 # %% ../../../nbs/api/models/encoders/vision.ipynb #e2c5898a
 import inspect
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -156,7 +157,10 @@ def stored_vision(name: str | Path) -> tuple[nn.Module, dict[str, Any] | None]:
     """The vision model at a Hub id or folder, and its preprocessor's config if it has one."""
     import transformers  # slow to import
 
-    with loading(name, "a vision encoder") as name:
+    with loading(name, "a vision encoder") as name, ExitStack() as stack:
+        # Its own report would flag a classifier's unused head. Missing weights are refused below.
+        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()
         module, report = transformers.AutoModel.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
