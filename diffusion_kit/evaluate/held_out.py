@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from pydantic import PositiveInt
+from torch import Tensor
 
 from ..core.encoders import visiting
 from ..core.errors import UserError
@@ -19,6 +20,7 @@ from ..core.family import Family
 from ..core.parts import encoders_of, evaluating
 from ..core.seeds import generator_for
 from ..core.settings import checked
+from ..core.types import Step
 from ..data.cache.cache import Cache, cache_of, feed_of
 from ..data.chain import Chain
 from ..data.loader import micro_batches
@@ -26,8 +28,17 @@ from ..data.matching import for_model
 from ..data.order import Order
 from ..models.detect import adapt
 from ..objectives.denoise import Denoise
+from ..objectives.jumps import jump_loss
 
 # %% ../../nbs/api/evaluate/held_out.ipynb #0908690e
+def _loss(model: Family, step: Step) -> Tensor:
+    """The mean error on `step`, with no weights."""
+    if model.distilled and model.distilled.get("jumps"):
+        return jump_loss(model, step)
+    model.forward(step)
+    return Denoise().sample_errors(model, step).mean()
+
+
 def level_losses(
     model: Family,
     data: Chain,
@@ -57,8 +68,7 @@ def level_losses(
                 step = objective.prepare(model, batch, generator_for("held out", index, level), t)
                 for addon in model.addons:
                     addon.before_forward(model, step)
-                model.forward(step)
-                loss = objective.sample_errors(model, step).mean().item()  # with no weights
+                loss = _loss(model, step).item()
                 if index < batch_count:  # any later batch only fills the last round
                     totals[time] += loss * len(batch) / len(data)
     return totals

@@ -183,6 +183,10 @@ class Denoise(Objective):
         model.apply_noise(step)
         return step
 
+    def predict(self, model: Family, step: Step) -> None:
+        """Fill `step.prediction`, which the loss holds against the target. By default one pass."""
+        model.forward(step)
+
     def sample_errors(self, model: Family, step: Step) -> Tensor:
         """Each sample's error as (batch,), with its mask and no weight. Run the model first."""
         if step.prediction is None:
@@ -231,7 +235,7 @@ class Denoise(Objective):
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         """Run the model on `step`, and give its weighted error as the term `denoise`."""
         _warn_of_unused(model, _paired(step))
-        model.forward(step)
+        self.predict(model, step)
         errors = self.sample_errors(model, step)
         own_weights = self._own_weights(model, step)
         weights = self._level_weights(model, step.t) * own_weights

@@ -22,13 +22,7 @@ from ..core.transfer import to_device
 from ..core.types import Batch, Noising, Step
 from ..models.families.sit import SiTFamily
 from .denoise import Denoise
-from diffusion_kit.objectives.jumps import (
-    derivatives,
-    jump_lengths,
-    null_velocities,
-    parts_of,
-    velocities,
-)
+from .jumps import implied_velocities, null_velocities, parts_of, velocities
 from .timesteps import Timesteps
 
 # %% ../../nbs/api/objectives/meanflow.ipynb #44149618
@@ -75,7 +69,7 @@ class MeanFlow(Denoise):
                 "MeanFlow's guidance needs a model with classes or text, and a condition_dropout "
                 "above 0. Give it those, or leave guidance_scale out."
             )
-        model.distilled = {"guidance_scale": scale, "num_inference_steps": 1}
+        model.distilled = {"guidance_scale": scale, "num_inference_steps": 1, "jumps": True}
 
     def _scale(self, model: Family) -> float:
         if self.guidance_scale is not None:
@@ -95,20 +89,25 @@ class MeanFlow(Denoise):
         _apply_noise(model, to_device(remaining, step.t.device), step)
         return step
 
-    def _set_targets(self, model: Family, step: Step) -> None:
-        """Turn the flow's targets into those of the jumps."""
-        parts = parts_of(step)
-        flows = [part.target for part in parts if part.target is not None]
+    def predict(self, model: Family, step: Step) -> None:
+        """Run the jumps, and leave the unguided velocities that they imply as the predictions."""
+        if step.to is None:
+            raise UserError("This step has no jumps. Make it with MeanFlow's own `prepare`.")
         scale = self._scale(model)
         own = velocities(model, step, step.condition) if self.improved or scale != 1 else []
+
+        parts = parts_of(step)
+        pulls: list[Tensor | float] = [0.0] * len(parts)
         if scale != 1:
             # A sample whose condition was dropped has cond equal to uncond, and stays unguided.
-            pulls = zip(flows, own, null_velocities(model, step), strict=True)
-            flows = [flow + (1 - 1 / scale) * (cond - uncond) for flow, cond, uncond in pulls]
+            pairs = zip(own, null_velocities(model, step), strict=True)
+            pulls = [(1 - 1 / scale) * (cond - uncond) for cond, uncond in pairs]
 
-        slopes = derivatives(model, step, along=own if self.improved else flows)
-        for part, flow, slope in zip(parts, flows, slopes, strict=True):
-            part.target = flow - jump_lengths(step, slope) * slope
+        targets = [part.target for part in parts if part.target is not None]
+        guided = [target + pull for target, pull in zip(targets, pulls, strict=True)]
+        implied = implied_velocities(model, step, along=own if self.improved else guided)
+        for part, velocity, pull in zip(parts, implied, pulls, strict=True):
+            part.prediction = velocity - pull
 
     def sample_weights(self, model: Family, step: Step) -> Tensor:
         """The adaptive weight of each sample, as (batch,): the larger its error, the lower."""
@@ -118,7 +117,6 @@ class MeanFlow(Denoise):
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:
         """The weighted error as the term `meanflow`, and the plain errors as metrics."""
-        self._set_targets(model, step)
         loss = super().losses(model, step)["denoise"]
 
         errors = self.sample_errors(model, step).detach()
