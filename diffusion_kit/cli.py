@@ -65,12 +65,12 @@ def main() -> None:
     sys.path.append(str(Path.cwd()))  # for parts that are named by dotted path
 
 
-def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
+def _read(config: Path, overrides: tuple[str, ...], trust_code: bool) -> dict[str, Any]:
     import_for_good("diffusion_kit.config")
     from diffusion_kit.config import read_config
 
     sys.path.append(str(config.absolute().parent))  # for parts in modules beside the file
-    return read_config(config, overrides)
+    return read_config(config, overrides, trust_code)
 
 # %% ../nbs/api/cli.ipynb #5b0055e2
 def _train(config: dict[str, Any], default_out: Path) -> None:
@@ -109,9 +109,10 @@ def demo(overrides: tuple[str, ...]) -> None:
 @main.command()
 @_config_argument
 @_overrides_argument
-def train(config: Path, overrides: tuple[str, ...]) -> None:
+@_trust_option
+def train(config: Path, overrides: tuple[str, ...], trust_code: bool) -> None:
     """Train from a YAML, JSON or TOML file, or from a recipe."""
-    _train(_read(config, overrides), Path("runs", config.stem))
+    _train(_read(config, overrides, trust_code), Path("runs", config.stem))
 
 
 def _print_memory(sizes: dict[str, float]) -> None:
@@ -126,12 +127,13 @@ def _print_memory(sizes: dict[str, float]) -> None:
 @_config_argument
 @_overrides_argument
 @click.option("--memory", is_flag=True, help="Only estimate the memory, with no weights loaded.")
-def check(config: Path, overrides: tuple[str, ...], memory: bool) -> None:
+@_trust_option
+def check(config: Path, overrides: tuple[str, ...], memory: bool, trust_code: bool) -> None:
     """Report data faults, buckets and parameter groups, without training."""
     from diffusion_kit.estimate import estimate
     from diffusion_kit.report import check_config
 
-    settings = _read(config, overrides)
+    settings = _read(config, overrides, trust_code)
     if memory:
         _print_memory(estimate(settings))
     else:
@@ -171,14 +173,20 @@ def _counts_by_kind(encoded: Mapping[str, Mapping[str, int]]) -> dict[str, dict[
     metavar="GB",
     help="Only delete the shards unused for longest, down to GB.",
 )
+@_trust_option
 def cache(
-    config: Path, overrides: tuple[str, ...], as_json: bool, size: bool, prune: float | None
+    config: Path,
+    overrides: tuple[str, ...],
+    as_json: bool,
+    size: bool,
+    prune: float | None,
+    trust_code: bool,
 ) -> None:
     """Encode latents and captions ahead of training."""
     from diffusion_kit.config import cache_config
     from diffusion_kit.data.cache.cache import cache_of
 
-    settings = _read(config, overrides)
+    settings = _read(config, overrides, trust_code)
     folder = cache_of(settings.get("cache"))
     if folder is None:
         raise UserError(f"{config} names no cache. Add `cache: {{path: cache}}` to it.")

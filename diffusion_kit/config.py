@@ -9,6 +9,7 @@ __all__ = ['override', 'read_config', 'Arguments', 'read_sections', 'fit_config'
 import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,10 +22,12 @@ from .data.chain import Chain, chain
 from .data.readers.layouts import is_local
 from .data.selection import Source
 from .data.source import open_source, source
+from .models.checkpoints.storage import read_facts
 from .models.load import check_load, load
 from .models.presets import LOADERS
 from .models.sampling.prompts import field_of, is_prompt_file
 from .models.sit import PRESETS
+from .models.trust import with_code
 from .train.fit import fit
 from .train.planning import plan_run
 from .train.results import run_job
@@ -61,13 +64,16 @@ def _data_source(spec: Any, folder: Path) -> Any:
     return _data_path(spec, folder)
 
 
+_PROMPT_PATHS = {"control_image": _file_path, "guide": _model_name}
+
+
 def _prompts(prompts: Any, folder: Path) -> Any:
-    """Prompts hold paths as files of prompts, and as control pictures."""
+    """Prompts hold paths as files of prompts, as control pictures, and as guides."""
     if isinstance(prompts, list):
         return [_prompts(each, folder) for each in prompts]
     if isinstance(prompts, dict):
-        pictures = [key for key in prompts if field_of(key) == "control_image"]
-        return prompts | {key: _file_path(prompts[key], folder) for key in pictures}
+        paths = [key for key in prompts if field_of(key) in _PROMPT_PATHS]
+        return prompts | {key: _PROMPT_PATHS[field_of(key)](prompts[key], folder) for key in paths}
     return _file_path(prompts, folder) if is_prompt_file(prompts) else prompts
 
 
@@ -92,6 +98,7 @@ _PATH_KEYS: dict[str, Callable[[Any, Path], Any]] = {
     "addons.*.encoder": _model_name,
     "callbacks.*.encoder": _model_name,
     "callbacks.*.real": _data_source,
+    "callbacks.*.sampling": _prompts,
     "callbacks.*": _validation,
     "validation": _validation,
     "validation_args": _prompts,
@@ -207,8 +214,21 @@ def override(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
     return config
 
 
-def read_config(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The settings in a file or a recipe, with `overrides` applied."""
+def _follow_move(config: dict[str, Any], path: Path) -> None:
+    """A run's own config goes on with the run where it now lies, unless its `out` was edited."""
+    if path.name == "config.yaml" and (path.parent / "run.json").is_file():
+        with suppress(UserError):
+            if config.get("out") == read_facts(path.parent)["settings"].get("out"):
+                config["out"] = "."
+
+
+def read_config(
+    path: Path, overrides: Sequence[str] = (), trust_code: bool = False
+) -> dict[str, Any]:
+    """The settings in a file or a recipe, with `overrides` applied.
+
+    `trust_code` allows the `saved_code` beside the file to run, if it is not the user's own.
+    """
     config = parse_file(path if path.suffix else recipe_file(str(path)))
     if not isinstance(config, dict):
         raise UserError(f"{path} holds no settings. Give at least `model`, `data` and `steps`.")
@@ -217,8 +237,10 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
             f"{path} looks like another trainer's config. Run: diffusion-kit convert {path}"
         )
     config = _longhand(config)
-    _anchor(config, path.absolute().parent)
-    return override(config, overrides)
+    folder = path.absolute().parent
+    _follow_move(config, path)
+    _anchor(config, folder)
+    return with_code(override(config, overrides), folder, trust_code)
 
 # %% ../nbs/api/config.ipynb #52c9b220
 def _live_keys(value: Any, path: str = "") -> Iterator[str]:

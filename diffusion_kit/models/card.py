@@ -9,7 +9,7 @@ __all__ = ['FORMAT', 'CARD_FILE', 'HEADS_FILE', 'OWN_WEIGHTS', 'Card', 'read_car
 # %% ../../nbs/api/models/card.ipynb #af15012c
 import copy
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import diffusers
 from diffusers import SchedulerMixin
@@ -27,10 +27,11 @@ from ..core.parts import Addon
 from ..core.provenance import update_record
 from ..core.registry import build
 from ..core.settings import check
+from ..core.user_code.digest import code_id
 from .families.pipelines import PipelineFamily
 from .precision import Storage
 from .presets import LOADERS
-from .trust import importing
+from .trust import importing, with_code
 
 # %% ../../nbs/api/models/card.ipynb #77f1e29b
 FORMAT = 2
@@ -39,6 +40,7 @@ HEADS_FILE = "addons.safetensors"
 OWN_WEIGHTS = "model.safetensors"
 _WITHOUT_ADDONS = "without_addons"
 _NETWORK = "network"
+_T = TypeVar("_T")
 
 Card = dict[str, Any]
 
@@ -54,7 +56,8 @@ def _card_keys(
     addons: list[dict[str, Any]],
     encoders: dict[Literal["vae", "text_encoder"], dict[str, Any]] | None = None,
     shift: Shift = 1.0,
-    prediction: dict[str, Any] | None = None,
+    prediction: dict[str, Any] | str | None = None,
+    unsaved: dict[str, str] | None = None,
     raw_shape: list[PositiveInt] | None = None,
     **others: Any,
 ) -> None:
@@ -157,11 +160,27 @@ def _read_encoder(role: str, spec: dict[str, Any], folder: Path) -> Encoder:
     return encoder
 
 
+def _built(base: type[_T], spec: Any, where: str, card: Card, folder: Path, trust_code: bool) -> _T:
+    """The add-on or the prediction that `spec` gives, once the saved code is open."""
+    name = str(spec.get("name")) if isinstance(spec, dict) else ""
+    if isinstance(spec, str):
+        raise UserError(f"{folder / CARD_FILE} is damaged. Restore it. ({where} is {spec!r}.)")
+    with importing(name, folder, trust_code):
+        part = build(base, spec, f"{CARD_FILE}: {where}")
+    trained_with = (card.get("unsaved") or {}).get(name)
+    if trained_with and not trust_code and code_id(type(part)) != trained_with:
+        raise UserError(
+            f"{folder} was trained with another {name}, whose code could not be saved. Define it "
+            "as it was, or give trust_code=True to use this one."
+        )
+    return part
+
+
 def _restore_addons(model: Family, card: Card, folder: Path, trust_code: bool) -> None:
-    model.addons = []
-    for number, spec in enumerate(card["addons"]):
-        with importing(str(spec.get("name")), folder, trust_code):
-            model.addons.append(build(Addon, spec, f"{CARD_FILE}: addons.{number}"))
+    model.addons = [
+        _built(Addon, spec, f"addons.{number}", card, folder, trust_code)
+        for number, spec in enumerate(card["addons"])
+    ]
     if not model.addons:
         return
     for addon in model.addons:
@@ -177,15 +196,14 @@ def _restore_addons(model: Family, card: Card, folder: Path, trust_code: bool) -
 
 def read_prediction(card: Card, folder: Path, trust_code: bool) -> Prediction | None:
     """The `Prediction` of the export in `folder`, if it has one."""
-    spec = card.get("prediction")
-    if not spec:
-        return None
-    with importing(str(spec.get("name")), folder, trust_code):
-        return build(Prediction, spec, f"{CARD_FILE}: prediction")
+    spec = with_code(card.get("prediction"), folder, trust_code)
+    return _built(Prediction, spec, "prediction", card, folder, trust_code) if spec else None
 
 
 def apply_card(model: Family, card: Card, folder: Path, trust_code: bool) -> None:
     """Give a `model` that has its weights from the export in `folder` the rest of that export."""
+    parts = {key: card.get(key) for key in ("addons", "prediction")}
+    card = card | with_code(parts, folder, trust_code)  # together, since they may share a variable
     specs = card.get("encoders", {})
     encoders = {role: _read_encoder(role, spec, folder) for role, spec in specs.items()}
     if encoders:

@@ -21,6 +21,7 @@ from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.io.files import whole_folder
 from ..core.io.privacy import without_home
+from ..core.user_code.ownership import SAVED
 from diffusion_kit.models.adapters.base import (
     base_id,
     controlnet_of,
@@ -41,13 +42,13 @@ from diffusion_kit.models.card import (
     sampling_heads,
     weights_folder,
 )
+from .exported_code import exported_code
 from .families.pipelines import PipelineFamily
 from .precision import stored_as
-from .predictions import prediction_settings
 from .presets import LOADERS
 from .recipe import custom_family, encoders_changed
 from .renoising import renoises, sampling_scheduler
-from .trust import remember
+from .trust import remember, write_code
 
 # %% ../../nbs/api/models/export.ipynb #a53f4936
 def _rebuildable(model: Family) -> bool:
@@ -78,17 +79,7 @@ def check_exportable(model: Family) -> None:
         raise UserError(
             "An export cannot copy a quantised base. Load it by name, with `quantize` and a `lora`."
         )
-    needed: list[tuple[object, Any]] = [(addon, addon.exported()) for addon in model.addons]
-    if model.prediction:
-        needed.append((model.prediction, prediction_settings(model)))
-    for part, settings in needed:
-        try:
-            json.dumps(settings)
-        except TypeError:
-            raise UserError(
-                f"Cannot export {type(part).__name__}, which sampling needs. Give it only plain "
-                "arguments, and keep each in an attribute of the same name."
-            ) from None
+    exported_code(model)  # which refuses a part that no card can describe
 
 # %% ../../nbs/api/models/export.ipynb #46573be8
 def _describe(model: Family) -> Card:
@@ -102,13 +93,10 @@ def _describe(model: Family) -> Card:
         "guided": model.guided,
         "channels": model.channels,
         "scheduler": scheduler,
-        "addons": [addon.exported() for addon in model.addons],
         "frames": model.frames,
         "shift": model.shift,
         "distilled": model.distilled,
     }
-    if model.prediction:
-        card["prediction"] = prediction_settings(model)
     if model.raw_shape is not None:
         card["raw_shape"] = model.raw_shape
     if isinstance(model, PipelineFamily) and model.text_encoder:
@@ -206,7 +194,9 @@ def _forget_origins(folder: Path) -> None:
 
 
 def _write(model: Family, folder: Path) -> None:
-    card = _describe(model)
+    code = exported_code(model)
+    write_code(code.files, folder)
+    card = _describe(model) | code.settings
     card["encoders"] = _write_encoders(model, folder)
     if family := custom_family(model):
         card["family"] = family
@@ -216,7 +206,8 @@ def _write(model: Family, folder: Path) -> None:
     if model.addons:
         save_model(sampling_heads(model), str(folder / HEADS_FILE))
     for part in filter(None, [*model.addons, model.prediction]):
-        remember(part)
+        if not type(part).__module__.startswith(SAVED):
+            remember(part)
     card["addons"] = without_home(card["addons"])
     _forget_origins(folder)
     (folder / CARD_FILE).write_text(json.dumps(card, indent=2))

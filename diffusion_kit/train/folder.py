@@ -19,10 +19,15 @@ from filelock import FileLock, Timeout
 from ..core.errors import UserError, log, writing
 from ..core.io.files import RUN_FILES, sweep, whole_file
 from ..core.provenance import update_record
+from ..core.user_code.opening import read_files, write_files
+from ..core.user_code.saving import SavedCode
 from ..models.checkpoints.listing import checkpoints_in, step_of
 from ..models.checkpoints.storage import read_facts
+from ..models.exported_code import exported_code
+from ..models.trust import write_code
 from .checkpoint.identity import START
 from .checkpoint.overwrite import clear_run, delete, files_of_run, unused_path
+from .checkpoint.resolved import resolved_code
 from .checkpoint.resume import find_origin
 from .monitor.logbook import log_text, read_log
 from .plan import Origin
@@ -76,6 +81,7 @@ def _take_back(run: Run, out: Path) -> None:
         return
     for name in ["config.yaml", *LOGS, "run.json"]:
         (out / name).unlink(missing_ok=True)
+    write_files({}, out)
     delete([file for file in files_of_run(out) if file.parent == out / "samples"], out)
     with suppress(OSError):
         (out / "samples").rmdir()
@@ -95,6 +101,23 @@ def _check_options(settings: Settings) -> None:
         )
 
 
+def _code_of(run: Run) -> SavedCode:
+    """The user's code for the run's folder. Says what it cannot hold, and what follows."""
+    code = resolved_code(run)
+    if code.faults:
+        log.warning(
+            f"The run's folder cannot hold all of your code: {' '.join(code.faults)} "
+            "Training goes on, but config.yaml alone will not repeat it."
+        )
+    for_export = exported_code(run.model)
+    if for_export.faults:
+        faults = [fault for fault in for_export.faults if fault not in code.faults]
+        log.warning(" ".join([*faults, "The model will reopen only where its code is defined."]))
+    code.texts += for_export.texts
+    code.used += for_export.used
+    return code
+
+
 @contextmanager
 def run_folder(run: Run) -> Iterator[None]:
     """Claim `run.out` for the length of a block, and settle where the run starts from."""
@@ -104,6 +127,8 @@ def run_folder(run: Run) -> Iterator[None]:
             if run.out:
                 stack.enter_context(_locked(run.out))
             origin = find_origin(run)
+            if run.out:
+                origin = replace(origin, code=_code_of(run))
             run.plan = replace(run.plan, origin=origin)
             run.step = origin.step
             update_record(run.model.denoiser, began_as=origin.facts["identity"][START])
@@ -126,6 +151,7 @@ def _set_aside(origin: Origin, out: Path) -> None:
         for name in ("config.yaml", "metrics.jsonl"):
             if (out / name).exists():
                 shutil.copy(out / name, earlier)
+        write_files(read_files(out), earlier)
         for export in exports:
             export.rename(earlier / export.name)
         log.warning(f"The earlier export is now in {earlier}.")
@@ -161,6 +187,7 @@ def _begin(run: Run) -> None:
         if run.settings.overwrite:
             clear_run(out)
         _set_aside(origin, out)
+        write_code(origin.code.files if origin.code else {}, out)
         for name, text in texts.items():
             with whole_file(out / name) as partial:
                 partial.write_text(text, "utf-8")
@@ -188,6 +215,9 @@ class RunFolder:
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        origin = run.plan.origin
+        if run.plan.spawned and origin and origin.code:
+            origin.code.arrive()
         self.has_begun = False  # until then, nothing in the folder may change
         # A run that takes another's place must first show that it can make an update.
         replaces_a_run = run.settings.overwrite or run.settings.accept_changes

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.user_code.saving import SavedCode
 from ..data.order import Order
 from ..parallel.mesh import Division
 
@@ -23,6 +24,7 @@ class Origin:
     checkpoint: Path | None
     step: int
     is_new: bool  # whether `out` held no run
+    code: SavedCode | None = None  # what `saved_code` holds
 
 
 @dataclass(frozen=True)

@@ -7,23 +7,20 @@ __all__ = ['code_id', 'attributes_of', 'module_id', 'layers_id']
 
 # %% ../../../nbs/api/core/user_code/digest.ipynb #28f35940
 import inspect
-import linecache
 import os
 import re
 import sys
-import tokenize
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cached_property, partial, partialmethod
+from functools import cached_property
 from numbers import Number
 from operator import attrgetter, itemgetter
 from pathlib import PurePath
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,24 +29,16 @@ from torch.nn.parameter import is_lazy
 
 from ..identity import digest_of
 from ..parts import Part
+from ..registry import BUILT_FROM
 from .ownership import MODEL_LIBRARIES, is_own, own_classes, package_of
-from diffusion_kit.core.user_code.syntax import (
-    Definition,
-    Source,
-    bytecode_id,
-    plain_syntax,
-    without_defaults,
-)
+from .reading import Reader, is_by_user, wrapped_by
 from diffusion_kit.core.user_code.uses import (
     MISSING,
-    Uses,
     closure_of,
     defaults_of,
     follow,
     is_dunder,
     look_up,
-    uses_in_bytecode,
-    uses_in_syntax,
     variables_of,
 )
 
@@ -103,49 +92,7 @@ _CONTAINERS = (list, dict, set, deque)
 _PRINTABLE = (Number, PurePath, range, slice, torch.dtype, torch.device, attrgetter, itemgetter)
 _DATA = (str, bytes, type(None), Tensor, np.ndarray, np.generic, *_PRINTABLE)
 _REPORTERS = ("logging.", "tqdm.", "rich.", "tensorboardX.", "torch.utils.tensorboard.")
-_CONSTRUCTORS = ("__init__", "__post_init__")
 _DEEPEST = 60
-
-
-def _is_own_function(function: Any) -> TypeGuard[FunctionType]:
-    """False too for a method that Python writes, as for a dataclass, in each version's own way."""
-    if not (isinstance(function, FunctionType) and is_own(function)):
-        return False
-    return not (
-        function.__code__.co_qualname.startswith("__create_fn__")
-        or function.__code__.co_name == "__annotate__"
-        or function.__globals__.get("__name__", "").startswith("namedtuple_")
-    )
-
-
-def _is_by_user(owner: type | ModuleType, name: str, member: Any) -> bool:
-    """False for the members that Python adds to a class or a module."""
-    if is_dunder(name):
-        return callable(member) and _is_own_function(inspect.unwrap(member))
-    if isinstance(owner, type) and issubclass(owner, Enum | tuple) and name.startswith("_"):
-        return name == "_field_defaults" or _is_own_function(member)
-    return name not in ("_abc_impl", "_is_protocol")
-
-
-def _wrapped_by(value: Any) -> list[Any]:
-    """What a thin wrapper holds. Empty for any other object."""
-    if isinstance(value, partial | partialmethod):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, property):
-        return [value.fget, value.fset]
-    if isinstance(value, cached_property):
-        return [value.func]
-    if isinstance(value, staticmethod | classmethod):
-        return [value.__func__]
-    if inspect.ismethod(value):
-        return [value.__func__, value.__self__]
-    if isinstance(value, Enum):
-        return [value.name, value.value]
-    if isinstance(value, re.Pattern):
-        return [value.pattern, value.flags]
-    if not is_own(value) and "__wrapped__" in getattr(value, "__dict__", {}):
-        return [value.__wrapped__]  # as under `functools.cache`
-    return []
 
 
 def _leaves(value: Any, depth: int = 6) -> Iterator[Any]:
@@ -205,68 +152,12 @@ def _is_tool(value: Any) -> bool:
         return False
     return not (callable(value) or is_dataclass(value) or is_own(value))
 
-
-def _text_of(file: str) -> str:
-    with suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as stream:
-        return stream.read()
-    return ""
-
-
-class _Reader:
-    """Reads functions, and parses each file once."""
-
-    def __init__(self) -> None:
-        self.lacks_source = False
-        # The names of the attributes that the functions use. A constructor's writes are no state.
-        self.attributes_read: set[str] = set()
-        self.attributes_called: set[str] = set()
-        self.attributes_written: set[str] = set()
-        self._sources: dict[str, Source] = {}
-        self._read: dict[FunctionType, tuple[Any, Uses]] = {}
-
-    def _definition_of(self, function: FunctionType) -> Definition | None:
-        code = function.__code__
-        # Python remembers a cell's lines, and may remember a file's from before an edit.
-        remembered = "".join(linecache.getlines(code.co_filename, function.__globals__))
-        for text in (_text_of(code.co_filename), remembered):
-            if text not in self._sources:
-                self._sources[text] = Source(text, code)
-            if node := self._sources[text].definition_of(code):
-                return node
-        return None
-
-    def read(self, function: FunctionType) -> tuple[Any, Uses]:
-        """The function's code in plain types, and what it uses."""
-        if function not in self._read:
-            code = function.__code__
-            if node := self._definition_of(function):
-                self._read[function] = (plain_syntax(without_defaults(node)), uses_in_syntax(node))
-            else:
-                self._read[function] = (bytecode_id(code), uses_in_bytecode(code))
-                self.lacks_source = True
-            _, uses = self._read[function]
-            self.attributes_read |= uses.attributes_read
-            self.attributes_called |= uses.attributes_called
-            if code.co_name not in _CONSTRUCTORS:
-                self.attributes_written |= uses.attributes_assigned | uses.attributes_mutated
-        return self._read[function]
-
-    def assigned_by(self, kind: type, name: str) -> set[str]:
-        """The attributes that the user's methods called `name` assign, in `kind` and its bases."""
-        assigned: set[str] = set()
-        for base in kind.__mro__:
-            method = inspect.unwrap(vars(base)[name]) if name in vars(base) else None
-            if _is_own_function(method):
-                _, uses = self.read(method)
-                assigned |= uses.attributes_assigned
-        return assigned
-
 # %% ../../../nbs/api/core/user_code/digest.ipynb #f7026069
 class _Walker:
     """Describes values in plain types, and follows the user's code to all that it uses."""
 
     def __init__(self) -> None:
-        self.reader = _Reader()
+        self.reader = Reader()
         self._depth = 0
         # This goes by id, and holds the object too, so that its id is not used again.
         self._described: dict[int, tuple[Any, str]] = {}
@@ -346,7 +237,7 @@ class _Walker:
             return self._of_function(value)
         if isinstance(value, type | ModuleType):
             return self._of_members(value) if is_own(value) else value.__name__
-        if parts := _wrapped_by(value):
+        if parts := wrapped_by(value):
             return self.describe(parts)
         return self._of_object(value)
 
@@ -372,7 +263,7 @@ class _Walker:
         return {name: self.describe(items[keys[name]]) for name in sorted(keys)}
 
     def _of_members(self, owner: type | ModuleType) -> Any:
-        members = {key: item for key, item in vars(owner).items() if _is_by_user(owner, key, item)}
+        members = {key: item for key, item in vars(owner).items() if is_by_user(owner, key, item)}
         if isinstance(owner, ModuleType):
             return self._of_items(members)
         members = {key: item for key, item in members.items() if not self.is_log(owner, key, item)}
@@ -402,6 +293,7 @@ class _Walker:
     def _attributes(self, value: Any) -> dict[str, Any]:
         """The attributes of an object, except its logs and what its `setup` makes."""
         attributes = dict(getattr(value, "__dict__", {}))
+        attributes.pop(BUILT_FROM, None)  # it is the same object, from a config or from Python
         if not is_own(value):
             return attributes
         for name, member in inspect.getmembers_static(type(value)):

@@ -80,16 +80,18 @@ def _node_of(code: CodeType, tree: ast.Module) -> Definition | None:
 
 
 class Source:
-    """A file or a cell, parsed and compiled as `like` was."""
+    """A file or a cell, parsed and compiled."""
 
-    def __init__(self, text: str, like: CodeType) -> None:
-        flags = like.co_flags & __future__.annotations.compiler_flag
-        flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    def __init__(self, text: str, lazy_annotations: bool = False) -> None:
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        if lazy_annotations:  # which an earlier cell may have asked for
+            flags |= __future__.annotations.compiler_flag
+        self.text = text
         self.tree = ast.Module([], [])
         self.codes: list[CodeType] = []
         with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             self.tree = ast.parse(text)
-            whole = compile(self.tree, like.co_filename, "exec", flags, dont_inherit=True)
+            whole = compile(self.tree, "<source>", "exec", flags, dont_inherit=True)
             self.codes = list(with_nested(whole))
 
     def definition_of(self, code: CodeType) -> Definition | None:

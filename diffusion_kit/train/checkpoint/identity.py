@@ -25,6 +25,7 @@ from ...core.io.privacy import public_address, without_secrets
 from ...core.parts import Addon, Objective, encoders_of
 from ...core.registry import describe
 from ...core.settings import parameters_of
+from ...core.user_code.arguments import altered_arguments
 from ...core.user_code.digest import attributes_of, code_id, layers_id, module_id
 from ...core.user_code.ownership import is_own, own_classes
 from ...data.chain import Chain
@@ -110,6 +111,11 @@ def _of_part(kind: str, part: Objective | Addon) -> Identity:
     given = _arguments(part) | kept
     settings = {key: value for key, value in given.items() if id(value) not in map(id, logs)}
     others = {key: value for key, value in attributes.items() if key not in given}
+    if is_own(part):  # these read the same, whether a config or Python built the part
+        for key in altered_arguments(type(part)) & settings.keys():
+            del settings[key]
+            settings[f"{key}, as given"] = _arguments(part)[key]
+            settings[f"{key}, as kept"] = getattr(part, key, None)
     facts = without_secrets(_shown(settings))
     for key, value in facts.items():
         if "{" in str(value):  # a dict stays whole, since `changes` overlooks a one-sided key
@@ -156,6 +162,8 @@ def _of_source(part: Source) -> Identity:
         "captions": "#" + digest_of(ascii(captions)),
         "labels": "#" + digest_of(ascii([index.classes, labels])),
     }
+    for name, values in part.extra_digests().items():
+        facts[f"extras.{name}"] = "#" + digest_of([values])
     if part.flow or index.live:
         facts |= _of_live_source(part.settings["path"])
     return facts
@@ -303,7 +311,7 @@ def _could_be(old: Any, new: Any) -> bool:
     new_text = json.dumps(new)
     around_digests = _MARKED.sub("\0", new_text).split("\0")
     pattern = "#[0-9a-f]{16}".join(map(re.escape, around_digests))
-    return old_text == new_text or re.fullmatch(pattern, old_text) is not None
+    return old == new or old_text == new_text or re.fullmatch(pattern, old_text) is not None
 
 
 def changes(old: Identity, new: Identity) -> dict[str, str]:
