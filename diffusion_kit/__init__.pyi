@@ -7,6 +7,7 @@ from .addons.repa import Repa as Repa
 from .addons.sprint import Sprint as Sprint
 from .addons.sra import Sra as Sra
 from .addons.tread import Tread as Tread
+from .checking.trick import check_trick as check_trick
 from .core.encoders import Encoder as Encoder
 from .core.errors import UserError as UserError
 from .core.family import Family as Family

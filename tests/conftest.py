@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+from functools import partial
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -21,3 +22,11 @@ def processes():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.preloaded", "pytest"])
     return context
+
+
+@pytest.fixture
+def quick_ranks(processes, monkeypatch):
+    """Makes `devices=N` start its processes from `processes`."""
+    from forked_ranks import ForkedRank
+
+    monkeypatch.setattr("diffusion_kit.parallel.launch._start", partial(ForkedRank, processes))

@@ -23,6 +23,7 @@ from torch.testing import assert_close
 
 import diffusion_kit as dk
 from diffusion_kit.testing import Interrupt, randomize, tiny_sit, tiny_table, tiny_unet
+from diffusion_kit.tiny_pipelines import tiny_clips, tiny_model
 
 COMMAND = Path(sys.executable).with_name("diffusion-kit")
 SGD = {"name": "sgd", "lr": 0.05}
@@ -456,3 +457,12 @@ def test_accelerate_launch_forms_a_group_or_is_stopped(project):
     assert alone.returncode and "started one" in alone.stderr
     shell(*launch, "--multi_gpu", *train, cwd=project)
     assert last_row(project / "run")["ranks"] == 2
+
+
+def test_a_text_encoder_gives_its_hidden_states_in_other_processes(quick_ranks):
+    """SDXL is conditioned on the last but one."""
+    one, two = (
+        dk.fit(tiny_model("sdxl"), tiny_clips(2, 16), steps=1, batch_size=1, cpu=True, **options)
+        for options in [{"accumulate": 2}, {"devices": 2}]
+    )
+    assert two.history == [pytest.approx(row, rel=1e-5) for row in one.history]

@@ -9,12 +9,15 @@ from collections import Counter
 import pytest
 import torch
 from simulated_gpu import simulated_gpu
+from test_methods import METHODS
 
 import diffusion_kit as dk
+from diffusion_kit.checking.bench import Bench
 from diffusion_kit.core.parts import encoders_of
 from diffusion_kit.core.registry import SHORT_NAMES
 from diffusion_kit.data.cache.cache import feed_of
 from diffusion_kit.data.matching import for_model
+from diffusion_kit.evaluate.variants import build_model
 from diffusion_kit.testing import (
     Adversarial,
     tiny_dino,
@@ -148,9 +151,28 @@ def test_an_addon(name):
 
 @pytest.mark.parametrize("name", SHORT_NAMES["objective"])
 def test_an_objective(name):
-    model = dk.load(tiny_vae().module.requires_grad_()) if name == "decode" else tiny_model("sit")
+    if name == "decode":
+        model = dk.load(tiny_vae().module.requires_grad_())
+    else:
+        model = latent_sit(two_times=True) if name == "meanflow" else tiny_model("sit")
     settings = {"num_inference_steps": 2} if name == "distill" else {}
-    assert watched(model, tiny_clips(4), objective={"name": name} | settings).waits == {THE_READ: 1}
+    data = tiny_table(4) if name == "meanflow" else tiny_clips(4)
+    watch = watched(model, data, objective={"name": name} | settings)
+    assert watch.waits == {THE_READ: 1}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_method_waits_once_for_each_phase(name, tmp_path):
+    trick, shared, _ = METHODS[name]
+    options = Bench(trick, {"batch_size": 2} | shared, tmp_path).arguments
+    data = options.pop("data")
+    model = build_model(options.pop("model"), data, 0)
+    options |= {"steps": 3, "cpu": False, "precision": "bf16", "out": tmp_path / "run"}
+
+    expected = {THE_READ: 2 if name.startswith(("dmd2", "decoder")) else 1}
+    if name == "ot coupling":  # the host solves each micro-batch's assignment
+        expected["diffusion_kit/coupling.py:paired_noise"] = options["accumulate"]
+    assert watched(model, data, **options).waits == expected
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl", "sd3"])

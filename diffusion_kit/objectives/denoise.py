@@ -219,7 +219,9 @@ class Denoise(Objective):
 
     def _level_weights(self, model: Family, t: Tensor) -> Tensor | float:
         """The fixed weights of the times `t`: min-SNR's, and those of the model's prediction."""
-        weights = min_snr_weights(model.scheduler, t, self.min_snr) if self.min_snr else 1
+        weights: Tensor | float = 1
+        if self.min_snr:
+            weights = min_snr_weights(model.scheduler, t, self.min_snr)
         if model.prediction:
             return weights * model.prediction.weight(t)
         return weights

@@ -227,6 +227,7 @@ def _named(
     """All the parameters of `members` by name, and those that are of norms or are biases."""
     parameters: dict[str, Any] = {}
     norms_and_biases: set[Any] = set()
+    found: dict[str, Any]
     for place, (name, member) in enumerate(members):
         if isinstance(member, Family):
             member = member.denoiser

@@ -7,6 +7,8 @@ __all__ = ['Send', 'Job', 'launch']
 
 # %% ../../nbs/api/parallel/launch.ipynb #043640ce
 import base64
+import copy
+import gc
 import os
 import pickle
 import signal
@@ -51,6 +53,20 @@ def _join(folder: Path, rank: int, cpu: bool) -> None:
     dist.init_process_group(backend, store, PATIENCE, rank=rank, world_size=world_size)
 
 
+def _register_transformers() -> None:
+    """Let the transformers models that were just unpickled give their hidden states.
+
+    That library notes a class's outputs only when an instance is initialised, in each process.
+    """
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None:
+        return
+    base = modeling.PreTrainedModel
+    models = {type(each): each for each in gc.get_objects() if base in type(each).__mro__}
+    for kind, model in models.items():
+        base.__init__(object.__new__(kind), copy.deepcopy(model.config))  # builds no layers
+
+
 def _work(folder: Path) -> None:
     rank = int(os.environ["RANK"])
 
@@ -61,6 +77,7 @@ def _work(folder: Path) -> None:
 
     # Our own parent has just written this pickle.
     job, cpu = torch.load(folder / "job", weights_only=False, mmap=True)
+    _register_transformers()
     _join(folder, rank, cpu)
     result = job(rank, send)
     if rank == 0:

@@ -85,7 +85,7 @@ def read_arrays(table: Mapping[str, Any], name: str, columns: Columns) -> Index:
     count = _row_count({column: table[column] for column in roles.values()}, name)
 
     def cells_of(role: str) -> list[Any]:
-        cells = table[roles[role]] if role in roles else [None] * count
+        cells: Any = table[roles[role]] if role in roles else [None] * count
         return cells.tolist() if _is_array(cells) else cells
 
     labels, classes = number_labels(cells_of("label"))

@@ -297,7 +297,11 @@ def _raw_facts(digest: int) -> Facts:
 
 
 def look_at_row(
-    row: Row, roles: Collection[str], kinds: Mapping[str, Kind], caption: str, thorough: bool
+    row: Mapping[str, Any],
+    roles: Collection[str],
+    kinds: Mapping[str, Kind],
+    caption: str,
+    thorough: bool,
 ) -> tuple[dict[str, Facts], dict[str, Value], str]:
     """For a row that is in no index: the facts about its media, its values, and its fault or ""."""
     facts = {role: look(row.get(role), role == "latents", thorough) for role in media_roles(roles)}

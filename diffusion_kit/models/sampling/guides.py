@@ -49,7 +49,7 @@ def beside(model: Family, guide: Family | None) -> Iterator[None]:
 # %% ../../../nbs/api/models/sampling/guides.ipynb #eaa25524
 def stream_shapes(model: Family) -> dict[str, tuple[int, ...]]:
     """The shape of one sample of each stream that the add-ons of `model` denoise."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for addon in model.addons:
         shapes |= addon.stream_shapes(model)
     return shapes
