@@ -65,7 +65,8 @@ def _less_noisy(model: Family, step: Step, gap: float) -> Step:
         return noisy
 
     streams = {name: Stream(renoised(stream)) for name, stream in step.streams.items()}
-    return replace(step, noisy=renoised(step), t=t, streams=streams)
+    to = None if step.to is None else step.to.minimum(t)  # no jump goes back towards noise
+    return replace(step, noisy=renoised(step), t=t, to=to, streams=streams)
 
 
 class Sra(Addon):

@@ -75,7 +75,7 @@ class _Usual(dict[str, Any]):
 class Denoise(Objective):
     """Train a model to predict its target (the flow, the noise or v) from a noisy picture."""
 
-    plans = ("fsdp", "tensor", "pipeline")
+    plans: Sequence[str] = ("fsdp", "tensor", "pipeline")
     uncertainty: Uncertainty  # with learned weighting, after `setup`
 
     @checked
@@ -185,6 +185,11 @@ class Denoise(Objective):
 
     def predict(self, model: Family, step: Step) -> None:
         """Fill `step.prediction`, which the loss holds against the target. By default one pass."""
+        if model.two_times and step.to is None:
+            model.say_once(
+                "This model takes two times, so it samples by jumps, which denoise does not train. "
+                "Set objective to meanflow, or sample with sampler='ode'."
+            )
         model.forward(step)
 
     def sample_errors(self, model: Family, step: Step) -> Tensor:

@@ -76,6 +76,11 @@ class Distill(Objective):
                 "This model samples by renoising, so it has no path for Distill to retrace. "
                 "Start from its teacher."
             )
+        if model.two_times:
+            raise UserError(
+                "This model takes two times, so it samples by jumps, which Distill does not train. "
+                "Set objective to meanflow."
+            )
         distils_guidance = self._scale != 1 if model.embeds_guidance else self._weight != 1
         distils_steps = self.num_inference_steps is not None and self.teacher_steps > 1
         if not (distils_guidance or distils_steps):

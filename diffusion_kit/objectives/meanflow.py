@@ -120,7 +120,8 @@ class MeanFlow(Denoise):
         loss = super().losses(model, step)["denoise"]
 
         errors = self.sample_errors(model, step).detach()
-        is_jump = step.t != step.to
+        assert step.to is not None
+        is_jump = step.to < step.t
         step.metrics["jump_error"] = errors.where(is_jump, torch.nan)
         step.metrics["flow_error"] = errors.where(~is_jump, torch.nan)
         return {"meanflow": loss}
