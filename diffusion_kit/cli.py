@@ -37,15 +37,24 @@ _trust_option = click.option(
 )
 
 
-def _weights(ctx: click.Context, option: click.Parameter, text: str | None) -> bool | None:
-    return None if text is None else click.BOOL.convert(text, option, ctx)
+def _weights(ctx: click.Context, option: click.Parameter, text: str | None) -> Any:
+    """`--ema` as `load` takes it."""
+    if text is None:
+        return None
+    key, is_setting, value = text.partition("=")
+    if is_setting:
+        try:
+            return {key: float(value)}
+        except ValueError:
+            raise click.BadParameter(f"{value!r} is no number.") from None
+    return click.BOOL.convert(text, option, ctx)
 
 
 _ema_option = click.option(
     "--ema",
     callback=_weights,
-    metavar="true|false",
-    help="The averaged weights, or the raw ones. By default averaged, if the run has an EMA.",
+    metavar="true|false|sigma_rel=X",
+    help="The run's EMA, which is the default, its raw weights, or an EMA made from snapshots.",
 )
 
 
@@ -232,7 +241,7 @@ def _refuse_overwriting(pictures: list[Path]) -> None:
 )
 @_ema_option
 @_trust_option
-def sample(run: str, prompts: Path, out: Path, ema: bool | None, trust_code: bool) -> None:
+def sample(run: str, prompts: Path, out: Path, ema: Any, trust_code: bool) -> None:
     """Draw one picture for each prompt, from a run, a checkpoint or any model."""
     import_for_good("diffusion_kit.models.load")
     import numpy as np
@@ -290,7 +299,7 @@ def export(
     kind: str | None,
     out: Path,
     dtype: Literal["fp32", "bf16"] | None,
-    ema: bool | None,
+    ema: Any,
     trust_code: bool,
 ) -> None:
     """Write the model of a run or a checkpoint, or its LoRA for another tool."""

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .config import read_sections
 from .core.encoders import DTYPES, cast
 from .core.errors import UserError
+from .models.checkpoints.profiles import TRACKED
 from .models.load import load
 from .models.presets import LOADERS, preset
 from .models.pretrained import skeleton
@@ -101,6 +102,8 @@ def _unsharded_sizes(denoiser: nn.Module, arguments: Mapping[str, Any]) -> dict[
     ema = arguments["ema"]
     if ema is not None and ema.get("device") != "cpu":
         sizes["EMA"] = count * DTYPES[ema.get("dtype", "fp32")].itemsize
+        if ema.get("snapshot_every"):
+            sizes["EMA"] += count * len(TRACKED) * DTYPES["fp32"].itemsize
     return sizes
 
 

@@ -11,12 +11,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from tqdm.auto import tqdm
 
 from ..core.errors import Diverged, UserError, listing, log
@@ -27,10 +28,12 @@ from ..core.user_code.digest import code_id
 from ..core.user_code.ownership import is_own
 from ..data.chain import chain
 from .comparison import Comparison
+from .lengths import Length, Scorer, best_length
 from .peak import PeakMemory
 from .quality import Quality
 from .saved import SavedRun, open_run
 from .variants import build_model, merged
+from ..models.checkpoints.profiles import SigmaRel
 from ..models.detect import adapt
 from ..models.sampling.guides import load_guides
 from ..models.sampling.prompts import read_prompts
@@ -43,6 +46,9 @@ from ..train.run import Run
 from ..train.settings import settings_of
 
 # %% ../../nbs/api/evaluate/compare.ipynb #f31c18d6
+_SNAPSHOTS = 20  # for each run, which match lengths from 0.03 to 0.2 within 3%
+
+
 class _Offscreen(Callback):
     def before_fit(self, run: Run) -> None:
         """Take the run's screen away, or every run would show its grids."""
@@ -73,6 +79,7 @@ class _Job:
         quality: Quality,
         every: int | None,
         baseline: "_Job | None",
+        needs_snapshots: bool,
     ) -> None:
         self.model = settings.pop("model")
         self.data = settings.pop("data")
@@ -87,8 +94,10 @@ class _Job:
         self.settings = check(fit, settings, supplied=["model", "data"])
         self.settings |= {"seed": seed, "progress": False}
 
-        model = build_model(self.model, self.data, seed)
-        run = plan_run(model, self.data, settings_of(with_defaults(fit, self._arguments())))
+        run = self.plan()
+        self.has_ema = run.settings.ema is not None
+        if needs_snapshots and self.has_ema:
+            self._keep_snapshots(run)
         if not run.data.held_out:
             raise UserError(
                 "compare judges by pictures that no run has seen. "
@@ -118,6 +127,21 @@ class _Job:
         keys = self.settings.keys() & {"addons", "objective", "callbacks"}
         parts = {key: self.settings[key] for key in keys}
         return self.settings | copy.deepcopy(parts)
+
+    def plan(self) -> Run:
+        """The run, with a fresh model, ready to start."""
+        model = build_model(self.model, self.data, self.seed)
+        return plan_run(model, self.data, settings_of(with_defaults(fit, self._arguments())))
+
+    def _keep_snapshots(self, run: Run) -> None:
+        if run.model.is_decoder:
+            raise UserError(
+                "A VAE draws no samples, so its length of EMA would be chosen by the very score "
+                "that is reported. Leave `sigma_rels` out."
+            )
+        ema = dict(run.settings.ema or {})
+        ema["snapshot_every"] = ema.get("snapshot_every") or math.ceil(run.steps / _SNAPSHOTS)
+        self.settings["ema"] = run.settings.ema = ema
 
     def folder_name(self, variant: str) -> str:
         """The run's folder's name, which changes with anything that could change its scores."""
@@ -155,10 +179,30 @@ def _naming(name: str, seed: int) -> Iterator[None]:
         raise UserError(f"In the variant {name!r}, with seed {seed}: {error}") from error
 
 
+def _best_lengths(
+    jobs: dict[tuple[str, int], _Job],
+    runs: dict[str, dict[int, SavedRun]],
+    sigma_rels: list[float],
+    progress: bool,
+) -> dict[str, Length]:
+    """The best of `sigma_rels` for each variant that has an EMA."""
+    lengths = {}
+    for name, seeds in tqdm(runs.items(), "EMA lengths", unit="variant", disable=not progress):
+        scorers = {}
+        for seed, run in seeds.items():
+            job = jobs[name, seed]
+            if job.has_ema:
+                scorers[seed] = Scorer(run.out, job.plan, job.quality)
+        if scorers:
+            lengths[name] = best_length(scorers, sigma_rels)
+    return lengths
+
+
 def _train_all(
     jobs: dict[tuple[str, int], _Job],  # by variant and seed, the baseline first
     home: Path,
     resumable: bool,  # whether `home` outlives this call
+    sigma_rels: list[float] | None,
     progress: bool,
 ) -> Comparison:
     """Train each job that has no finished run in `home`, and read all the runs back."""
@@ -187,7 +231,8 @@ def _train_all(
             runs[name][seed] = open_run(folder)
     if reused:
         log.warning(f"{reused} of {len(jobs)} runs were unchanged, and are reused.")
-    return Comparison(runs, diverged)
+    lengths = _best_lengths(jobs, runs, sigma_rels, progress) if sigma_rels else {}
+    return Comparison(runs, diverged, lengths)
 
 # %% ../../nbs/api/evaluate/compare.ipynb #6b0dec08
 @checked
@@ -201,6 +246,8 @@ def compare(
     # updates between measurements; by default a quarter of the baseline's
     every: PositiveInt | None = None,
     quality: Any = None,  # a `Quality`, or its arguments
+    # lengths of post-hoc EMA to try, so that each variant is judged at its best
+    sigma_rels: Annotated[list[SigmaRel], Field(min_length=1)] | None = None,
     out: str | Path | None = None,  # keep the runs here, to reuse them
     progress: bool = True,
     **shared: Any,  # arguments of `fit`, for every variant
@@ -222,11 +269,14 @@ def compare(
             baseline = next(iter(jobs.values()), None)
             with _naming(name, seed):
                 settings = merged(shared, variant or {})
-                jobs[name, seed] = _Job(settings, seed, quality, every, baseline)
+                jobs[name, seed] = _Job(settings, seed, quality, every, baseline, bool(sigma_rels))
+    if sigma_rels and not any(job.has_ema for job in jobs.values()):
+        raise UserError("No variant has an `ema`, so `sigma_rels` has no use. Add ema=True.")
 
+    train_all = partial(_train_all, jobs, sigma_rels=sigma_rels, progress=progress)
     if out:
-        return _train_all(jobs, Path(out).expanduser(), resumable=True, progress=progress)
+        return train_all(Path(out).expanduser(), resumable=True)
     scratch = TemporaryDirectory(prefix="diffusion-kit-")
-    result = _train_all(jobs, Path(scratch.name), resumable=False, progress=progress)
+    result = train_all(Path(scratch.name), resumable=False)
     result.scratch = scratch
     return result

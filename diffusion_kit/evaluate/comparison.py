@@ -22,6 +22,7 @@ from PIL import Image
 from ..core.errors import listing, writing
 from ..core.io.display import AS_TEXT, html_image, html_text
 from .grid import grid
+from .lengths import Length
 from .saved import SavedRun
 from ..train.monitor.plot import Plot, log_if_wide
 
@@ -103,16 +104,21 @@ class Comparison:
     """The results of `compare`.
 
     `runs` has, for each variant, its run for each seed. `diverged` has, for each variant that
-    diverged, the seed with which it did.
+    diverged, the seed with which it did. `lengths` has, for each variant whose length of EMA was
+    chosen, that choice and its trials.
     """
 
     scratch: TemporaryDirectory[str] | None = None  # the runs' folder, if it lives as long as this
 
     def __init__(
-        self, runs: dict[str, dict[int, SavedRun]], diverged: dict[str, int] | None = None
+        self,
+        runs: dict[str, dict[int, SavedRun]],
+        diverged: dict[str, int] | None = None,
+        lengths: dict[str, Length] | None = None,
     ) -> None:
         self.runs = runs
         self.diverged = diverged or {}
+        self.lengths = lengths or {}
         tables = {}
         for name, seeds in runs.items():
             for seed, run in seeds.items():
@@ -132,14 +138,20 @@ class Comparison:
         curves = self.curves[self.curves["variant"] == name]
         return curves.drop(columns="variant").groupby("step")
 
+    def _quality(self, name: str) -> pandas.Series:
+        """By seed, the distance that a variant is judged by."""
+        if name in self.lengths:
+            return self.lengths[name].quality
+        return self.curves.groupby(["variant", "seed"]).last().loc[name]["frechet_distance"]
+
     def _row(self, name: str) -> dict[str, float | str]:
         """A variant's row of the table."""
         finals = self.curves.groupby(["variant", "seed"]).last()
-        quality = finals.loc[name]["frechet_distance"]
+        quality = self._quality(name)
         if name == self._baseline:
             verdict = "baseline"
         else:
-            verdict = _verdict(quality - finals.loc[self._baseline]["frechet_distance"])
+            verdict = _verdict(quality - self._quality(self._baseline))
 
         baseline_curve = self._by_step(self._baseline).mean()
         target = baseline_curve["frechet_distance"].iloc[-1]
@@ -148,9 +160,11 @@ class Comparison:
         runs = self.runs[name].values()
         step_seconds = [row["seconds"] for run in runs for row in run.timing]
         peaks = [row["peak_mb"] for run in runs for row in run.history if "peak_mb" in row]
+        chosen = {"sigma_rel": self.lengths[name].sigma_rel if name in self.lengths else np.nan}
         return {
             "quality": quality.mean(),
             "spread": quality.std(),
+            **(chosen if self.lengths else {}),
             "verdict": verdict,
             **{column: finals.loc[name][column].mean() for column in _held_out_in(finals)},
             "seconds_to_baseline": seconds,
@@ -222,7 +236,7 @@ class Comparison:
             f"from {last['quality_references']:.0f} real pictures, "
             f"over {len(self.runs[self._baseline])} seed(s). Lower is better."
         )
-        target = self.table["quality"].iloc[0]
+        target = self._by_step(self._baseline).mean()["frechet_distance"].iloc[-1]
         ahead_at_once = []
         for name in self.runs:
             first_score = self._by_step(name).mean()["frechet_distance"].iloc[0]
@@ -233,7 +247,26 @@ class Comparison:
                 f" For {listing(ahead_at_once)}, the time is only an upper bound. "
                 "Measure sooner, with a lower `every`."
             )
-        return summary
+        return summary + self._about_lengths()
+
+    def _about_lengths(self) -> str:
+        if not self.lengths:
+            return ""
+        note = (
+            " Quality is taken at each variant's best sigma_rel, which was chosen on other samples "
+            "against the same real pictures. The curves, times, held-out scores and grids are "
+            "those of each run's own EMA."
+        )
+        at_an_end = [
+            name
+            for name, (best, trials, _) in self.lengths.items()
+            if best in (trials.index.min(), trials.index.max())
+        ]
+        if at_an_end:
+            note += (
+                f" For {listing(at_an_end)}, the best may lie beyond the lengths that were tried."
+            )
+        return note
 
     def __repr__(self) -> str:
         table = self.table.to_string(float_format="{:.4g}".format, na_rep="-")

@@ -65,7 +65,8 @@ def _bytes_held(run: Run) -> int:
         for state in run.optimizer.state.values():
             values += state.values()
     if run.ema:
-        values += run.ema.weights.values()
+        for ema in [run.ema, *run.ema.profiles]:
+            values += ema.weights.values()
     return sum(local(value).nbytes for value in values if isinstance(value, Tensor))
 
 

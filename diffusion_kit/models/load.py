@@ -25,7 +25,7 @@ from .adapters.base import base_id, is_quantized
 from .adapters.controlnet import add_controlnet
 from .adapters.lora import add_lora
 from .card import read_card, read_prediction, recall_length, scheduler_from
-from .checkpoints.reopen import is_checkpoint, reopen
+from .checkpoints.reopen import checked_choice, is_checkpoint, reopen
 from .detect import adapt
 from .families.sit import SiTFamily, add_time, check_mixture
 from .hub_files import commit_of, files_id, located
@@ -146,8 +146,9 @@ def load(
     # a diffusers class with the model's settings, or `name` and its own
     scheduler: str | dict[str, Any] | None = None,
     train_only: list[str] | None = None,  # patterns; all other weights are frozen
-    # a run's or checkpoint's averaged weights, or its raw ones; by default averaged if it has any
-    ema: bool | None = None,
+    # of a run or checkpoint: true for its EMA (the default if it has one), false for its raw
+    # weights, or a `sigma_rel` to make from its snapshots
+    ema: Any = None,
     trust_code: bool = False,  # run the code that is saved with someone else's export
     **options: Any,  # a preset's overrides, or how to read a stored model
 ) -> Family:
@@ -155,6 +156,7 @@ def load(
     options = _checked_options(name, options)
     adapters = _checked_adapters({"lora": lora, "controlnet": controlnet, "dtype": dtype} | options)
     is_preset = isinstance(name, str) and name in PRESETS
+    ema = checked_choice(ema)
     if ema is not None and (is_preset or not isinstance(name, str | Path)):
         raise UserError("`ema` chooses among the weights of a run or a checkpoint. Leave it out.")
 
@@ -224,5 +226,6 @@ def check_load(settings: dict[str, Any]) -> None:
     options = {key: value for key, value in given.items() if key not in named}
     _checked_options(given["name"], options)
     _checked_adapters(given)
+    checked_choice(given.get("ema"))
     if given.get("prediction"):
         prediction_from(given["prediction"])

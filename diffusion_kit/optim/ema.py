@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from pydantic import Field, PositiveInt, StrictBool
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from ..core.errors import UserError
 from ..core.identity import weights_id
 from ..core.settings import checked
 from ..core.shards import local, mesh_of
+from ..models.checkpoints.profiles import TRACKED, SigmaRel, gamma_of
 
 # %% ../../nbs/api/optim/ema.ipynb #3af13877
 def _round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,13 +43,6 @@ def _lerp_in_fp32(average: Tensor, weight: Tensor, share: float) -> None:
     average.copy_(exact)
 
 
-def _gamma_of(sigma_rel: float) -> float:
-    """The exponent of the power profile that has this relative width (Karras et al. 2024)."""
-    inverse_square = sigma_rel**-2
-    roots = np.roots([1, 7, 16 - inverse_square, 12 - inverse_square])
-    return float(roots.real.max())
-
-
 def _check_device(device: str | None) -> None:
     try:
         torch.empty(0, device=device)
@@ -70,10 +63,12 @@ class Ema:
         # or its power; on unless `decay` is set
         warmup: StrictBool | Annotated[float, Field(gt=0, le=1)] | None = None,
         # the power profile, in place of those two
-        sigma_rel: Annotated[float, Field(ge=0.001, le=0.28)] | None = None,
+        sigma_rel: SigmaRel | None = None,
         every: PositiveInt = 1,  # average only at every Nth update, with the decay of all N
         dtype: Dtype = "fp32",  # 16-bit averages are rounded stochastically
         device: str | None = None,  # cpu saves the GPU's memory; by default the weights' own
+        # updates between snapshots, from which `load` makes an EMA of any length
+        snapshot_every: PositiveInt | None = None,
     ) -> None:
         if sigma_rel and (decay is not None or warmup):
             raise UserError(
@@ -84,7 +79,7 @@ class Ema:
             warmup = decay is None
         self.decay = 0.999 if decay is None else decay
         self.power = 2 / 3 if warmup is True else warmup
-        self.gamma = _gamma_of(sigma_rel) if sigma_rel else None
+        self.gamma = gamma_of(sigma_rel) if sigma_rel else None
         self.every = every
         self.updates = 0
         self._live = dict(module.named_parameters())
@@ -93,6 +88,11 @@ class Ema:
             for name, p in self._live.items()
             if p.requires_grad
         }
+        self.snapshot_every = snapshot_every
+        self.profiles: list[Ema] = [  # what a snapshot holds
+            Ema(module, sigma_rel=length, every=every, device=device)
+            for length in (TRACKED if snapshot_every else ())
+        ]
 
     def decay_at(self, n: int) -> float:
         """The decay for update number `n`, from 1."""
@@ -105,6 +105,8 @@ class Ema:
     @torch.no_grad()
     def update(self) -> None:
         """Move the average towards the module's weights. Call it after each of their updates."""
+        for profile in self.profiles:
+            profile.update()
         self.updates += 1
         if self.updates % self.every:
             return
@@ -141,13 +143,18 @@ class Ema:
 
     def state_dict(self) -> dict[str, Any]:
         """The number of updates so far, and the averaged weights by name. They are not copies."""
-        return {"updates": self.updates, "weights": self.weights}
+        state = {"updates": self.updates, "weights": self.weights}
+        if self.profiles:
+            state["profiles"] = [profile.state_dict() for profile in self.profiles]
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Copy in what `state_dict` gave."""
         self.updates = state["updates"]
         for name, average in self.weights.items():
             local(average).copy_(local(state["weights"][name]))
+        for profile, saved in zip(self.profiles, state.get("profiles", ()), strict=False):
+            profile.load_state_dict(saved)
 
     def live_id(self) -> str:
         """A digest of the module's own trainable weights, which tells if they change later."""
@@ -158,3 +165,4 @@ class Ema:
         self._live = dict(module.named_parameters())
         self.updates = state["updates"]
         self.weights = state["weights"]
+        self.profiles = []

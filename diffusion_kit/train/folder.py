@@ -17,11 +17,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from ..core.errors import UserError, log, writing
-from ..core.io.files import RUN_FILES, sweep, whole_file
+from ..core.io.files import RUN_FILES, remove, sweep, whole_file
 from ..core.provenance import update_record
 from ..core.user_code.opening import read_files, write_files
 from ..core.user_code.saving import SavedCode
-from ..models.checkpoints.listing import checkpoints_in, step_of
+from ..models.checkpoints.listing import checkpoints_in, snapshots_in, step_of
 from ..models.checkpoints.storage import read_facts
 from ..models.exported_code import exported_code
 from ..models.trust import write_code
@@ -95,6 +95,12 @@ def _check_options(settings: Settings) -> None:
         )
     if settings.overwrite and not settings.out:
         raise UserError("`overwrite` needs a run folder. Give the run an `out`.")
+    if settings.ema and settings.ema.get("snapshot_every"):
+        if not (settings.out and settings.checkpoint):
+            raise UserError(
+                "Snapshots lie in the run's folder, and open with a checkpoint. "
+                "Give the run an `out` and leave `checkpoint` on, or leave ema.snapshot_every out."
+            )
     if settings.accept_changes and not settings.resume:
         raise UserError(
             "`accept_changes` needs resume=True and an `out`. A branch takes changes without it."
@@ -158,6 +164,9 @@ def _set_aside(origin: Origin, out: Path) -> None:
     for checkpoint in checkpoints_in(out):
         if step_of(checkpoint) > origin.step:
             checkpoint.rename(unused_path(checkpoint.parent, checkpoint.name + ".damaged-{}"))
+    for snapshot in snapshots_in(out):
+        if step_of(snapshot) > origin.step:
+            remove(snapshot)
 
 
 def _has_finished(run: Run, origin: Origin, out: Path) -> bool:
@@ -184,6 +193,7 @@ def _begin(run: Run) -> None:
     with writing(out):
         sweep(out, RUN_FILES)
         sweep(out / "checkpoints", r"step-\d+")
+        sweep(out / "snapshots", r"step-\d+")
         if run.settings.overwrite:
             clear_run(out)
         _set_aside(origin, out)

@@ -28,7 +28,7 @@ from .signals import stoppable
 # %% ../../nbs/api/train/results.ipynb #3d5f0d0f
 def results_of(run: Run) -> dict[str, Any]:
     """The weights and the EMA of `run`, as far as training has changed them."""
-    ema = run.ema.state_dict() if run.ema else None
+    ema = {"updates": run.ema.updates, "weights": run.ema.weights} if run.ema else None
     return {"learner": stored_weights(run.learner), "ema": ema}
 
 

@@ -39,8 +39,9 @@ _EXPORT_FILES = (
 # The path of every file that a run writes, from its folder.
 _WRITTEN = re.compile(
     rf"{RUN_FILES}"
+    r"|snapshots/scores\.json"
     r"|samples/step-\d+(-\d+)*\.(png|mp4)"
-    rf"|checkpoints/step-\d+(\.damaged-\d+)?/({CHECKPOINT_FILES})"
+    rf"|(checkpoints|snapshots)/step-\d+(\.damaged-\d+)?/({CHECKPOINT_FILES})"
     rf"|(earlier/\d+/)?(final|raw|template)/(({_EXPORT_FOLDERS})/)*({_EXPORT_FILES})"
     r"|(earlier/\d+/)?((final|raw|template)/(base/)?)?saved_code/(\w+/)*\w+\.py"
     r"|earlier/\d+/(config\.yaml|metrics\.jsonl)"
@@ -50,7 +51,7 @@ _WRITTEN = re.compile(
 def files_of_run(out: Path) -> list[Path]:
     """The files in `out` that a run wrote. A run makes no links, so those are the user's."""
     paths = list(out.iterdir())
-    for name in ("samples", "checkpoints", "saved_code", "earlier", *_EXPORTS):
+    for name in ("samples", "checkpoints", "snapshots", "saved_code", "earlier", *_EXPORTS):
         is_linked_export = name in _EXPORTS and (out / name).is_symlink()
         if not is_linked_export:  # the other folders may be kept on another disk
             paths += (out / name).rglob("*")

@@ -11,12 +11,16 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate, count, islice
+from pathlib import Path
+from typing import Any
 
 from ...core.errors import UserError, log, writing
 from ...core.family import Family
+from ...core.identity import digest_of
 from ...core.io.files import flush, remove
 from ...models.checkpoints.listing import checkpoints_in
 from ...models.checkpoints.storage import has_other_files, pack, write_checkpoint
+from ...optim.ema import Ema
 from .shard_files import write_pieces
 from .state import State
 from .template import Template
@@ -36,6 +40,17 @@ def _due(run: Run, settings: CheckpointSettings) -> Iterator[int]:
         chosen = islice(epoch_ends, epochs - 1, None, epochs)
         schedules.append(math.ceil(end / run.plan.span) for end in chosen)
     return heapq.merge(*schedules)
+
+
+def _about_profiles(ema: Ema, facts: dict[str, Any]) -> dict[str, Any]:
+    """How many updates the profiles of `ema` cover, and a digest that those that mix share."""
+    profile = ema.profiles[0]
+    began_after = ema.updates - profile.updates
+    addons = facts.get("identity", {}).get("the list of addons")
+    return {
+        "updates": profile.updates - profile.updates % profile.every,
+        "series": digest_of([facts.get("id"), began_after, addons, sorted(profile.weights)]),
+    }
 
 
 class Checkpoints:
@@ -74,31 +89,51 @@ class Checkpoints:
                         remove(checkpoint)
         self._is_pruned = True
 
+    def _is_missing(self, folder: Path) -> bool:
+        exists = folder.exists()
+        if self.strategy.is_sharded:
+            exists = self.strategy.broadcast(exists)
+        return not exists
+
+    def _write(self, folder: Path, state: dict[str, Any], logs: dict[str, str]) -> None:
+        run = self.run
+        origin = run.plan.origin
+        facts = (origin.facts if origin else {}) | {"step": run.step}
+        if run.ema and run.ema.profiles:
+            facts["profiles"] = _about_profiles(run.ema, facts)
+        if self.strategy.is_sharded:
+            write_pieces(self.strategy, run.is_main, folder, facts, state, logs)
+        else:
+            write_checkpoint(folder, facts, state, logs)
+
+    def _snapshot(self) -> None:
+        """Write this step's snapshot for a post-hoc EMA, if one is due and is not there."""
+        run = self.run
+        every = run.ema and run.ema.snapshot_every
+        if not (self.out and run.ema and every) or run.step % every:
+            return
+        folder = self.out / f"snapshots/step-{run.step:06}"
+        if self._is_missing(folder):
+            with writing(folder, "Free some space, and resume."):
+                self._write(folder, {"profiles": run.ema.state_dict()["profiles"]}, {})
+
     def _save(self) -> None:
         """Write this step's checkpoint, unless it is there."""
         run = self.run
         if not (self.out and run.step and self.folder.has_begun):
             return
+        self._snapshot()  # first, since a run that resumes here will not write it
         folder = self.out / f"checkpoints/step-{run.step:06}"
-        exists = folder.exists()
-        if self.strategy.is_sharded:
-            exists = self.strategy.broadcast(exists)
-        if exists:
+        if not self._is_missing(folder):
             return
 
-        origin = run.plan.origin
-        facts = (origin.facts if origin else {}) | {"step": run.step}
         logs = zip(LOGS, (run.history, run.timing), strict=True)
         last_rows = {name: log_text(rows[-1:]) for name, rows in logs}
         with writing(folder, "Earlier checkpoints are intact. Free some space, and resume."):
             if run.is_main:
                 for name in LOGS:
                     flush(self.out / name)  # the earlier rows must outlast a power cut too
-            state = self.state.state_dict()
-            if self.strategy.is_sharded:
-                write_pieces(self.strategy, run.is_main, folder, facts, state, last_rows)
-            else:
-                write_checkpoint(folder, facts, state, last_rows)
+            self._write(folder, self.state.state_dict(), last_rows)
         if run.is_main:
             log.info(f"Saved {folder}")
         self._is_pruned = False
@@ -119,6 +154,7 @@ class Checkpoints:
 
     def after_step(self) -> None:
         """After an update, write a checkpoint if one is due."""
+        self._snapshot()
         if self.state.guard.has_just_failed:
             return
         if self.out and not self._is_storable:

@@ -7,6 +7,7 @@ __all__ = ['State']
 
 # %% ../../../nbs/api/train/checkpoint/state.ipynb #a9ea648f
 from collections.abc import Callable
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,8 @@ class State:
         self.guard.check_weights()
         callbacks = by_kind(run.settings.callbacks)
         trainers = [self._trainer] if self._trainer else []
+        ema = run.ema.state_dict() if run.ema else {}
+        profiles = ema.pop("profiles", [])  # apart, so that the EMA can be read without them
         return {
             **stored_weights(run.learner),
             "counters": {
@@ -91,7 +94,8 @@ class State:
                 if name != "model"
             },
             "settled": self._settled(),
-            "ema": run.ema.state_dict() if run.ema else None,
+            "ema": ema or None,
+            "profiles": profiles,
             "trainer": {type(each).__name__: each.state_dict() for each in trainers},
             "callbacks": {name: callback.state_dict() for name, callback in callbacks.items()},
             "terms": self.tally.phase_of,
@@ -119,7 +123,7 @@ class State:
             for name in self.optimizers
             if not (name in saved and self._load_optimizer(name, saved[name], renamed, fresh))
         ]
-        self._load_ema(state["ema"], renamed, fresh)
+        self._load_averages(state, renamed, fresh)
 
         run.step = counters["step"]
         run.skipped = counters["skipped"]
@@ -160,18 +164,25 @@ class State:
             )
         return carried
 
-    def _load_ema(
-        self, saved: dict[str, Any] | None, renamed: Callable[[str], str], fresh: list[str]
+    def _load_averages(
+        self, state: dict[str, Any], renamed: Callable[[str], str], fresh: list[str]
     ) -> None:
         """Where the checkpoint has no average of a weight, it starts from the weight itself."""
-        if not self.run.ema:
+        run = self.run
+        if not run.ema:
             return
-        saved = saved or {"updates": 0, "weights": {}}
-        weights = self.run.learner.state_dict()
-        for name, average in saved["weights"].items():
-            if renamed(name) not in fresh:
-                weights[renamed(name)] = average
-        self.run.ema.load_state_dict(saved | {"weights": weights})
+        if run.is_main and run.ema.profiles and not state.get("profiles"):
+            log.warning("The checkpoint was trained with no snapshots. A post-hoc EMA begins here.")
+        states = [state["ema"], *state.get("profiles", ())]
+        for ema, saved in zip(
+            [run.ema, *run.ema.profiles], chain(states, repeat(None)), strict=False
+        ):
+            saved = saved or {"updates": 0, "weights": {}}
+            weights = run.learner.state_dict()
+            for name, average in saved["weights"].items():
+                if renamed(name) not in fresh:
+                    weights[renamed(name)] = average
+            ema.load_state_dict(saved | {"weights": weights})
 
     def start(self, trainer: Trainer) -> None:
         """Call each callback's `before_fit`, and give it and `trainer` their saved states."""
