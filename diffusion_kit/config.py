@@ -240,7 +240,11 @@ def read_config(
     folder = path.absolute().parent
     _follow_move(config, path)
     _anchor(config, folder)
-    return with_code(override(config, overrides), folder, trust_code)
+    config = override(config, overrides)
+    model = config.get("model")
+    if trust_code and isinstance(model, dict) and model.get("name") not in list(PRESETS):
+        model["trust_code"] = True  # it may be an export with code of its own
+    return with_code(config, folder, trust_code)
 
 # %% ../nbs/api/config.ipynb #52c9b220
 def _live_keys(value: Any, path: str = "") -> Iterator[str]:

@@ -23,8 +23,9 @@ from safetensors.torch import load_file
 import diffusion_kit as dk
 from diffusion_kit.cli import main
 from diffusion_kit.config import fit_config, read_config
+from diffusion_kit.core.user_code.marks import Code
 from diffusion_kit.core.user_code.opening import dotted_path, open_files
-from diffusion_kit.core.user_code.saving import Code, save_code
+from diffusion_kit.core.user_code.saving import save_code
 
 HELPER = """
 from dataclasses import replace
@@ -68,9 +69,7 @@ class Mine(dk.Addon):
         yield model.blocks[0].register_forward_hook(lambda block, args, out: out + self.bias)
 
     def losses(self, model, step):
-        from helper import size
-
-        return {"mine": self.weight * size(step.prediction.mean(self.dims))}
+        return {"mine": self.weight * helper.size(step.prediction.mean(self.dims))}
 
 class Halved(dk.Denoise):
     def losses(self, model, step):
@@ -124,13 +123,15 @@ def elsewhere(folder):
     os.environ["DIFFUSION_KIT_HOME"] = "another home"
     refusal = CliRunner().invoke(main, ["train", "moved/config.yaml", "out=again"])
     assert refusal.exit_code == 2 and "--trust-code" in refusal.output
-    with pytest.raises(dk.UserError, match="trust_code=True"):
-        dk.load("moved")
+    for name in ("moved", "moved/checkpoints/step-000002"):
+        with pytest.raises(dk.UserError, match="trust_code=True"):
+            dk.load(name)
     assert not [name for name in sys.modules if name.startswith("saved_code")]
 
     sample = dk.load("moved", trust_code=True).sample({"label": 1}, output="tensor")[0]
     assert torch.equal(sample, torch.load("sample.pt"))
-    fit_config(read_config(Path("moved/config.yaml"), ["out=again"], trust_code=True))
+    result = CliRunner().invoke(main, ["train", "moved/config.yaml", "out=again", "--trust-code"])
+    assert result.exit_code == 0, result.output
     same_weights("again", "moved")
     grids = [Path(run, "samples/step-000004.png").read_bytes() for run in ("again", "moved")]
     assert grids[0] == grids[1]
@@ -143,8 +144,11 @@ def at_home(folder):
     shutil.copytree("moved", "stopped")
     sample = dk.load("stopped").sample({"label": 1}, output="tensor")[0]
     assert torch.equal(sample, torch.load("sample.pt"))
+    sample = dk.load("stopped/checkpoints/step-000004").sample({"label": 1}, output="tensor")[0]
+    assert torch.equal(sample, torch.load("sample.pt"))
     for name in ("final", "checkpoints/step-000004"):
         shutil.rmtree(Path("stopped", name))
+    assert dk.load("stopped").addons[0].weight == 0.25  # by its settings, as it has no export
     result = CliRunner().invoke(main, ["train", "stopped/config.yaml"], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     same_weights("stopped", "moved")
@@ -236,7 +240,7 @@ def modules(tmp_path, monkeypatch):
         "kit/__init__.py": "from .a import twice\n",
         "kit/a.py": "from . import b\nSTATE = {'k': 2}\n"
         "def twice(x): return STATE['k'] * b.same(x)",
-        "kit/b.py": "def same(x):\n    from .a import STATE\n    return x + STATE['k']",
+        "kit/b.py": "def same(x): return x",
     }.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -254,20 +258,14 @@ def modules(tmp_path, monkeypatch):
 
 # Each defines `f`. A bar starts a new cell.
 SAVEABLE = [
-    "K = 1\ndef f(x, k=K): return x * k + K|K = 5",
-    "f = [lambda x, k=k: x * k for k in (2, 3)][0]",
+    "K = 1\ndef f(x, k=K): return x * k + K",
     "def make(k):\n  def f(x): return k if x < 1 else k * f(x - 1)\n  return f\nf = make(2)",
-    "def g(x): return x + 1\nold = g|def g(x): return old(x) * 2\nf = g",
-    "class A:\n  def __call__(self, x): return x|"
-    "class A(A):\n  def __call__(self, x): return super().__call__(x) + 1\nf = A()",
-    "class A:\n  k = 1\n  def __call__(self, x): return self.k * x + self.more()\n"
-    "A.k = 4\nA.more = lambda self: 1\nf = A()",
+    "def by(k): return lambda x: k * x\na, b = by(2), by(3)|def f(x): return a(x), b(x)",
+    "class A:\n  def __call__(self, x): return x\nf = A()|class A: ...",
     "class A:\n  def b(self): return B()\nclass B(A):\n  k = 2|def f(x): return A().b().k",
     "import functools\ndef plus(k):\n  def deco(g):\n    @functools.wraps(g)\n"
     "    def inner(x): return g(x) + k\n    return inner\n  return deco\n"
     "@plus(2)\n@functools.cache\ndef f(x): return x",
-    "def noted(g): return g\n@noted\ndef f(x): return f.k\nf.k = 2",
-    "def deco(g): return lambda x: -g(x)\n@deco\ndef f(x): return x",
     "@torch.no_grad()\ndef f(x: torch.Tensor) -> 'Gone': return torch.is_grad_enabled()",
     "from functools import partial\nf = partial(lambda a, x: a['k'] * x, {'k': 2})",
     "import dataclasses as d, enum, typing\nclass M(enum.Enum):\n  A = enum.auto()\n"
@@ -278,18 +276,14 @@ SAVEABLE = [
     "loss = torch.nn.HuberLoss(delta=0.1)\ndef f(x): return float(loss(gelu(T), F.relu(-T)))",
     "import numpy as np\nA, s = np.random.rand(2), np.float32(0.1)\nf = lambda x: float(A[0] * s)",
     "LOG = [object()]\ndef f(x): LOG.append(x)",
-    "LOG = [1]\ndef g(x): LOG.append(x)\ndef f(x): return g(x), list(LOG)",
     "N = 0\ndef f(x):\n  global N\n  N += 1\n  return N",
     "def make(s): return lambda: s.update(k=7), lambda: s['k']\na, b = make({'k': 1})\n"
     "def f(x): return a(), b()",
-    "def make(k):\n    def f(x):\n"
-    '        return k, "é", """a\n   b\n        c"""\n    return f\nf = make(1)',
-    "if True:\n  def f(x):\n    return '''a\n  b'''",
+    "S = [1]\nC = {'s': S}\ndef f(x):\n  C['s'][0] = x\n  return S[0]",
     "import kit\ndef f(x): return kit.twice(x)",
-    "def f(x):\n  import kit.a\n  return kit.a.twice(x)",
     "from kit.a import STATE, twice as t\ndef f(x):\n  STATE['k'] = 5\n  return t(x)",
     "import xml.dom.minidom\ndef f(x): return xml.dom.minidom.__name__",
-    "from __future__ import annotations\ndef f(x: Unknown): return x",
+    "from __future__ import annotations\nclass f:\n  def __new__(cls, x: Unknown) -> f: return x",
 ]
 
 
@@ -316,29 +310,33 @@ def test_the_copy_does_what_the_original_does(run_cells, text, modules):
         ("f = torch.no_grad()(lambda x: x)", "wrapped by a call"),
         ("f = lambda x: globals()['k']", "no telling"),
         ("f = eval('lambda x: x')", "no source"),
-        (
-            "def by(k): return lambda g: lambda x: g(k)\nK = 1\n"
-            "class f:\n @by(K)\n def g(x): ...\nK = 2",
-            "has changed",
-        ),
+        ("K = 1\ndef f(x, k=K): return k\nK = 2", "not what its text gives now"),
+        ("class f:\n k = 1\nf.k = 2", "not what its text gives now"),
+        ("class f:\n k = torch.rand(2)", "not what its text gives now"),
+        ("LOG = [1]\ndef g(): LOG.append(1)\nf = lambda: (g(), LOG[0])", "not what its text"),
+        ("def m(k):\n def f():\n  return k, '''a\nb'''\n return f\nf = m(1)", "not what its text"),
+        ("def g(): ...\nold = g\ndef g(): return 1\nf = lambda: (old, g)", "two versions of g"),
+        ("def f():\n from kit import twice", "imports kit in a function"),
+        ("A = {'s': []}\nB = [A['s']]\nf = lambda: (A, B)", "shares a list"),
         ("TOKEN = 'MADEUPTOKEN'\nf = lambda: TOKEN", "TOKEN, which looks like a secret"),
         ("C = {'api_key': 'MADEUP'}\nf = lambda: C", "api_key, which looks like a secret"),
         ("def f(): return dict(password='MADEUP')", "looks like a secret"),
         (f"def f(): return {str(Path.home() / 'a')!r}", "home folder"),
     ],
 )
-def test_what_cannot_be_saved_is_named(run_cells, text, reason):
+def test_what_cannot_be_saved_is_named(run_cells, modules, text, reason):
     saved = save_code([Code.of(run_cells(text)["f"], "f")])
     assert set(saved.settings[0]) == {"live"} and not saved.files
     assert reason in saved.faults[0]
 
 
-def fit(out, prediction=None, **options):
-    model = dk.load(
-        "sit-nano", "demo:fashion-mnist", depth=1, width=16, heads=2, prediction=prediction
-    )
+def fit(out, prediction=None, model=None, **options):
+    pictures = out.with_name("pictures")
+    if not pictures.exists():
+        prepare(out.parent)
+    model = model or dk.load("sit-nano", pictures, depth=1, width=16, heads=2)
     options = dict(steps=2, batch_size=2, cpu=True, progress=False) | options
-    return dk.fit(model, "demo:fashion-mnist", out=out, **options)
+    return dk.fit(dk.load(model, prediction=prediction), pictures, out=out, **options)
 
 
 def test_a_config_that_lacks_code_says_so_at_the_start_and_will_not_run(
@@ -348,10 +346,10 @@ def test_a_config_that_lacks_code_says_so_at_the_start_and_will_not_run(
         "TABLE = torch.ones(5000)\nclass Mine(dk.Addon):\n"
         "  def losses(self, model, step): return {'mine': step.prediction.mean() * TABLE[0]}"
     )
-    fit(tmp_path, addons=[scope["Mine"]()])
+    fit(tmp_path / "run", addons=[scope["Mine"]()])
     assert "Mine uses TABLE, which is a tensor of 5,000 values" in caplog.text
     with pytest.raises(dk.UserError, match=r"addons\.0\.name"):
-        fit_config(read_config(tmp_path / "config.yaml"))
+        fit_config(read_config(tmp_path / "run/config.yaml"))
 
 
 def test_no_secret_and_no_home_folder_is_saved(run_cells, tmp_path, monkeypatch):
@@ -397,3 +395,106 @@ def test_two_runs_with_a_class_of_the_same_name_open_side_by_side(run_cells, tmp
     models = [dk.load(tmp_path / str(offset)) for offset in (0.1, 0.2)]
     assert [model.sample({"label": 1})[0] for model in models] == samples
     assert samples[0] != samples[1]
+
+
+NETWORK = """
+class Block(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layer = torch.nn.Linear(width, width)
+
+    def forward(self, x):
+        return x + self.layer(x).tanh()
+
+class Net(torch.nn.Module):
+    def __init__(self, depth=1):
+        super().__init__()
+        self.depth = depth
+        self.blocks = torch.nn.ModuleList(Block(8) for _ in range(depth))
+
+    def forward(self, x, t, condition):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+class Scaled(dk.Family):
+    def __init__(self, denoiser, gain):
+        super().__init__(denoiser)
+        self.gain = gain
+
+    def predict(self, x, t, condition):
+        return self.gain * self.denoiser(x, t, condition)
+
+class Decay(dk.Addon):
+    def losses(self, model, step):
+        ours = [block for block in model.blocks if isinstance(block, Block)]
+        return {"decay": ours[0].layer.weight.square().sum()}
+
+class Gained(dk.Prediction):
+    def velocity(self, network, x, t):
+        return 2 * network(x, t)
+"""
+
+
+@pytest.mark.parametrize(
+    "model, options",
+    [
+        ("Scaled(Net(2), 0.5)", {"gradient_checkpointing": True, "ema": 0.5}),
+        ("dk.load(Net(2), train_only=['blocks.0'])", {}),
+        ("dk.load(Net(), lora={'rank': 2})", {}),
+        pytest.param("Net()", {"devices": 2}, marks=[pytest.mark.slow, pytest.mark.sweep]),
+    ],
+)
+def test_a_network_and_a_family_repeat_and_reopen(run_cells, tmp_path, caplog, model, options):
+    scope = run_cells(NETWORK, f"model = {model}")
+    first = tmp_path / "first"
+    run = fit(first, scope["Gained"](), scope["model"], addons=[scope["Decay"]()], **options)
+    assert "cannot hold" not in caplog.text
+    with run.averaged():
+        expected = run.model.sample({"label": 1})
+    scope.clear()
+    moved = first.rename(tmp_path / "moved")
+
+    for name in (moved, moved / "checkpoints/step-000002"):
+        assert dk.load(name).sample({"label": 1}) == expected
+    fit_config(read_config(moved / "config.yaml", [f"out={tmp_path / 'again'}"]))
+    same_weights(moved, tmp_path / "again")
+    assert fit_config(read_config(moved / "config.yaml", ["steps=3"])).step == 3  # as the same run
+
+
+def test_a_network_that_its_constructor_does_not_give_needs_into(run_cells, tmp_path, caplog):
+    scope = run_cells(NETWORK, "net = Net()\nnet.phases = torch.rand(4)  # in no state_dict")
+    fit(tmp_path / "run", model=scope["net"])
+    assert "Net is not what its constructor builds" in caplog.text
+    with pytest.raises(dk.UserError, match="into="):
+        dk.load(tmp_path / "run")
+
+
+def test_a_stopped_run_opens_only_with_code_that_is_trusted(run_cells, tmp_path):
+    scope = run_cells(
+        NETWORK, "class Stop(dk.Callback):\n  def after_step(self, run): assert run.step < 2"
+    )
+    out = tmp_path / "run"
+    with pytest.raises(AssertionError):
+        fit(out, scope["Gained"](), callbacks=[scope["Stop"]()], checkpoint={"every": 1})
+    checkpoint = out / "checkpoints/step-000001"
+    assert type(dk.load(checkpoint).prediction).__name__ == "Gained"
+
+    with open(out / "template/saved_code/main.py", "a") as file:
+        file.write(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    with pytest.raises(dk.UserError, match="trust_code=True"):
+        dk.load(checkpoint)
+    assert not (tmp_path / "ran").exists()
+    dk.load(checkpoint, trust_code=True)
+    assert (tmp_path / "ran").exists()
+
+
+def test_a_callback_that_other_code_reads_is_not_saved_twice(run_cells, tmp_path, caplog):
+    scope = run_cells(
+        "class Clock(dk.Callback):\n  now = 0\n"
+        "  def after_step(self, run): self.now = run.step\n"
+        "clock = Clock()\nclass Timed(dk.Addon):\n"
+        "  def losses(self, model, step): return {'timed': clock.now * step.prediction.mean()}"
+    )
+    fit(tmp_path / "run", addons=[scope["Timed"]()], callbacks=[scope["clock"]])
+    assert "shares the run's Clock" in caplog.text

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'CARD_FILE', 'HEADS_FILE', 'OWN_WEIGHTS', 'Card', 'read_card', 'weights_folder', 'scheduler_from',
-           'recall_length', 'sampling_heads', 'read_prediction', 'apply_card']
+           'recall_length', 'sampling_heads', 'read_prediction', 'opened', 'apply_card']
 
 # %% ../../nbs/api/models/card.ipynb #af15012c
 import copy
@@ -57,6 +57,7 @@ def _card_keys(
     encoders: dict[Literal["vae", "text_encoder"], dict[str, Any]] | None = None,
     shift: Shift = 1.0,
     prediction: dict[str, Any] | str | None = None,
+    into: str | None = None,
     unsaved: dict[str, str] | None = None,
     raw_shape: list[PositiveInt] | None = None,
     **others: Any,
@@ -200,10 +201,18 @@ def read_prediction(card: Card, folder: Path, trust_code: bool) -> Prediction | 
     return _built(Prediction, spec, "prediction", card, folder, trust_code) if spec else None
 
 
+def opened(card: Card, folder: Path, trust_code: bool, needs_builder: bool) -> Card:
+    """`card`, with the code that is saved in `folder` in place of each reference to it."""
+    keys = ["addons", "prediction", "into"] if needs_builder else ["addons", "prediction"]
+    # All at once, since they may share a class or a variable.
+    return card | with_code({key: card.get(key) for key in keys}, folder, trust_code)
+
+
 def apply_card(model: Family, card: Card, folder: Path, trust_code: bool) -> None:
-    """Give a `model` that has its weights from the export in `folder` the rest of that export."""
-    parts = {key: card.get(key) for key in ("addons", "prediction")}
-    card = card | with_code(parts, folder, trust_code)  # together, since they may share a variable
+    """Give a `model` that has its weights from the export in `folder` the rest of that export.
+
+    `card` has been `opened`.
+    """
     specs = card.get("encoders", {})
     encoders = {role: _read_encoder(role, spec, folder) for role, spec in specs.items()}
     if encoders:

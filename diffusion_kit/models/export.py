@@ -79,7 +79,11 @@ def check_exportable(model: Family) -> None:
         raise UserError(
             "An export cannot copy a quantised base. Load it by name, with `quantize` and a `lora`."
         )
-    exported_code(model)  # which refuses a part that no card can describe
+    if faults := exported_code(model).faults:  # it refuses a part that no card can describe
+        model.say_once(
+            f"An export cannot hold all of your code: {' '.join(faults)} "
+            "It will open only where that code is defined."
+        )
 
 # %% ../../nbs/api/models/export.ipynb #46573be8
 def _describe(model: Family) -> Card:

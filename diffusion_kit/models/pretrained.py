@@ -9,7 +9,9 @@ __all__ = ['pretrained', 'skeleton']
 import os
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ from diffusion_kit.models.card import (
     OWN_WEIGHTS,
     Card,
     apply_card,
+    opened,
     read_card,
     scheduler_from,
     weights_folder,
@@ -254,8 +257,8 @@ def pretrained(
 ) -> Family:
     """The model in the folder or Hub repository `name`.
 
-    `into` is a network or `Family` of your own, to read the weights into. `dtype` and
-    `trust_code` are as for `load`.
+    `into` is a network or `Family` of your own, or a function that builds one, to read the weights
+    into. `dtype` and `trust_code` are as for `load`.
     """
     if not is_stored(name):
         raise UserError(
@@ -264,6 +267,11 @@ def pretrained(
     folder = Path(name)
     card = None if subfolder else read_card(folder)
     weights = name
+    if card:
+        card = opened(card, folder, trust_code, needs_builder=into is None)
+        into = card.get("into") if into is None else into
+    if isinstance(into, partial | type | FunctionType):
+        into = into()
     if card:
         _check_card(name, card, into, quantize)
         weights = str(weights_folder(folder, card))

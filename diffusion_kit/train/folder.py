@@ -6,6 +6,7 @@
 __all__ = ['run_folder', 'RunFolder']
 
 # %% ../../nbs/api/train/folder.ipynb #47f1b6a5
+import copy
 import json
 import shutil
 from collections.abc import Iterator
@@ -21,8 +22,14 @@ from ..core.io.files import RUN_FILES, remove, sweep, whole_file
 from ..core.provenance import update_record
 from ..core.user_code.opening import read_files, write_files
 from ..core.user_code.saving import SavedCode
-from ..models.checkpoints.listing import checkpoints_in, snapshots_in, step_of
+from diffusion_kit.models.checkpoints.listing import (
+    START_EXPORT,
+    checkpoints_in,
+    snapshots_in,
+    step_of,
+)
 from ..models.checkpoints.storage import read_facts
+from ..models.export import save
 from ..models.exported_code import exported_code
 from ..models.trust import write_code
 from .checkpoint.identity import START
@@ -35,6 +42,7 @@ from .run import LOGS, Run
 from .settings import Settings
 
 # %% ../../nbs/api/train/folder.ipynb #bae4e945
+_PENDING_START = f".{START_EXPORT}-pending"
 _PATIENCE = 8  # seconds; a killed run's data workers hold its lock for up to five
 
 
@@ -115,13 +123,27 @@ def _code_of(run: Run) -> SavedCode:
             f"The run's folder cannot hold all of your code: {' '.join(code.faults)} "
             "Training goes on, but config.yaml alone will not repeat it."
         )
-    for_export = exported_code(run.model)
-    if for_export.faults:
-        faults = [fault for fault in for_export.faults if fault not in code.faults]
-        log.warning(" ".join([*faults, "The model will reopen only where its code is defined."]))
-    code.texts += for_export.texts
-    code.used += for_export.used
+    if run.world_size > 1:  # another process writes the export
+        for_export = exported_code(run.model)
+        code.texts += for_export.texts
+        code.used += for_export.used
     return code
+
+
+@contextmanager
+def _keeping_start(run: Run, origin: Origin, out: Path) -> Iterator[None]:
+    """Export the user's own network before anything trains it. `_begin` puts that in place."""
+    pending = out / _PENDING_START
+    shutil.rmtree(pending, ignore_errors=True)
+    try:
+        if origin.is_new and origin.config["model"].get("name") == START_EXPORT:
+            model = copy.copy(run.model)
+            model.prediction = None  # the config gives these
+            model.addons = []
+            save(model, pending)
+        yield
+    finally:
+        shutil.rmtree(pending, ignore_errors=True)
 
 
 @contextmanager
@@ -135,6 +157,7 @@ def run_folder(run: Run) -> Iterator[None]:
             origin = find_origin(run)
             if run.out:
                 origin = replace(origin, code=_code_of(run))
+                stack.enter_context(_keeping_start(run, origin, run.out))
             run.plan = replace(run.plan, origin=origin)
             run.step = origin.step
             update_record(run.model.denoiser, began_as=origin.facts["identity"][START])
@@ -197,6 +220,8 @@ def _begin(run: Run) -> None:
         if run.settings.overwrite:
             clear_run(out)
         _set_aside(origin, out)
+        if (out / _PENDING_START).exists():
+            (out / _PENDING_START).rename(out / START_EXPORT)
         write_code(origin.code.files if origin.code else {}, out)
         for name, text in texts.items():
             with whole_file(out / name) as partial:

@@ -125,5 +125,5 @@ def file_id(path: Path) -> str:
 RUN_FILES = (
     r"run\.json|config\.yaml|metrics\.jsonl|timing\.jsonl|trace(-\d+)?\.json"
     r"|loss\.png|samples(-\d+)?\.png"
-    r"|samples|checkpoints|snapshots|saved_code|template|final|raw"
+    r"|samples|checkpoints|snapshots|saved_code|starting_model|template|final|raw"
 )

@@ -17,9 +17,14 @@ from torch import nn
 
 from ..parts import Part
 from ..registry import BUILT_FROM
-from .excerpts import Unsaveable, functions_in
+from .excerpts import Unsaveable
 from .ownership import is_own
-from .reading import Reader, definition_of, is_own_function
+from diffusion_kit.core.user_code.reading import (
+    Reader,
+    definition_of,
+    functions_in,
+    is_own_function,
+)
 
 # %% ../../../nbs/api/core/user_code/arguments.ipynb #54579407
 def _constructor(kind: type) -> ast.AST | None:

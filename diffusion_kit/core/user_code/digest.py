@@ -253,6 +253,9 @@ class _Walker:
     def _layer_attributes(self, layer: nn.Module) -> dict[str, Any]:
         """The public attributes, and the private ones that are the user's and not torch's."""
         attributes = self._attributes(layer)
+        wrapper = getattr(attributes.get("forward"), "func", None)
+        if isinstance(wrapper, FunctionType) and package_of(wrapper) == "diffusion_kit":
+            del attributes["forward"]  # a run's, for checkpointing or compiling
         private = self._private_in_use & attributes.keys() if is_own(layer) else set()
         if private:
             private -= _library_names(type(layer))

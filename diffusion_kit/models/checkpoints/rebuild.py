@@ -16,13 +16,14 @@ from ...core.identity import weights_id
 from ...core.parts import Addon
 from ...core.provenance import update_record
 from ...core.registry import build
+from ...core.user_code.opening import REFERENCE
 from ..card import read_prediction
 from .listing import TEMPLATE
 from .storage import read_facts
 from .trained import Trained
 from ..pretrained import pretrained
 from ..sit import PRESETS
-from ..trust import importing
+from ..trust import importing, with_code
 
 # %% ../../../nbs/api/models/checkpoints/rebuild.ipynb #ca388efa
 FROM_DATA = ("channels", "classes", "size", "frames", "raw_shape")  # what a run tells its model
@@ -80,6 +81,7 @@ def _add_addons(model: Family, trained: Trained, home: Path, trust_code: bool) -
     for number, kind in enumerate(trained.facts["identity"]["the list of addons"]):
         if kind in trained.needed and kind not in own:
             spec = _written(trained.facts["settings"], f"addons.{number}")
+            spec = with_code(spec, home, trust_code)
             with importing(str(spec["name"]), home, trust_code):
                 addon = build(Addon, spec, f"addons.{number}")
             addon.setup(model)
@@ -101,7 +103,8 @@ def _from_settings(
         recipe["name"] = home / recipe["name"]
     if recipe.get("prediction") not in (None, "flow", "epsilon", "v"):
         spec = recipe["prediction"]
-        spec = spec if isinstance(spec, dict) else {"name": spec}
+        if isinstance(spec, str) and not REFERENCE.fullmatch(spec):
+            spec = {"name": spec}
         recipe["prediction"] = read_prediction({"prediction": spec}, home, trust_code)
 
     model = load(**recipe)

@@ -18,13 +18,19 @@ from typing import Any
 from ...core.errors import UserError, listing, log
 from ...core.io.files import RUN_FILES
 from ...core.parts import encoders_of
-from ...models.checkpoints.listing import TEMPLATE, checkpoints_in, holds_run
+from diffusion_kit.models.checkpoints.listing import (
+    START_EXPORT,
+    TEMPLATE,
+    checkpoints_in,
+    holds_run,
+)
 from ...models.checkpoints.storage import CHECKPOINT_FILES
 from .resolved import flat
 from ..run import Run
 
 # %% ../../../nbs/api/train/checkpoint/overwrite.ipynb #eec1a9ce
-_EXPORTS = ("final", "raw", TEMPLATE)
+_EXPORTS = ("final", "raw", TEMPLATE, START_EXPORT)
+_EXPORT = "|".join(_EXPORTS)
 _EXPORT_FOLDERS = (
     r"base|network|without_addons|vae|unet|scheduler|feature_extractor|safety_checker"
     r"|image_encoder|(transformer|text_encoder|tokenizer)(_\d)?"
@@ -42,8 +48,8 @@ _WRITTEN = re.compile(
     r"|snapshots/scores\.json"
     r"|samples/step-\d+(-\d+)*\.(png|mp4)"
     rf"|(checkpoints|snapshots)/step-\d+(\.damaged-\d+)?/({CHECKPOINT_FILES})"
-    rf"|(earlier/\d+/)?(final|raw|template)/(({_EXPORT_FOLDERS})/)*({_EXPORT_FILES})"
-    r"|(earlier/\d+/)?((final|raw|template)/(base/)?)?saved_code/(\w+/)*\w+\.py"
+    rf"|(earlier/\d+/)?({_EXPORT})/(({_EXPORT_FOLDERS})/)*({_EXPORT_FILES})"
+    rf"|(earlier/\d+/)?(({_EXPORT})/(base/)?)?saved_code/(\w+/)*\w+\.py"
     r"|earlier/\d+/(config\.yaml|metrics\.jsonl)"
 )
 

@@ -16,14 +16,17 @@ from typing import Any
 
 from torch import nn
 
-from ...core.family import Family
 from ...core.io.privacy import without_secrets
 from ...core.registry import describe, name_of
 from ...core.settings import Section
 from ...core.types import Prompt
+from ...core.user_code.marks import Code, named_code, own_settings
 from ...core.user_code.ownership import is_local
-from ...core.user_code.saving import Code, SavedCode, named_code, own_settings, save_code
-from ...models.recipe import recipe_of
+from ...core.user_code.saving import SavedCode, save_code
+from ...models.checkpoints.listing import START_EXPORT
+from ...models.exported_code import builder_of
+from ...models.precision import stored_as
+from ...models.recipe import recipe_of, train_only_of
 from ..run import Run
 
 # %% ../../../nbs/api/train/checkpoint/resolved.ipynb #2df61d21
@@ -75,8 +78,22 @@ def _class(kind: str, target: type) -> str | type:
     return target if is_local(target) else name_of(kind, target)
 
 
-def _model(model: Family) -> Any:
-    recipe = recipe_of(model)
+def _own_model(run: Run) -> dict[str, Any] | None:
+    """The user's network or family: its code, and an export for the weights that it starts with."""
+    model = run.model
+    builder = builder_of(model)
+    came_with_addons = any(addon not in run.settings.addons for addon in model.addons)
+    if builder is None or builder.fault or came_with_addons or stored_as(model):
+        return None
+    recipe = {"name": START_EXPORT, "into": builder}
+    if all(p.requires_grad for p in model.denoiser.parameters()):
+        return recipe
+    return recipe | {"train_only": train_only_of(model)}
+
+
+def _model(run: Run) -> Any:
+    model = run.model
+    recipe = _own_model(run) or recipe_of(model)
     if recipe and model.prediction:
         return recipe | {"prediction": _part("prediction", model.prediction)}
     return recipe or model.denoiser
@@ -108,7 +125,7 @@ def resolved_code(run: Run) -> SavedCode:
     elif not isinstance(settings.optimizer.name, str):
         optimizer = optimizer | {"name": Code.of(settings.optimizer.name, "optimizer")}
     config: dict[str, Any] = {
-        "model": _model(run.model),
+        "model": _model(run),
         "data": [_source(part.settings) for part in run.data.sources],
     }
     config |= {key: value for key, value in vars(settings).items() if key not in _PER_CALL}
