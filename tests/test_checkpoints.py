@@ -229,6 +229,17 @@ def test_a_checkpoint_opens_away_from_its_run(stopped, tmp_path):
     assert_equal(capture.look(dk.load(alone)), capture.seen[2, True])
 
 
+def test_a_checkpoint_guides_by_its_path(stopped):
+    out, _ = stopped
+    # At a scale of 0, only the guide draws.
+    guided = PROMPT | {"guide": str(out / "checkpoints/step-000001"), "label": 0}
+    alone = dk.load(out / "checkpoints/step-000001")
+    wanted = alone.sample(PROMPT | {"label": 0, "guidance_scale": 1}, output="tensor")
+    model = dk.load(out)
+    assert_close(model.sample(guided | {"guidance_scale": 0}, output="tensor"), wanted)
+    assert not torch.allclose(model.sample(guided, output="tensor"), wanted, atol=1e-4)
+
+
 def test_a_checkpoint_keeps_its_model_when_the_run_accepts_another(stopped):
     out, capture = stopped
     later = Capture(steps=(3,))
@@ -291,6 +302,7 @@ def test_what_cannot_be_opened_says_why(stopped, tmp_path):
         (out / "checkpoints/step-000009", {}, "keeps: step-000001, step-000002"),
         (out / "template", {}, "does not have the trained weights"),
         (out, {"variant": "fp16"}, "takes no variant"),
+        (plain, {"lora": {"init": out / "checkpoints/step-000001"}}, "as the model itself"),
         (early, {}, "no checkpoint or export yet"),
         (alone, {}, "was made in Python.*Open it in its run's folder"),
         (plain, {"ema": True}, "no EMA"),

@@ -68,6 +68,12 @@ def _checked_adapters(given: dict[str, Any]) -> dict[str, dict[str, Any]]:
     for key in asked:
         settings = {} if given[key] is True else given[key]
         adapters[key] = check(_ADDERS[key], settings, f"model.{key}", supplied=["model"])
+        init = adapters[key].get("init")
+        if init and is_checkpoint(init):
+            raise UserError(
+                f"{key}.init is a checkpoint. Give {init} as the model itself, which brings its "
+                "base, or export it first."
+            )
     return adapters
 
 
