@@ -374,10 +374,22 @@ class Unsaved(dk.Callback):
 class Given(dk.Callback):
     def __init__(self, token):
         self.token = token
+
+class Scored(dk.Addon):
+    def __init__(self, login, token):
+        super().__init__()
+        self.login, self.token = login, token
+
+    def losses(self, model, step):
+        return dict(score=step.prediction.mean())
+
+T = "MADEUPTOKEN3"
+scored = Scored(API_KEY, T)
 """
     )
     out = tmp_path / "run"
-    fit(out, scope["Saved"](), callbacks=[scope["Unsaved"](), scope["Given"]("MADEUPTOKEN2")])
+    callbacks = [scope["Unsaved"](), scope["Given"]("MADEUPTOKEN2")]
+    fit(out, scope["Saved"](), callbacks=callbacks, addons=[scope["scored"]])
     for file in filter(Path.is_file, out.rglob("*")):
         assert b"MADEUP" not in file.read_bytes() and b"jane.doe" not in file.read_bytes(), file
     assert type(dk.load(out).prediction) is not scope["Saved"]
@@ -440,8 +452,8 @@ class Gained(dk.Prediction):
     "model, options",
     [
         ("Scaled(Net(2), 0.5)", {"gradient_checkpointing": True, "ema": 0.5}),
-        ("dk.load(Net(2), train_only=['blocks.0'])", {}),
-        ("dk.load(Net(), lora={'rank': 2})", {}),
+        pytest.param("dk.load(Net(2), train_only=['blocks.0'])", {}, marks=pytest.mark.sweep),
+        pytest.param("dk.load(Net(), lora={'rank': 2})", {}, marks=pytest.mark.sweep),
         pytest.param("Net()", {"devices": 2}, marks=[pytest.mark.slow, pytest.mark.sweep]),
     ],
 )

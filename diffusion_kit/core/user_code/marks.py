@@ -110,7 +110,8 @@ def own_settings(thing: Any, key: str) -> dict[str, Any] | Code:
             is_container = isinstance(value, list | dict)
             settings[name] = Code(value, name, value, is_plain=True) if is_container else value
         elif isinstance(value, str) and is_secret(name, value):
-            settings[name] = Code(value, name, {"live": "secret"})
+            fault = "looks like a secret. Read it from os.environ where it is used"
+            settings[name] = Code(value, name, {"live": "secret"}, fault)
         elif name not in parameters or value is not parameters[name].default:
             settings[name] = Code(value, name)
     return settings

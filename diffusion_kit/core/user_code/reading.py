@@ -123,7 +123,8 @@ def sources_of(function: FunctionType) -> Iterator[Source]:
     file = function.__code__.co_filename
     # Python remembers a cell's lines, and may remember a file's from before an edit.
     remembered = "".join(linecache.getlines(file, function.__globals__))
-    kept = [text for text, name in _KEPT.items() if name == file]
+    was_sent = file == "<dynamic-code>"  # by cloudpickle, which drops the name of the file
+    kept = [text for text, name in reversed(_KEPT.items()) if name == file or was_sent]
     for text in (text_of(file), remembered, *kept):
         yield parsed(text, has_lazy_annotations(function))
 

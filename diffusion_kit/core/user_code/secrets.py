@@ -9,6 +9,7 @@ __all__ = ['secret_variables', 'is_secret', 'hide_home', 'hide_secrets', 'publis
 import ast
 import os
 import re
+import sys
 from pathlib import Path
 
 from .excerpts import Unsaveable
@@ -65,6 +66,9 @@ def is_secret(name: str, text: str) -> bool:
     """Whether `text`, which a variable, an argument or a key called `name` holds, is a secret."""
     if _is_named_secret(name, text) or _SHAPE.search(text) or _looks_random(text):
         return True
+    for variable, value in list(vars(sys.modules["__main__"]).items()):
+        if value is text and _is_named_secret(variable, text):  # passed on under another name
+            return True
     return any(secret in text for secret in secret_variables())
 
 

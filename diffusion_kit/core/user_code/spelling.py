@@ -75,7 +75,7 @@ def listed(opening: str, items: list[str], closing: str) -> str:
 
 def _is_plain_class(kind: type) -> bool:
     """Whether the attributes of an object are all of it, as they are not for a kind of dict."""
-    return kind.__new__ is object.__new__
+    return not any("__new__" in vars(base) for base in kind.__mro__[:-1])
 
 
 class Speller:

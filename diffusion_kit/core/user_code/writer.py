@@ -73,7 +73,10 @@ class Writer:
             copy, name = self._define(value, hint)
         else:
             copy = self._place_for(value)
-            name = self._variable(copy, value, hint)
+            name = copy.name_for(value, hint)
+            if name not in copy.bound:
+                self._write_variable(copy, name, value, is_log=False)
+                copy.bound[name] = value
         while self._later:
             self._later.pop(0)()
         return f"{SAVED}/{copy.path}:{name}"
@@ -139,8 +142,8 @@ class Writer:
 
     def _captured(self, copy: Copy, name: str, value: Any) -> str:
         """The keyword argument that gives a closure its `value`."""
-        if type(value) in (bool, int, float, type(None)):
-            return f"{name}={Speller(partial(self._reference, copy)).spell(value)}"
+        if type(value) in (bool, int, float, str, type(None)):
+            return f"{name}={Speller(partial(self._reference, copy)).spell(value, name)}"
         return f"{name}={self._variable(copy, value, name)}"
 
     def _bind_globals(self, copy: Copy, excerpt: Excerpt) -> None:
@@ -221,13 +224,12 @@ class Writer:
         is_code = isinstance(value, ModuleType) or is_definition(value) or import_path(value)
         is_global = is_mutable(value) and any(each is value for each in copy.scope.values())
         if is_code or is_global or id(value) in self._homes:
-            return self._variable(copy, value, getattr(value, "__name__", hint).rpartition(".")[2])
+            name = getattr(value, "__name__", "").rpartition(".")[2]
+            return self._variable(copy, value, name if name.isidentifier() else hint)
         return None
 
     def _variable(self, copy: Copy, value: Any, hint: str) -> str:
         """The name of a variable of `copy` that holds `value`."""
-        if is_definition(value):
-            _, hint = self._define(value, hint)
         name = copy.name_for(value, hint)
         self._bind(copy, name, value)
         return name

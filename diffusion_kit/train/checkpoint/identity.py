@@ -28,6 +28,7 @@ from ...core.settings import parameters_of
 from ...core.user_code.arguments import altered_arguments
 from ...core.user_code.digest import attributes_of, code_id, layers_id, module_id
 from ...core.user_code.ownership import is_own, own_classes
+from ...core.user_code.secrets import is_secret
 from ...data.chain import Chain
 from ...data.selection import Source
 from ...models.checkpoints.storage import read_facts
@@ -116,6 +117,9 @@ def _of_part(kind: str, part: Objective | Addon) -> Identity:
             del settings[key]
             settings[f"{key}, as given"] = _arguments(part)[key]
             settings[f"{key}, as kept"] = getattr(part, key, None)
+        for key, value in list(settings.items()):
+            if isinstance(value, str) and is_secret(key.partition(",")[0], value):
+                del settings[key]
     facts = without_secrets(_shown(settings))
     for key, value in facts.items():
         if "{" in str(value):  # a dict stays whole, since `changes` overlooks a one-sided key
