@@ -59,7 +59,7 @@ class Perceptual(Encoder):
         # In a new process, transformers gives no hidden states until a class has been built once.
         if self.kind:
             with torch.device("meta"):
-                type(self.module)(self.module.config)  # type: ignore[arg-type]
+                type(self.module)(self.module.config)
 
     def settings(self) -> dict[str, Any]:
         """The kind of module, and how pictures are normalised for it."""

@@ -34,7 +34,7 @@ class DecoderFamily(Family):
 
     denoiser: ModelMixin
     built_as: type = AutoencoderKL
-    vae_class = Vae
+    vae_class: type[Vae] = Vae
     part = "vae"
     is_decoder = True
     any_size = False
