@@ -193,3 +193,8 @@ def test_a_branch_learns_from_its_trunk_and_a_second_stage_keeps_that_teacher(tm
     second = train(tiny_sit(), steps=3, resume_from=first.out)
     for run in (first, second):
         assert_close(run.settings.objective.get_extra_state(), teacher, **EXACT)
+
+
+def test_the_critic_has_the_runs_optimizer_unless_it_is_given_one():
+    same = train(tiny_sit(), steps=1, dmd2={"critic_optimizer": None})
+    assert_same(same, train(tiny_sit(), steps=1))
