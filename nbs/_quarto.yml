@@ -33,6 +33,18 @@ website:
           - tutorials/critic.ipynb
           - tutorials/speedrun.ipynb
           - tutorials/add_a_family.ipynb
+      - section: Cookbook
+        href: cookbook/index.qmd
+        contents:
+          - cookbook/points.ipynb
+          - cookbook/own_network.ipynb
+          - cookbook/own_prediction.ipynb
+          - cookbook/own_sampler.ipynb
+          - cookbook/autoguidance.ipynb
+          - cookbook/reward.ipynb
+          - cookbook/dpo.ipynb
+          - cookbook/diagnostics.ipynb
+          - cookbook/check_your_trick.ipynb
       - families.qmd
       - methods.qmd
       - gpu.qmd
@@ -59,6 +71,7 @@ website:
               - {section: Encoders, contents: "api/models/encoders/*"}
               - {section: Adapters, contents: "api/models/adapters/*"}
               - {section: Sampling, contents: "api/models/sampling/*"}
+              - {section: Opening checkpoints, contents: "api/models/checkpoints/*"}
           - {section: Optimisation, contents: "api/optim/*"}
           - {section: Objectives, contents: "api/objectives/*"}
           - {section: Add-ons, contents: "api/addons/*"}
@@ -69,6 +82,7 @@ website:
               - {section: Checkpoints, contents: "api/train/checkpoint/*"}
               - {section: Monitoring, contents: "api/train/monitor/*"}
           - {section: Evaluation, contents: "api/evaluate/*"}
+          - {section: Checking a trick, contents: "api/checking/*"}
           - {section: Files and flags, contents: "api/*.ipynb"}
       - auto: benchmarks
       - contributing.ipynb

@@ -30,6 +30,7 @@ METHODS = {
     "improved meanflow": ({"objective": {"name": "meanflow", "improved": True}}, TWO_TIMES, {}),
     "dmd2": ({"objective": DMD2}, {}, {}),
     "dmd2 as a LoRA": ({"objective": DMD2}, {"model": {"depth": 2, "lora": {"rank": 2}}}, {}),
+    "post-hoc EMA": ({"ema": {"snapshot_every": 2}}, {}, {}),
     "decoder": ({"objective": DECODE}, VAE, {}),
 }
 

@@ -168,6 +168,8 @@ def test_a_method_waits_once_for_each_phase(name, tmp_path):
     data = options.pop("data")
     model = build_model(options.pop("model"), data, 0)
     options |= {"steps": 3, "cpu": False, "precision": "bf16", "out": tmp_path / "run"}
+    if name == "post-hoc EMA":  # only writing a snapshot waits
+        options["ema"] = {"snapshot_every": 100}
 
     expected = {THE_READ: 2 if name.startswith(("dmd2", "decoder")) else 1}
     if name == "ot coupling":  # the host solves each micro-batch's assignment

@@ -165,6 +165,7 @@ class Bench:
         witness = _Witness()
         stop = [Interrupt(stop_after)] if stop_after else []
         options["callbacks"] = [*options.get("callbacks", ()), witness, *stop]
+        options.setdefault("out", self.new_folder())  # a trick may write there
         run = fit(model, data, progress=False, **options)
         if run.interrupted and run.step != stop_after:
             raise KeyboardInterrupt  # the user's own
@@ -177,8 +178,8 @@ class Bench:
     @cached_property
     def reference(self) -> Trial:
         """The run with the trick that all others are held to."""
-        return self.train(out=self.new_folder())
+        return self.train()
 
-    def baseline(self, **changes: Any) -> Trial:
+    def baseline(self) -> Trial:
         """Train without the trick."""
-        return self._trial(self._with_model(self._without) | changes)
+        return self._trial(self._with_model(self._without))

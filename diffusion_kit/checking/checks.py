@@ -27,7 +27,9 @@ class Fault(Exception):
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The values within nested dicts, each under its dotted name."""
+    """The values within nested dicts and lists, each under its dotted name."""
+    if isinstance(value, list):
+        value = dict(enumerate(value))
     if not isinstance(value, Mapping):
         yield name, value
         return
@@ -114,8 +116,7 @@ def _acts(bench: Bench) -> str:
     logged = sorted(_logged(ours.run) - _logged(theirs.run))
     if terms := [key for key in logged if key.startswith("loss/")]:
         raise Fault(f"It logs {listing(terms)}, and the model ends as it does without that.")
-    usual_files = _written(bench.baseline(out=bench.new_folder()).run)
-    if made := logged + sorted(_written(ours.run) - usual_files):
+    if made := logged + sorted(_written(ours.run) - _written(theirs.run)):
         return f"it leaves the model as it was, and adds {listing(made, 3)}"
     raise Fault("The weights, the samples and the log are those of a run without it.")
 
