@@ -56,7 +56,9 @@ def test_a_lora_samples_at_the_times_it_trained_at_here_and_in_diffusers(name, t
     model = dk.load(tmp_path / "base", lora={"rank": 2})
     trained = watch_times(model.denoiser, only_trained=True)
     frames = FRAMES.get(name)
-    run = train(model, tiny_clips(2, 16, frames), out=tmp_path / "run", gradient_checkpointing=True)
+    side = 32 if name == "ltx" else 16  # the least that its stock pipeline takes
+    data = tiny_clips(2, side, frames)
+    run = train(model, data, out=tmp_path / "run", gradient_checkpointing=True)
     assert len(set(trained)) == 3
     assert all(row["loss/match"] > 0 and row["loss/gan"] > 0 for row in run.history)
 
@@ -72,7 +74,7 @@ def test_a_lora_samples_at_the_times_it_trained_at_here_and_in_diffusers(name, t
     assert beside_lora.to_json_string() == pipeline.scheduler.to_json_string()
 
     stock = watch_times(getattr(pipeline, model.part))
-    call = {"class_labels": [1]} if name == "dit" else prompt | {"height": 16, "width": 16}
+    call = {"class_labels": [1]} if name == "dit" else prompt | {"height": side, "width": side}
     if frames:
         call["video_length" if name == "latte" else "num_frames"] = frames
     unguided = 0 if name == "z_image" else 1

@@ -125,7 +125,10 @@ def test_two_optimizers_wait_once_for_each_phase():
 def test_dmd2_waits_once_more_on_the_students_turn(family, tmp_path):
     model = dk.load(tiny_model(family, prediction=None), lora={"rank": 2})
     options = dict(objective={"name": "dmd2", "critic_updates": 2}, cache=tmp_path)
-    assert watched(model, tiny_clips(2, 16, FRAMES.get(family)), **options).waits == {THE_READ: 2}
+    waits = watched(model, tiny_clips(2, 16, FRAMES.get(family)), **options).waits
+    if family == "qwen_image":  # the stock model's own, as above
+        del waits["diffusers/transformer_qwenimage.py:compute_text_seq_len_from_mask"]
+    assert waits == {THE_READ: 2}
 
 
 def latent_sit(**options):

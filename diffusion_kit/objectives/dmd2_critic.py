@@ -26,6 +26,8 @@ def twin(model: Family, weights: Mapping[str, nn.Parameter]) -> Family:
         id(p): weights.get(name, p) for name, p in denoiser.named_parameters()
     }
     stand_ins |= {id(buffer): buffer for buffer in denoiser.buffers()}
+    for layer in denoiser.modules():  # such as Qwen-Image's rotary tables, which are no buffers
+        stand_ins |= {id(x): x for x in vars(layer).values() if isinstance(x, Tensor)}
     # A frozen layer is shared whole, since a quantised one has tensors beside its parameters.
     for layer in denoiser.modules():
         own = list(layer.parameters(recurse=False))
