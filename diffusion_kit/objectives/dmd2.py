@@ -304,7 +304,8 @@ class Dmd2(Objective):
                     f"Block {head.block} does not see the picture, so the GAN head cannot judge "
                     "it. Choose another gan_block, or set gan_weight to 0."
                 )
-            logits = functional_call(head, _frozen(dict(head.named_parameters())), features)
+            frozen = {name: weight.detach() for name, weight in head.named_parameters()}
+            logits = functional_call(head, frozen, features)
             terms["gan"] = self.gan_weight * softplus(-logits).mean()
 
         with torch.no_grad():
