@@ -250,6 +250,39 @@ def test_a_checkpoint_keeps_its_model_when_the_run_accepts_another(stopped):
     assert_equal(later.look(dk.load(out)), later.seen[3, True])
 
 
+GAIN = 1.0
+
+
+class Amplified(dk.Prediction):
+    def velocity(self, network, x, t):
+        return GAIN * network(x, t)
+
+
+class Amplifier(dk.Addon):
+    needed_to_sample = True
+
+    def hooks(self, model):
+        yield model.blocks[0].register_forward_hook(lambda block, args, tokens: GAIN * tokens)
+
+
+@pytest.mark.parametrize("kind", [Amplified, Amplifier])
+def test_an_old_checkpoint_says_when_its_code_has_changed(kind, tmp_path, monkeypatch, caplog):
+    def train(**options):
+        own = {"prediction": kind()} if kind is Amplified else {}
+        addons = [kind()] if kind is Amplifier else []
+        dk.fit(preset(**own), tiny_table(4), addons=addons, out=tmp_path, **USUAL | options)
+
+    train(steps=1)
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    train(steps=2, resume=True, accept_changes=True)
+
+    shutil.rmtree(tmp_path / "final")  # so that both are built from their settings
+    dk.load(tmp_path / "checkpoints/step-000002")
+    assert "was trained with another" not in caplog.text
+    dk.load(tmp_path / "checkpoints/step-000001")
+    assert f"was trained with another {kind.__name__}" in caplog.text
+
+
 def test_a_half_written_or_damaged_checkpoint_is_passed_over(stopped, caplog):
     out, capture = stopped
     newest = out / "checkpoints/step-000002"

@@ -223,9 +223,10 @@ class Step:
             if value is None:
                 continue
             old = getattr(self, name)
-            if value.shape != old.shape:
+            given = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            if given != old.shape:
                 raise UserError(
-                    f"renoise got a `{name}` of {tuple(value.shape)}. Make it {tuple(old.shape)}."
+                    f"renoise got a `{name}` of {given}. Make it a tensor of {tuple(old.shape)}."
                 )
             setattr(self, name, to_device(value, old.device, old.dtype))
         made.apply(self)

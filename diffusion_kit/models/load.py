@@ -24,7 +24,14 @@ from ..data.chain import chain
 from .adapters.base import base_id, is_quantized
 from .adapters.controlnet import add_controlnet
 from .adapters.lora import add_lora
-from .card import read_card, read_prediction, recall_length, scheduler_from
+from diffusion_kit.models.card import (
+    CARD_FILE,
+    read_card,
+    read_prediction,
+    recall_length,
+    scheduler_from,
+    weights_folder,
+)
 from .checkpoints.reopen import checked_choice, is_checkpoint, reopen
 from .detect import adapt
 from .families.sit import SiTFamily, add_time, check_mixture
@@ -98,11 +105,22 @@ def _set_prediction(model: Family, spec: PredictionSpec) -> None:
         model.scheduler.register_to_config(clip_sample=False)  # latents do not lie in -1 to 1
 
 
+def _export_at(init: str | Path) -> Path:
+    """The folder that `init` means. Weights in a subfolder of an export mean that export."""
+    path = Path(located(init)).expanduser().absolute()
+    above = path.parent.parent
+    if path.is_file() and (above / CARD_FILE).exists():
+        card = read_card(above)
+        if card and weights_folder(above, card) == path.parent:
+            return above
+    return path
+
+
 def _inherit_from(
     model: Family, init: str | Path, chosen: dict[str, Any], trust_code: bool
 ) -> None:
     """If `init` is an export, take over how it was trained, but for what the user has `chosen`."""
-    export = Path(located(init))
+    export = _export_at(init)
     card = read_card(export)
     if not card:
         return

@@ -28,7 +28,7 @@ from ..core.transfer import to_device
 from ..core.types import Batch, Step
 from ..models.renoising import renoises
 from ..models.sampling.solvers import scheduler_times
-from .denoise import Denoise, mean_error
+from .denoise import Denoise, mean_error, prediction_weights
 from .dmd2_critic import GanHead, twin
 
 # %% ../../nbs/api/objectives/dmd2.ipynb #53213b6a
@@ -271,7 +271,7 @@ class Dmd2(Objective):
             critic.forward(fake)
 
         assert fake.prediction is not None and fake.target is not None
-        weights = model.prediction.weight(fake.t) if model.prediction else 1
+        weights = prediction_weights(model, fake.t)
         error = mean_error(fake.prediction, fake.target, "mse", 1, "mean", None, weights)
         return {"critic": error} | terms
 

@@ -8,15 +8,18 @@ __all__ = ['Learner']
 # %% ../../nbs/api/train/learner.ipynb #8a544c95
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.hooks import uncopied
 from ..core.identity import weights_id
 from ..core.parts import Addon, Objective, Phase
-from ..core.provenance import update_record
+from ..core.provenance import record_of, update_record
 from ..core.types import Batch, Step
 
 # %% ../../nbs/api/train/learner.ipynb #b7604a61
@@ -94,11 +97,28 @@ def _version(tensor: Tensor | None) -> int | None:
     return getattr(tensor, "_version", None)
 
 
+def _warn_of_bare_calls(model: Family) -> RemovableHandle:
+    """Warn if the denoiser runs outside `model.forward`, and so without the model's prediction."""
+
+    def warn(denoiser: nn.Module, args: tuple[Any, ...]) -> None:
+        if record_of(denoiser).step is None:
+            model.say_once(
+                f"model.predict leaves out the prediction {type(model.prediction).__name__}, so "
+                "it gives the network's own output, and no velocity as step.prediction is. "
+                "For a velocity, call model.forward(step.copy())."
+            )
+
+    # Before the hook with which add-ons give such a call a step.
+    return uncopied(model.denoiser.register_forward_pre_hook(warn, prepend=True))
+
+
 @contextmanager
 def _working_on(model: Family, batch: Batch) -> Iterator[None]:
-    """Serve the text embeddings that `batch` carries, and explain two common errors."""
+    """Serve the text embeddings that `batch` carries, and explain common mistakes."""
     with ExitStack() as stack:
         stack.callback(update_record, model.denoiser, training=None)
+        if model.prediction:
+            stack.enter_context(_warn_of_bare_calls(model))
         if model.text_encoder:
             stack.enter_context(model.text_encoder.reusing(batch.texts))
         try:

@@ -10,13 +10,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import UserError, listing
+from ...core.errors import UserError, listing, log
 from ...core.family import Family
 from ...core.identity import weights_id
 from ...core.parts import Addon
 from ...core.provenance import update_record
 from ...core.registry import build
+from ...core.user_code.digest import code_id
 from ...core.user_code.opening import REFERENCE
+from ...core.user_code.ownership import is_own, own_classes
 from ..card import read_prediction
 from .listing import TEMPLATE
 from .storage import read_facts
@@ -75,6 +77,15 @@ def _written(settings: Mapping[str, Any], path: str) -> Any:
     return _nested(settings, path)
 
 
+def _warn_if_changed(part: object, code: Any, trained: Trained, key: str) -> None:
+    """Say if `code`, which is that of the user's `part`, is not what the run noted under `key`."""
+    if is_own(part) and trained.facts["identity"].get(key) != f"#{code_id(code)}":
+        log.warning(
+            f"{trained.folder} was trained with another {type(part).__name__} than the one that "
+            "it opens with, so its samples may be wrong. Its run keeps only the latest code."
+        )
+
+
 def _add_addons(model: Family, trained: Trained, home: Path, trust_code: bool) -> None:
     """Build the add-ons that sampling needs, and that `model` did not come with."""
     own = [type(addon).__name__ for addon in model.addons]
@@ -85,6 +96,7 @@ def _add_addons(model: Family, trained: Trained, home: Path, trust_code: bool) -
             with importing(str(spec["name"]), home, trust_code):
                 addon = build(Addon, spec, f"addons.{number}")
             addon.setup(model)
+            _warn_if_changed(addon, own_classes(addon.modules()), trained, f"addons.{number}.code")
             model.addons.append(addon)
     update_record(model.denoiser, addons=model.addons)
 
@@ -105,7 +117,8 @@ def _from_settings(
         spec = recipe["prediction"]
         if isinstance(spec, str) and not REFERENCE.fullmatch(spec):
             spec = {"name": spec}
-        recipe["prediction"] = read_prediction({"prediction": spec}, home, trust_code)
+        own = recipe["prediction"] = read_prediction({"prediction": spec}, home, trust_code)
+        _warn_if_changed(own, own, trained, "the model's prediction")
 
     model = load(**recipe)
     frozen = weights_id(p for p in model.denoiser.parameters() if not p.requires_grad)
