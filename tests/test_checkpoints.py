@@ -266,21 +266,48 @@ class Amplifier(dk.Addon):
 
 
 @pytest.mark.parametrize("kind", [Amplified, Amplifier])
-def test_an_old_checkpoint_says_when_its_code_has_changed(kind, tmp_path, monkeypatch, caplog):
+def test_an_old_checkpoint_is_refused_when_its_code_has_changed(kind, tmp_path, monkeypatch):
     def train(**options):
         own = {"prediction": kind()} if kind is Amplified else {}
         addons = [kind()] if kind is Amplifier else []
-        dk.fit(preset(**own), tiny_table(4), addons=addons, out=tmp_path, **USUAL | options)
+        options = USUAL | {"out": tmp_path / "run"} | options
+        return dk.fit(preset(**own), tiny_table(4), addons=addons, **options)
 
     train(steps=1)
     monkeypatch.setitem(globals(), "GAIN", 2.0)
     train(steps=2, resume=True, accept_changes=True)
 
-    shutil.rmtree(tmp_path / "final")  # so that both are built from their settings
-    dk.load(tmp_path / "checkpoints/step-000002")
-    assert "was trained with another" not in caplog.text
-    dk.load(tmp_path / "checkpoints/step-000001")
-    assert f"was trained with another {kind.__name__}" in caplog.text
+    shutil.rmtree(tmp_path / "run/final")  # so that both are built from their settings
+    dk.load(tmp_path / "run/checkpoints/step-000002")
+    old = tmp_path / "run/checkpoints/step-000001"
+    with pytest.raises(dk.UserError, match=f"was trained with another {kind.__name__}"):
+        dk.load(old)
+
+    monkeypatch.undo()
+    branch = train(steps=2, resume_from=old, out=tmp_path / "branch")
+    assert_close(dk.load(branch.out).denoiser.state_dict(), branch.model.denoiser.state_dict())
+
+
+def test_a_checkpoint_follows_a_prediction_that_a_callback_changes(tmp_path):
+    class Annealing(dk.Callback):
+        def after_step(self, run):
+            run.model.prediction.t_min = 0.5**run.step
+
+    options = USUAL | {"steps": 3, "checkpoint": {"every": 1}, "callbacks": [Annealing()]}
+    dk.fit(preset(prediction="x"), tiny_table(4), out=tmp_path, **options)
+    opened = [dk.load(each) for each in sorted(tmp_path.glob("checkpoints/*"))]
+    assert [each.prediction.t_min for each in opened] == [0.5, 0.25, 0.125]
+
+
+def test_what_an_export_would_lose_of_a_prediction_is_refused_at_the_start(tmp_path):
+    model = preset(prediction="edm")
+    model.prediction.sampler = "ode"
+    with pytest.raises(dk.UserError, match="sampler of this Edm was set from outside"):
+        dk.fit(model, tiny_table(4), out=tmp_path, **USUAL)
+    assert not list(tmp_path.glob("checkpoints/*"))
+    model.prediction.sampler = "__main__.adams"
+    with pytest.raises(dk.UserError, match="staticmethod"):
+        preset(prediction=model.prediction)
 
 
 def test_a_half_written_or_damaged_checkpoint_is_passed_over(stopped, caplog):

@@ -154,3 +154,17 @@ def test_a_lora_with_a_prediction_reopens_as_itself(name, tmp_path):
     for format in (None, "merged"):
         reopened = dk.load(model.save(tmp_path / str(format), format))
         assert_close(reopened.sample(prompt, output="tensor"), expected, atol=1e-4, rtol=0)
+
+
+def test_a_pass_with_no_gradient_takes_none_from_the_next():
+    """Some versions of torch would reuse the weights that autocast has cast in it."""
+
+    class Peeking(dk.Addon):
+        def before_forward(self, model, step):
+            with torch.no_grad():
+                model.forward(step.copy())
+
+    plain, peeking = (
+        train(tiny_sit(), precision="bf16", addons=addons) for addons in ([], [Peeking()])
+    )
+    assert peeking.history == plain.history

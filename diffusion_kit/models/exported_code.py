@@ -18,8 +18,9 @@ from torch import nn
 
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.noising import Prediction
 from ..core.parts import Addon, overrides
-from ..core.registry import describe, name_of
+from ..core.registry import BUILT_FROM, build, describe, name_of
 from ..core.seeds import seeded
 from ..core.user_code.digest import code_id, module_id
 from ..core.user_code.marks import Code, own_settings
@@ -79,10 +80,10 @@ def builder_of(model: Family) -> Code | None:
             None, name, fault="has a pipeline or a ControlNet, so it must be given as `into`"
         )
     network = without_lora(model.denoiser) if has_lora(model.denoiser) else model.denoiser
-    build = partial(assembled, _maker(model, skipped=1), _maker(network))
+    builder = partial(assembled, _maker(model, skipped=1), _maker(network))
     with suppress(Exception), seeded("trial"):  # a constructor may raise anything
-        if _is_same(build(), model, network):
-            return Code(build, "build_model")
+        if _is_same(builder(), model, network):
+            return Code(builder, "build_model")
     fault = (
         "is not what its constructor builds. Keep each argument in an attribute of the same name, "
         "and change no layer afterwards"
@@ -110,11 +111,24 @@ def _check_complete(part: object, settings: Any) -> None:
         )
 
 
+def _check_stock(prediction: Prediction) -> None:
+    """Refuse a library's prediction that its constructor's arguments do not describe."""
+    rebuilt = build(Prediction, describe("prediction", prediction), "model.prediction")
+    for name, value in vars(prediction).items():
+        if name != BUILT_FROM and code_id(value) != code_id(getattr(rebuilt, name, None)):
+            raise UserError(
+                f"The {name} of this {type(prediction).__name__} was set from outside, and an "
+                "export would lose it. Set it in a subclass."
+            )
+
+
 def exported_code(model: Family) -> SavedCode:
     """The entries of the card of `model` that may need the user's code, and that code."""
     parts: list[tuple[str, object]] = [("addon", addon) for addon in model.addons]
     if model.prediction:
         parts.append(("prediction", model.prediction))
+        if not is_local(model.prediction):
+            _check_stock(model.prediction)
     code = save_code([builder_of(model), *(_settings(kind, part) for kind, part in parts)])
     builder, *all_settings = code.settings
 

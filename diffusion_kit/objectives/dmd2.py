@@ -233,7 +233,6 @@ class Dmd2(Objective):
             for t in times[1 : index + 1]:
                 clean = _clean_estimate(model, current, model.forward(current))
                 current = self._noised(model, step, clean, t)
-        torch.clear_autocast_cache()  # of casts that were made with no gradient
         return _clean_estimate(model, current, model.forward(current))
 
     def _noised(self, model: Family, step: Step, clean: Tensor, t: Tensor | None = None) -> Step:

@@ -37,7 +37,6 @@ def _aside(device: torch.device) -> Iterator[None]:
     devices = [] if device.type == "cpu" else [device]
     with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
         yield
-    torch.clear_autocast_cache()  # weights that were cast in the block would pass on no gradient
 
 
 def velocities(model: Family, step: Step, condition: Any) -> list[Tensor]:

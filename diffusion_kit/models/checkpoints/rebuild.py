@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import UserError, listing, log
+from ...core.errors import UserError, listing
 from ...core.family import Family
 from ...core.identity import weights_id
 from ...core.parts import Addon
@@ -23,6 +23,7 @@ from ..card import read_prediction
 from .listing import TEMPLATE
 from .storage import read_facts
 from .trained import Trained
+from ..predictions import give_numbers
 from ..pretrained import pretrained
 from ..sit import PRESETS
 from ..trust import importing, with_code
@@ -77,12 +78,20 @@ def _written(settings: Mapping[str, Any], path: str) -> Any:
     return _nested(settings, path)
 
 
-def _warn_if_changed(part: object, code: Any, trained: Trained, key: str) -> None:
-    """Say if `code`, which is that of the user's `part`, is not what the run noted under `key`."""
-    if is_own(part) and trained.facts["identity"].get(key) != f"#{code_id(code)}":
-        log.warning(
-            f"{trained.folder} was trained with another {type(part).__name__} than the one that "
-            "it opens with, so its samples may be wrong. Its run keeps only the latest code."
+class _OtherCode(UserError):
+    """A checkpoint was trained with code that its run no longer has."""
+
+
+def _check_unchanged(part: object, code: Any, trained: Trained, key: str) -> None:
+    """Refuse `code`, which is that of the user's `part`, unless the run noted it under `key`."""
+    noted = trained.facts["identity"].get(key)
+    is_comparable = ":" in str(noted)  # version 0.1.0 digested code in another way
+    if is_own(part) and is_comparable and noted != f"#{code_id(code)}":
+        name = type(part).__name__
+        raise _OtherCode(
+            f"{trained.folder} was trained with another {name} than its run now has, so it would "
+            f"draw wrong samples. Open a newer checkpoint. Or define the {name} that it had, and "
+            "train on from it with resume_from and a new `out`."
         )
 
 
@@ -96,7 +105,7 @@ def _add_addons(model: Family, trained: Trained, home: Path, trust_code: bool) -
             with importing(str(spec["name"]), home, trust_code):
                 addon = build(Addon, spec, f"addons.{number}")
             addon.setup(model)
-            _warn_if_changed(addon, own_classes(addon.modules()), trained, f"addons.{number}.code")
+            _check_unchanged(addon, own_classes(addon.modules()), trained, f"addons.{number}.code")
             model.addons.append(addon)
     update_record(model.denoiser, addons=model.addons)
 
@@ -118,7 +127,7 @@ def _from_settings(
         if isinstance(spec, str) and not REFERENCE.fullmatch(spec):
             spec = {"name": spec}
         own = recipe["prediction"] = read_prediction({"prediction": spec}, home, trust_code)
-        _warn_if_changed(own, own, trained, "the model's prediction")
+        _check_unchanged(own, own, trained, "the model's prediction")
 
     model = load(**recipe)
     frozen = weights_id(p for p in model.denoiser.parameters() if not p.requires_grad)
@@ -146,6 +155,8 @@ def model_for(trained: Trained, options: dict[str, Any], load: Callable[..., Fam
     if model is None:
         try:
             model = _from_settings(trained, home, options, load)
+        except _OtherCode:
+            raise
         except UserError as error:
             raise UserError(
                 f"{trained.folder} has no export of its model beside it, and cannot build one. "
@@ -155,4 +166,5 @@ def model_for(trained: Trained, options: dict[str, Any], load: Callable[..., Fam
     for name, value in trained.facts.get("learnt", {}).items():
         if name in _LEARNT:
             setattr(model, name, value)
+    give_numbers(model.prediction, trained.facts.get("prediction", {}))
     return model

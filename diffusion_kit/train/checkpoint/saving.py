@@ -20,6 +20,7 @@ from ...core.identity import digest_of
 from ...core.io.files import flush, remove
 from ...models.checkpoints.listing import checkpoints_in
 from ...models.checkpoints.storage import has_other_files, pack, write_checkpoint
+from ...models.predictions import numbers_in
 from ...optim.ema import Ema
 from .shard_files import write_pieces
 from .state import State
@@ -99,6 +100,8 @@ class Checkpoints:
         run = self.run
         origin = run.plan.origin
         facts = (origin.facts if origin else {}) | {"step": run.step}
+        if numbers := numbers_in(run.model.prediction):
+            facts["prediction"] = numbers
         if run.ema and run.ema.profiles:
             facts["profiles"] = _about_profiles(run.ema, facts)
         if self.strategy.is_sharded:
