@@ -285,7 +285,8 @@ def test_an_old_checkpoint_is_refused_when_its_code_has_changed(kind, tmp_path, 
 
     monkeypatch.undo()
     branch = train(steps=2, resume_from=old, out=tmp_path / "branch")
-    assert_close(dk.load(branch.out).denoiser.state_dict(), branch.model.denoiser.state_dict())
+    raw = dk.load(branch.out, ema=False)
+    assert_close(raw.denoiser.state_dict(), branch.model.denoiser.state_dict())
 
 
 def test_a_checkpoint_follows_a_prediction_that_a_callback_changes(tmp_path):
