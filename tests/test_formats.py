@@ -208,3 +208,13 @@ def test_a_stored_run_resumes_however_its_layers_print(tmp_path, monkeypatch):
     monkeypatch.setattr(nn.Linear, "extra_repr", lambda self: "as another torch prints it")
     out = shutil.copytree(FORMATS / "checkpoint-1", tmp_path / "run")
     assert train_on(out=out, resume=True).step == 3
+
+
+def test_a_stopped_run_opens_with_its_saved_code_and_its_snapshots():
+    """Its network and its prediction came from a script that is gone."""
+    run = FORMATS / "own-code-2"
+    with pytest.raises(dk.UserError, match="trust_code"):
+        dk.load(run)
+    for ema, drawn in [(False, [6.145626, 0.674963]), ({"sigma_rel": 0.08}, [6.081635, 0.698229])]:
+        point = dk.load(run, ema=ema, trust_code=True).sample({"num_inference_steps": 2})
+        assert point[0].tolist() == pytest.approx(drawn, abs=1e-4)
