@@ -107,7 +107,11 @@ def test_a_plan_trains_as_one_process_does(name, results):
 
     ours, theirs = folder / name, folder / f"{name}-alone"
     files = [
-        sorted(path.relative_to(run) for path in run.glob("[fs][ia]*/**/*.*"))
+        sorted(
+            path.relative_to(run)
+            for part in ("final", "samples")
+            for path in (run / part).rglob("*.*")
+        )
         for run in (ours, theirs)
     ]
     assert files[0] == files[1] and files[0]  # of the export and the samples

@@ -18,6 +18,8 @@ from ..core.errors import UserError, listing
 from ..core.family import Family
 from ..core.identity import digest_of
 from ..evaluate.compare import compare
+from ..models.checkpoints.listing import checkpoints_in
+from ..models.checkpoints.trained import read_trained
 from ..models.load import load
 from ..train.run import Row, Run
 
@@ -27,9 +29,7 @@ class Fault(Exception):
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The values within nested dicts and lists, each under its dotted name."""
-    if isinstance(value, list):
-        value = dict(enumerate(value))
+    """The values within nested dicts, each under its dotted name."""
     if not isinstance(value, Mapping):
         yield name, value
         return
@@ -38,8 +38,13 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _state(run: Run) -> dict[str, Any]:
-    ema = run.ema.state_dict() if run.ema else {}
-    return dict(_leaves("", run.learner.state_dict() | {"ema": ema}))
+    state = run.learner.state_dict()
+    if run.ema:
+        state["ema"] = {"updates": run.ema.updates, "weights": run.ema.weights}
+    if run.ema and run.ema.snapshot_every and run.out:  # other processes leave these in the folder
+        last = checkpoints_in(run.out)[-1]
+        state["post_hoc_ema"] = read_trained(last, {"sigma_rel": 0.08}).average
+    return dict(_leaves("", state))
 
 
 def _are_alike(ours: Any, theirs: Any, exact: bool) -> bool:
