@@ -71,7 +71,7 @@ docs-sample: .venv/ready $(QUARTO)  ## The same, with only a page or two from ea
 
 readme: .venv/ready $(QUARTO)  ## Write README.md from nbs/index.ipynb
 	$(WITH_QUARTO) $(BIN)/nbdev-readme
-	sed -E -i.bak 's,\]\(([a-z_/]+\.(ipynb|qmd|png))\),](nbs/\1),g' README.md && rm README.md.bak  # links from the top level
+	sed -E -i.bak 's,\]\(([a-z0-9_/]+\.(ipynb|qmd|png))\),](nbs/\1),g' README.md && rm README.md.bak  # links from the top level
 
 # torch goes first, so that no other package picks its build.
 .venv/ready: settings.ini constraints.txt pyproject.toml
