@@ -141,15 +141,14 @@ class Order:
         samples = self.data.epoch(epoch, self.seed)
         return np.bincount(self._bucket_of[samples], minlength=len(self.buckets))
 
-    def epoch_length(self, epoch: int) -> int:
-        """How many micro-batches that epoch has."""
+    def _epoch_length(self, epoch: int) -> int:
         return int(batch_counts(self.counts(epoch), self._bucket_batch_sizes).sum())
 
     def lengths(self) -> Iterator[int]:
         """How many micro-batches each epoch has, without end."""
         if any(self.shares):  # a source with a share gives other samples in each epoch
-            return map(self.epoch_length, count())
-        return repeat(self.epoch_length(0))
+            return map(self._epoch_length, count())
+        return repeat(self._epoch_length(0))
 
     def length(self, epochs: int = 1) -> int:
         """How many micro-batches the first `epochs` have together."""

@@ -54,13 +54,6 @@ class Perceptual(Encoder):
         patch = getattr(config, "patch_size", None)
         self.patch = patch if isinstance(patch, int) else 1
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        # In a new process, transformers gives no hidden states until a class has been built once.
-        if self.kind:
-            with torch.device("meta"):
-                type(self.module)(self.module.config)
-
     def settings(self) -> dict[str, Any]:
         """The kind of module, and how pictures are normalised for it."""
         return {"perceptual": self.kind or repr(self.module), "colours": [self.mean, self.std]}
