@@ -81,7 +81,10 @@ website:
               - auto: "api/train/*.ipynb"
               - {section: Checkpoints, contents: "api/train/checkpoint/*"}
               - {section: Monitoring, contents: "api/train/monitor/*"}
-          - {section: Evaluation, contents: "api/evaluate/*"}
+          - section: Evaluation
+            contents:
+              - auto: "api/evaluate/*.ipynb"
+              - {section: Scoring, contents: "api/evaluate/scoring/*"}
           - {section: Checking a trick, contents: "api/checking/*"}
           - {section: Files and flags, contents: "api/*.ipynb"}
       - auto: benchmarks

@@ -7,48 +7,32 @@ __all__ = ['Quality']
 
 # %% ../../nbs/api/evaluate/quality.ipynb #2efc86c3
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
-from itertools import cycle, groupby, islice
-from operator import attrgetter
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import torch
 from PIL import Image
 from pydantic import Field, PositiveInt
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
-from ..core.encoders import Encoder, Fields, visiting
+from ..core.encoders import Encoder
 from ..core.errors import UserError
 from ..core.family import Family
-from ..core.identity import weights_id
-from ..core.io.files import whole_file
-from ..core.io.pixels import to_tensor
 from ..core.parts import Callback, evaluating
-from ..core.settings import check, checked
+from ..core.settings import checked
 from ..core.types import Prompt
-from ..core.user_code.digest import code_id
 from ..data.chain import Chain
 from ..data.matching import for_model
-from ..data.readers.scan_cache import note_path
-from ..data.selection import Source
-from ..data.source import source
 from .distances import frechet_distance, kernel_distance
-from .drawing import drawn_together, plain_batches, prompts_like
+from .drawing import drawn_together, plain_batches
+from .scoring.judge import Judge, judge_from
+from .scoring.real import levels, pictures_of, real_data
+from .scoring.samples import as_levels
+from .scoring.sampling import prompts_for
 from ..models.detect import adapt
-from ..models.encoders.vision import VisionEncoder, stored_vision
-from ..models.sampling.defaults import complete
 from ..models.sampling.prompts import read_prompts
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/quality.ipynb #013891be
-# The settings that real pictures given by a path take from the run's first source.
-_SIZING = ("resolution", "buckets", "bucket_step", "bucket_range", "upscale", "background")
 _CHUNK = 64  # how many samples are drawn before they are encoded
 _DECODED_AT_ONCE = 8
 _Draw = Callable[[list[Prompt]], list[Image.Image]]
@@ -61,41 +45,8 @@ class _Prepared(NamedTuple):
 
 
 def _samples(prompts: list[Prompt], draw: _Draw) -> Iterator[Tensor]:
-    """The prompts' samples, in batches of one size."""
-    size_of = attrgetter("size")
     for start in range(0, len(prompts), _CHUNK):
-        pictures = draw(prompts[start : start + _CHUNK])
-        for _, same_size in groupby(sorted(pictures, key=size_of), size_of):
-            yield torch.stack([to_tensor(picture) for picture in same_size])
-
-
-class _Features(Encoder):
-    """A user's module that gives a row of features for each picture."""
-
-    def settings(self) -> dict[str, Any]:
-        """The module's layers and code, on which its features depend."""
-        return {"layers": repr(self.module), "code": code_id(self.module)}
-
-    def encode(self, pixels: Tensor) -> Fields:
-        """The `summary`, as (batch, features), of `pixels` of (batch, channels, height, width)."""
-        return {"summary": self.module(pixels).flatten(1)}
-
-
-def _as_encoder(given: object, side: int) -> Encoder:
-    if isinstance(given, Encoder):
-        return given
-    module: object
-    if isinstance(given, str | Path):
-        module, colours = stored_vision(given)
-    else:
-        module, colours = given, None
-    if not isinstance(module, nn.Module):
-        raise UserError(
-            f"The encoder is {given!r:.60}. Give a Hub id, a folder, or a torch module."
-        )
-    if hasattr(module, "main_input_name"):  # a transformers model
-        return VisionEncoder(module, stride=1, frame_stride=1, max_side=side, colours=colours)
-    return _Features(module)
+        yield from map(as_levels, draw(prompts[start : start + _CHUNK]))
 
 
 class Quality(Callback):
@@ -143,95 +94,49 @@ class Quality(Callback):
                 run.log(**self._distances(run.model, self._prepared, draw))
 
     @cached_property
+    def judge(self) -> Judge:
+        """The judge that `encoder` and `side` name, loaded at first use."""
+        return judge_from(self.encoder, self.side)
+
+    @property
     def feature_encoder(self) -> Encoder:
-        """The `Encoder` that `encoder` names, loaded at first use."""
-        return _as_encoder(self.encoder, self.side)
+        """The judge's `Encoder`."""
+        return self.judge.encoder
 
     def real_data(self, model: Family, data: Chain) -> Chain:
         """The pictures to compare with: `real`, or else the held-out part of `data`, or all."""
-        real = self.real
-        if real is None:
-            return data.held_out or data
-        parts = real if isinstance(real, list | tuple) else [real]
-        if any(isinstance(part, Source | Chain) for part in parts):
-            return for_model(real, model)
-        is_settings = isinstance(real, Mapping) and "path" in real
-        settings = check(source, real if is_settings else {"path": real}, "quality.real")
-        sizing = {key: data.sources[0].settings[key] for key in _SIZING}
-        return for_model(source(**sizing | settings), model)
-
-    def _features(self, pixels: Tensor, device: torch.device) -> Tensor:
-        """The features of a batch of pictures, as (batch, features) on the CPU."""
-        encoder = self.feature_encoder
-        if isinstance(encoder, VisionEncoder):
-            pixels = F.interpolate(pixels, (self.side, self.side), mode="bicubic", antialias=True)
-        return torch.stack([row["summary"] for row in encoder(pixels, device)]).float().cpu()
-
-    def _real_features(self, model: Family, data: Chain) -> Tensor:
-        """The real pictures' features, from the user's cache folder if they are there."""
-        device = model.device
-
-        def pixel_batches() -> Iterator[Tensor]:
-            for batch in plain_batches(data, self.references):
-                assert batch.pixels is not None
-                yield batch.paired.get("target", batch.pixels) if model.is_decoder else batch.pixels
-
-        key = f"features {self.feature_encoder.identity} {self.side} {weights_id(pixel_batches())}"
-        path = note_path(key)
-        with suppress(OSError, SafetensorError, KeyError):
-            return load_file(path)["features"]
-        features = torch.cat([self._features(pixels, device) for pixels in pixel_batches()])
-        with suppress(OSError, SafetensorError):  # with no cache, it is only slower
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with whole_file(path) as temporary:
-                save_file({"features": features}, temporary)
-        return features
-
-    def _prompts(self, model: Family, data: Chain) -> list[Prompt]:
-        """A prompt for each sample: like one of the real pictures, and with a seed of its own."""
-        (sampling,) = read_prompts(self.sampling)
-        fields = {key: value for key, value in vars(sampling).items() if value not in (None, "")}
-        first_seed = sampling.seed or 0
-        like_real = prompts_like(model, data, min(self.samples, self.references))
-        prompts = []
-        for index, prompt in enumerate(islice(cycle(like_real), self.samples)):
-            fields["seed"] = first_seed + index
-            prompts.append(replace(prompt, **fields))
-        return complete(model, prompts)
+        return real_data(self.real, model, data, "quality.real")
 
     def _prepare(self, model: Family, data: Chain) -> _Prepared:
         """What every measurement of `model` shares."""
         data = self.real_data(model, data)
-        has_latents = any(part.precomputed for part in data.sources)
-        if data.usual_frames or has_latents or model.raw_shape is not None:
-            raise UserError(
-                "Quality compares stills, and not clips, latents or raw data. Give pictures."
-            )
-        with visiting([self.feature_encoder]):
-            real = self._real_features(model, data)
+        pictures = pictures_of(data, self.references, "target" if model.is_decoder else None)
+        real = self.judge.features(pictures, model.device)
         if len(real) < 2:
             raise UserError(
                 "Quality needs two real pictures or more, and hundreds to mean much. Hold out more."
             )
-        return _Prepared(data, real, [] if model.is_decoder else self._prompts(model, data))
+        if model.is_decoder:
+            return _Prepared(data, real, [])
+        prompts = prompts_for(model, data, self.samples, self.sampling, self.references)
+        return _Prepared(data, real, prompts)
 
     def _reconstructions(self, model: Family, data: Chain) -> Iterator[Tensor]:
-        """Batches of the real pictures, as a VAE gives them back."""
+        """The real pictures, as a VAE gives them back."""
         for batch in plain_batches(data, self.references):
             assert batch.pixels is not None
             for pixels in batch.pixels.split(_DECODED_AT_ONCE):
                 with evaluating(model):
                     decoded = model.decode(model.encode(pixels))
-                yield decoded.float().clamp(-1, 1).view_as(pixels)  # a video VAE adds an axis
+                yield from levels(decoded.view_as(pixels))  # a video VAE adds an axis
 
     def _distances(self, model: Family, prepared: _Prepared, draw: _Draw) -> dict[str, float]:
         """Draw or reconstruct pictures, and measure how far they are from the real ones."""
         data, real, prompts = prepared
-        batches = (
+        pictures = (
             self._reconstructions(model, data) if model.is_decoder else _samples(prompts, draw)
         )
-        with visiting([self.feature_encoder]):
-            drawn = torch.cat([self._features(pixels, model.device) for pixels in batches])
+        drawn = self.judge.features(pictures, model.device, cache=False)
         return {
             "frechet_distance": frechet_distance(drawn, real),
             "kernel_distance": kernel_distance(drawn, real),
