@@ -85,6 +85,7 @@ website:
             contents:
               - auto: "api/evaluate/*.ipynb"
               - {section: Scoring, contents: "api/evaluate/scoring/*"}
+              - {section: Comparing, contents: "api/evaluate/comparing/*"}
           - {section: Checking a trick, contents: "api/checking/*"}
           - {section: Files and flags, contents: "api/*.ipynb"}
       - auto: benchmarks

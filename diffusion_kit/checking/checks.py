@@ -270,7 +270,8 @@ CHECKS = {
     ),
     "compares": Check(
         _compares,
-        "compare copies each part with copy.deepcopy, and samples during training.",
+        "compare copies each part with copy.deepcopy, samples during training, and later "
+        "gives the stored weights to a fresh model.",
         may_refuse=True,
     ),
     "checkpointing": Check(

@@ -69,11 +69,12 @@ class _Browser:
 class _Runs(_Browser):
     """Named runs side by side, each with its latest grid by the slider's step."""
 
-    def __init__(self, runs: list[tuple[str, SavedRun]]) -> None:
+    def __init__(self, runs: list[tuple[str, SavedRun]], notes: list[str]) -> None:
         steps = sorted({step for _, run in runs for step in run.grids})
         if not steps:
             raise UserError("These runs have no grids. Train with a `validation`.")
         self.runs = runs
+        self.notes = notes
         slider = ipywidgets.SelectionSlider(options=steps, value=steps[-1], description="Step")
         super().__init__("\n".join(repr(run) for _, run in runs), step=slider)
 
@@ -90,6 +91,7 @@ class _Runs(_Browser):
                 if key in row:
                     caption += f", {key} {row[key]:.4g}"
             yield _figure(html_text(caption), html_image(Image.open(run.grids[step]), caption))
+        yield from map(html_text, self.notes)
 
 
 def _sample_figure(source: Source, index: int) -> str:
@@ -163,4 +165,5 @@ def browse(*things: Any, model: Family | None = None) -> _Browser:
     if all(isinstance(thing, Source | Chain) for thing in things):
         data = chain(*things)
         return _Data(for_model(data, model) if model else data)
-    return _Runs([named for thing in things for named in _named_runs(thing)])
+    notes = [str(thing.protocol) for thing in things if isinstance(thing, Comparison)]
+    return _Runs([named for thing in things for named in _named_runs(thing)], notes)

@@ -6,233 +6,165 @@
 __all__ = ['compare']
 
 # %% ../../nbs/api/evaluate/compare.ipynb #2e2aab53
-import copy
-import math
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field, PositiveInt
-from tqdm.auto import tqdm
 
-from ..core.errors import Diverged, UserError, listing, log
-from ..core.identity import digest_of, weights_id
-from ..core.parts import Callback
-from ..core.settings import check, checked, unpacked, with_defaults
-from ..core.user_code.digest import code_id
-from ..core.user_code.ownership import is_own
+from ..core.errors import Diverged, UserError, log
+from ..core.settings import check, checked
 from ..data.chain import chain
+from .comparing.jobs import Job, Offscreen, naming
+from .comparing.measuring import Measurement, Scoring
+from .comparing.protocol import Protocol
+from .comparing.spread import Spread
+from diffusion_kit.evaluate.comparing.teachers import (
+    DEFAULT_JUDGE,
+    Panel,
+    default_judge,
+    panel_of,
+    teachers_of,
+)
+from .comparing.verdicts import MARGIN
 from .comparison import Comparison
-from .lengths import Length, Scorer, best_length
-from .peak import PeakMemory
+from .lengths import best_lengths
 from .quality import Quality
 from .saved import SavedRun, open_run
-from .variants import build_model, merged
+from .variants import merged
 from ..models.checkpoints.profiles import SigmaRel
-from ..models.detect import adapt
-from ..models.sampling.guides import load_guides
-from ..models.sampling.prompts import read_prompts
-from ..models.sampling.samplers import sampler_from
-from ..train.checkpoint.identity import data_id, encoder_id, fingerprint, pictures_id
-from ..train.fit import fit
-from ..train.monitor.logbook import verbosity
-from ..train.planning import plan_run
+from ..parallel.process_group import on_cpu
+from ..train.checkpoint.identity import pictures_id
 from ..train.run import Run
-from ..train.settings import settings_of
 
 # %% ../../nbs/api/evaluate/compare.ipynb #f31c18d6
-_SNAPSHOTS = 20  # for each run, which match lengths from 0.03 to 0.2 within 3%
+_Offscreen = Offscreen  # the configs of stored runs name it here
+_Variants = dict[str, list[Measurement]]  # by name, one for each seed; the baseline first
 
 
-class _Offscreen(Callback):
-    def before_fit(self, run: Run) -> None:
-        """Take the run's screen away, or every run would show its grids."""
-        run.screen = None
+def _planned(
+    variants: Mapping[str, Mapping[str, Any] | None],
+    shared: dict[str, Any],
+    seeds: list[int],
+    quality: Quality,
+    prepare: Callable[[Job], Run],
+) -> tuple[_Variants, dict[str, set[str]]]:
+    """Check every run before any trains. Gives them, and the marks of each variant's teachers."""
+    planned: _Variants = {name: [] for name in variants}
+    teachers = {}
+    folders: dict[str, Path] = {}
+    baseline_pictures = None
+    for seed, (name, variant) in product(seeds, variants.items()):
+        with naming(name, seed):
+            sampling = [shared.get("sampling") or {}, (variant or {}).get("sampling") or {}]
+            settings = merged(shared, variant or {})
+            settings.pop("sampling", None)
+            job = Job(name, seed, settings)
+            run = prepare(job)
+            job.folder = folders.setdefault(job.digest, job.folder)  # alike runs are one run
+            if not run.data.held_out and quality.real is None:
+                raise UserError(
+                    "compare judges by pictures that no run has seen. "
+                    "Give a source a `holdout`, such as 0.1."
+                )
+            measurement = Measurement(job, run, quality, sampling)
+            pictures = pictures_id(run.data.held_out), pictures_id(measurement.real)
+            baseline_pictures = baseline_pictures or pictures
+            if pictures != baseline_pictures:
+                raise UserError(
+                    "Its held-out pictures are not the baseline's. "
+                    "Keep their source, size and `holdout` alike."
+                )
+            planned[name].append(measurement)
+            if name not in teachers:
+                teachers[name] = teachers_of(run)
+    return planned, teachers
 
 
-def _sampling_id(sampling: dict[str, Any]) -> dict[str, Any]:
-    """`sampling`, with what its names hide: a guide's weights, and the code of a user's sampler."""
-    (prompt,) = load_guides(read_prompts(sampling))
-    facts = dict(sampling)
-    if prompt.guide:
-        facts["guide"] = weights_id(adapt(prompt.guide).denoiser.state_dict().values())
-    if prompt.sampler and is_own(sampler := sampler_from(prompt.sampler)):
-        facts["sampler"] = code_id(sampler)
-    return facts
+def _panel(judges: Any, quality: Quality, is_named: bool, teachers: dict[str, set[str]]) -> Panel:
+    """The `judges`; or the encoder of `quality`, if it `is_named`; or else an impartial default."""
+    if judges is not None and is_named:
+        raise UserError("`judges` and quality.encoder both name a judge. Put all in `judges`.")
+    if is_named:
+        judges = [quality.encoder]
+    elif judges is None:
+        judges = [default_judge(set().union(*teachers.values()))]
+        if judges != [DEFAULT_JUDGE]:
+            log.warning(f"A variant learns from DINO, so the judge is {judges[0]}.")
+    return panel_of(judges, quality.side, teachers)
 
 
-class _Job:
-    """One run, checked and ready to start.
-
-    `baseline` is the comparison's first job, whose held-out pictures and validation all share.
-    """
-
-    def __init__(
-        self,
-        settings: dict[str, Any],
-        seed: int,
-        quality: Quality,
-        every: int | None,
-        baseline: "_Job | None",
-        needs_snapshots: bool,
-    ) -> None:
-        self.model = settings.pop("model")
-        self.data = settings.pop("data")
-        self.seed = seed
-        self.quality = quality
-        of_folder = {"out", "resume", "resume_from", "accept_changes", "overwrite"}
-        reserved = settings.keys() & {"seed", "progress", *of_folder}
-        if reserved:
-            raise UserError(
-                f"compare sets {listing(sorted(reserved))} for each run. Leave that out."
-            )
-        self.settings = check(fit, settings, supplied=["model", "data"])
-        self.settings |= {"seed": seed, "progress": False}
-
-        run = self.plan()
-        self.has_ema = run.settings.ema is not None
-        if needs_snapshots and self.has_ema:
-            self._keep_snapshots(run)
-        if not run.data.held_out:
-            raise UserError(
-                "compare judges by pictures that no run has seen. "
-                "Give a source a `holdout`, such as 0.1."
-            )
-        if "every" in (settings.get("validation") or {}):
-            raise UserError("All is measured together. Give `every` to compare itself.")
-        self.held_out_id = pictures_id(run.data.held_out)
-        real = quality.real_data(run.model, run.data)
-        if baseline and self.held_out_id != baseline.held_out_id:
-            raise UserError(
-                "Its held-out pictures are not the baseline's. "
-                "Keep their source, size and `holdout` alike."
-            )
-
-        self.sampling_id: Any = baseline.sampling_id if baseline else _sampling_id(quality.sampling)
-        self.validation: dict[str, int]
-        if baseline:
-            self.validation = baseline.validation
-        else:
-            every = every or math.ceil(run.steps / 4)
-            self.validation = {"every": every, "batch_size": run.settings.batch_size}
-        self.digest = digest_of([fingerprint(run), self.validation, data_id(real)])
-
-    def _arguments(self) -> dict[str, Any]:
-        """The arguments of `fit`, with copies of the parts, since a run leaves state in them."""
-        keys = self.settings.keys() & {"addons", "objective", "callbacks"}
-        parts = {key: self.settings[key] for key in keys}
-        return self.settings | copy.deepcopy(parts)
-
-    def plan(self) -> Run:
-        """The run, with a fresh model, ready to start."""
-        model = build_model(self.model, self.data, self.seed)
-        return plan_run(model, self.data, settings_of(with_defaults(fit, self._arguments())))
-
-    def _keep_snapshots(self, run: Run) -> None:
-        if run.model.is_decoder:
-            raise UserError(
-                "A VAE draws no samples, so its length of EMA would be chosen by the very score "
-                "that is reported. Leave `sigma_rels` out."
-            )
-        ema = dict(run.settings.ema or {})
-        ema["snapshot_every"] = ema.get("snapshot_every") or math.ceil(run.steps / _SNAPSHOTS)
-        self.settings["ema"] = run.settings.ema = ema
-
-    def folder_name(self, variant: str) -> str:
-        """The run's folder's name, which changes with anything that could change its scores."""
-        quality = self.quality
-        judged_by = [
-            encoder_id(quality.feature_encoder),
-            quality.samples,
-            quality.references,
-            quality.side,
-            self.sampling_id,
-        ]
-        slug = re.sub(r"\W+", "-", variant).strip("-")[:40] or "variant"
-        return f"{slug}-seed{self.seed}-{digest_of([self.digest, judged_by])[:10]}"
-
-    def train(self, out: Path) -> Run:
-        """Train in the folder `out`, or go on from its last checkpoint."""
-        arguments = self._arguments()
-        quality = copy.copy(self.quality)
-        quality.every = self.validation["every"]
-        callbacks = arguments.get("callbacks", ())
-        arguments["callbacks"] = [PeakMemory(), *callbacks, quality, _Offscreen()]
-        arguments["validation"] = self.validation | (arguments.get("validation") or {})
-        # A row for every update, so that a resume loses none of the time.
-        arguments["log"] = unpacked(arguments.get("log") or {}) | {"every": 1}
-        model = build_model(self.model, self.data, self.seed)
-        return fit(model, self.data, out=out, resume=True, **arguments)
+def _spread(jobs: list[Job], at_once: int | None, progress: bool) -> Spread:
+    cpu = all(on_cpu(job.cpu) for job in jobs)
+    most_devices = max(job.devices for job in jobs)
+    if at_once and at_once > 1 and most_devices > 1:
+        raise UserError("A run with several `devices` goes by itself. Leave that or `at_once` out.")
+    gpus = 0 if cpu else torch.accelerator.device_count()
+    if at_once and at_once > gpus > 0:
+        raise UserError(f"at_once is {at_once}, and this machine has {gpus} GPU(s). Lower it.")
+    usual = min(gpus, len(jobs)) if gpus and most_devices == 1 else 1
+    return Spread(at_once or usual, cpu, progress)
 
 
-@contextmanager
-def _naming(name: str, seed: int) -> Iterator[None]:
-    """Say in any `UserError` which run it is about."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"In the variant {name!r}, with seed {seed}: {error}") from error
+def _train(planned: _Variants, spread: Spread) -> None:
+    """Train each run that has neither finished nor diverged. The variants take turns."""
+    baseline = next(iter(planned))
+    tasks = {}
+    folders = set()
+    for of_one_seed in zip(*planned.values(), strict=True):
+        for job in (each.job for each in of_one_seed):
+            folders.add(job.folder)
+            siblings = [each.job for each in planned[job.variant]]
+            if not job.is_trained and not any(each.divergence for each in siblings):
+                train = partial(job.train, siblings, job.variant == baseline, spread.at_once)
+                tasks.setdefault(job.folder, train)
+            elif job.variant == baseline and job.divergence:
+                with naming(baseline, job.seed):
+                    raise Diverged(job.divergence)
+    if reused := len(folders) - len(tasks):
+        log.warning(f"{reused} of {len(folders)} runs were unchanged, and are reused.")
+    spread.do(list(tasks.values()), "Training")
 
 
-def _best_lengths(
-    jobs: dict[tuple[str, int], _Job],
-    runs: dict[str, dict[int, SavedRun]],
-    sigma_rels: list[float],
-    progress: bool,
-) -> dict[str, Length]:
-    """The best of `sigma_rels` for each variant that has an EMA."""
-    lengths = {}
-    for name, seeds in tqdm(runs.items(), "EMA lengths", unit="variant", disable=not progress):
-        scorers = {}
-        for seed, run in seeds.items():
-            job = jobs[name, seed]
-            if job.has_ema:
-                scorers[seed] = Scorer(run.out, job.plan, job.quality)
-        if scorers:
-            lengths[name] = best_length(scorers, sigma_rels)
-    return lengths
+def _saved(measurement: Measurement, scoring: Scoring) -> SavedRun:
+    """The run, with this measurement's scores in its history, and its samples as its grids."""
+    run = open_run(measurement.job.folder)
+    rows = {row["step"]: row for row in run.history}
+    for point in measurement.curve():
+        rows[point.step] |= scoring.row(measurement, point)
+        if measurement.sampling:
+            run.grids[point.step] = measurement.sheet(point)
+    return run
 
 
-def _train_all(
-    jobs: dict[tuple[str, int], _Job],  # by variant and seed, the baseline first
-    home: Path,
-    resumable: bool,  # whether `home` outlives this call
-    sigma_rels: list[float] | None,
-    progress: bool,
-) -> Comparison:
-    """Train each job that has no finished run in `home`, and read all the runs back."""
-    advice = "Run this again to go on." if resumable else "Give compare an `out` to keep runs."
-    baseline, _ = next(iter(jobs))
-    runs: dict[str, dict[int, SavedRun]] = {name: {} for name, _ in jobs}
+def _score(planned: _Variants, scoring: Scoring) -> dict[str, int]:
+    """Score the trained runs. Gives, for each variant that has diverged, its first such seed."""
+    trained = [seeds for seeds in planned.values() if all(each.job.is_trained for each in seeds)]
+    scoring.take({each: each.curve() for seeds in trained for each in seeds})
     diverged: dict[str, int] = {}
-    reused = 0
-    bar = tqdm(jobs.items(), unit="run", disable=not progress)
-    for (name, seed), job in bar:
-        bar.set_description(f"{name}, seed {seed}")
-        folder = home / job.folder_name(name)
-        if (folder / "final").is_dir():
-            reused += 1
-        elif name not in diverged:
-            with _naming(name, seed):
-                try:
-                    if job.train(folder).interrupted:
-                        raise KeyboardInterrupt(advice)
-                except Diverged:
-                    if name == baseline:
-                        raise
-                    diverged[name] = seed
-                    del runs[name]
-        if name not in diverged:
-            runs[name][seed] = open_run(folder)
-    if reused:
-        log.warning(f"{reused} of {len(jobs)} runs were unchanged, and are reused.")
-    lengths = _best_lengths(jobs, runs, sigma_rels, progress) if sigma_rels else {}
-    return Comparison(runs, diverged, lengths)
+    for name, seeds in planned.items():
+        for each in seeds:
+            if each.job.divergence or each.has_diverged(each.curve()):
+                diverged.setdefault(name, each.job.seed)
+    if (baseline := next(iter(planned))) in diverged:
+        raise Diverged(f"The samples of {baseline!r} are not finite. Train it with a lower rate.")
+    return diverged
+
+
+def _protocol(planned: _Variants, panel: Panel, references: int) -> Protocol:
+    first, *_ = next(iter(planned.values()))
+    return Protocol(
+        judges={name: judge.name for name, judge in panel.judges.items()},
+        samples=first.count if first.sampling else references,
+        references=references,
+        sampling={name: seeds[0].sampling for name, seeds in planned.items()},
+        pupils=panel.pupils,
+    )
 
 # %% ../../nbs/api/evaluate/compare.ipynb #6b0dec08
 @checked
@@ -243,14 +175,17 @@ def compare(
     data: Any = None,  # with a `holdout`
     *,
     seeds: PositiveInt | list[int] = 3,  # how many, or which
-    # updates between measurements; by default a quarter of the baseline's
-    every: PositiveInt | None = None,
+    every: PositiveInt | None = None,  # updates between measurements; by default a quarter of a run
     quality: Any = None,  # a `Quality`, or its arguments
+    judges: Any = None,  # a list or a dict of judges, in place of the encoder of `quality`
+    # the least change of distance, as a share, that is called better or worse
+    margin: Annotated[float, Field(ge=0, lt=1)] = MARGIN,
     # lengths of post-hoc EMA to try, so that each variant is judged at its best
     sigma_rels: Annotated[list[SigmaRel], Field(min_length=1)] | None = None,
+    at_once: PositiveInt | None = None,  # runs at a time; by default one for each GPU
     out: str | Path | None = None,  # keep the runs here, to reuse them
     progress: bool = True,
-    **shared: Any,  # arguments of `fit`, for every variant
+    **shared: Any,  # arguments of `fit`, and `sampling`, for every variant
 ) -> Comparison:
     """Train each of `variants` with each seed, and judge them by their samples."""
     seeds = list(range(seeds)) if isinstance(seeds, int) else list(dict.fromkeys(seeds))
@@ -259,24 +194,42 @@ def compare(
             "compare needs variants, seeds and data: "
             "compare({'baseline': {}, ...}, model, data, steps=...)."
         )
-    if not isinstance(quality, Quality):
-        quality = Quality(**check(Quality, quality or {}, "quality", supplied=["every"]))
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("compare starts its own processes. Run it with python, and no launcher.")
+    if isinstance(quality, Quality):
+        names_a_judge = quality.encoder != DEFAULT_JUDGE
+    else:
+        arguments = check(Quality, quality or {}, "quality", supplied=["every"])
+        quality, names_a_judge = Quality(**arguments), "encoder" in arguments
     shared |= {"model": model, "data": chain(data)}
+    scratch = None if out else TemporaryDirectory(prefix="diffusion-kit-")
+    home = Path(scratch.name if scratch else str(out)).expanduser().absolute()
 
-    jobs: dict[tuple[str, int], _Job] = {}
-    with verbosity("error"):  # all are checked before any trains; each run gives its own warnings
-        for seed, (name, variant) in product(seeds, variants.items()):
-            baseline = next(iter(jobs.values()), None)
-            with _naming(name, seed):
-                settings = merged(shared, variant or {})
-                jobs[name, seed] = _Job(settings, seed, quality, every, baseline, bool(sigma_rels))
-    if sigma_rels and not any(job.has_ema for job in jobs.values()):
+    prepare = partial(Job.prepare, home=home, every=every, needs_snapshots=bool(sigma_rels))
+    planned, teachers = _planned(variants, shared, seeds, quality, prepare)
+    everything = [each for seeds in planned.values() for each in seeds]
+    if sigma_rels and not any(each.job.has_ema for each in everything):
         raise UserError("No variant has an `ema`, so `sigma_rels` has no use. Add ema=True.")
+    spread = _spread([each.job for each in everything], at_once, progress)
+    panel = _panel(judges, quality, names_a_judge, teachers)
+    examiners = {name: everything[0].examiner(judge) for name, judge in panel.judges.items()}
+    scoring = Scoring(examiners, spread)
+    protocol = _protocol(planned, panel, len(next(iter(examiners.values())).real))
+    for warning in protocol.warnings():
+        log.warning(warning)
 
-    train_all = partial(_train_all, jobs, sigma_rels=sigma_rels, progress=progress)
-    if out:
-        return train_all(Path(out).expanduser(), resumable=True)
-    scratch = TemporaryDirectory(prefix="diffusion-kit-")
-    result = train_all(Path(scratch.name), resumable=False)
+    try:
+        _train(planned, spread)
+        diverged = _score(planned, scoring)
+        sound = [each for each in everything if each.job.variant not in diverged]
+        lengths = best_lengths(sound, sigma_rels, scoring) if sigma_rels else {}
+    except KeyboardInterrupt:
+        advice = "Run this again to go on." if out else "Give compare an `out` to keep runs."
+        raise KeyboardInterrupt(advice) from None
+
+    runs: dict[str, dict[int, SavedRun]] = {}
+    for each in sound:
+        runs.setdefault(each.job.variant, {})[each.job.seed] = _saved(each, scoring)
+    result = Comparison(runs, diverged, lengths, protocol, margin)
     result.scratch = scratch
     return result

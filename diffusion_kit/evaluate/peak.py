@@ -6,10 +6,15 @@
 __all__ = ['PeakMemory']
 
 # %% ../../nbs/api/evaluate/peak.ipynb #30d369cd
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch._C import __file__ as extension_file
 from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy, _profiler_enabled
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
@@ -20,6 +25,24 @@ from ..train.monitor.profile import Profile
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/peak.ipynb #427082c7
+@contextmanager
+def _only_errors_logged() -> Iterator[None]:
+    """Keep torch's allocator from warning that it frees a block from before the trace.
+
+    Python has no function that sets the level of torch's C++ log.
+    """
+    if sys.platform == "win32":  # which hides the variable under another name
+        yield
+        return
+    level = ctypes.c_int.in_dll(ctypes.CDLL(extension_file), "FLAGS_caffe2_log_level")
+    before = level.value
+    level.value = max(before, 2)
+    try:
+        yield
+    finally:
+        level.value = before
+
+
 def _start_tracing() -> None:
     """Record each allocation and release of tensors' memory on the CPU.
 
@@ -73,7 +96,7 @@ def _bytes_held(run: Run) -> int:
 class PeakMemory(Callback):
     """Log `peak_mb`, the peak of tensors' memory in megabytes, at the second update."""
 
-    _tracing = False
+    _tracing: ExitStack | None = None
     _held = 0  # bytes, when the trace began
 
     def _start(self, run: Run) -> None:
@@ -84,16 +107,18 @@ class PeakMemory(Callback):
             )
             return
         self._held = _bytes_held(run)
+        self._tracing = ExitStack()
+        self._tracing.enter_context(_only_errors_logged())
         _start_tracing()
-        self._tracing = True
         run.on_exit(self._stop)
 
     def _stop(self) -> list[int]:
         """End the trace, if there is one, and give its allocations."""
         if not self._tracing:
             return []
-        self._tracing = False
-        return _stop_tracing()
+        with self._tracing:
+            self._tracing = None
+            return _stop_tracing()
 
     def after_step(self, run: Run) -> None:
         """On a CPU, start the trace after the first update. Log the peak after the second."""

@@ -40,11 +40,15 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _join(folder: Path, rank: int, cpu: bool) -> None:
+def _take_device(rank: int, cpu: bool) -> torch.device:
     device = torch.device("cpu") if on_cpu(cpu) else torch.accelerator.current_accelerator()
     assert device is not None
     if device.type != "cpu":
         torch.accelerator.set_device_index(rank)
+    return device
+
+
+def _join(folder: Path, rank: int, device: torch.device) -> None:
     backend = dist.get_default_backend_for_device(device)
     if not dist.is_backend_available(backend):  # torch for Windows has no NCCL
         backend = "gloo"
@@ -69,26 +73,34 @@ def _register_transformers() -> None:
 
 def _work(folder: Path) -> None:
     rank = int(os.environ["RANK"])
+    apart = (folder / "apart").exists()
 
     def send(event: Any) -> None:
-        if rank == 0:
+        if rank == 0 or apart:
             with (folder / "events").open("ab") as file:
                 file.write(base64.b64encode(cloudpickle.dumps(event)) + b"\n")
 
     # Our own parent has just written this pickle.
-    job, cpu = torch.load(folder / "job", weights_only=False, mmap=True)
+    job, cpu = torch.load(folder / "job", "cpu" if apart else None, weights_only=False, mmap=True)
     _register_transformers()
-    _join(folder, rank, cpu)
+    device = _take_device(rank, cpu)
+    if apart:
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"):
+            del os.environ[name]
+    else:
+        _join(folder, rank, device)
     result = job(rank, send)
     if rank == 0:
         torch.save(result, folder / "result")
-    dist.destroy_process_group()
+    if not apart:
+        dist.destroy_process_group()
 
 
 def _main(folder: str) -> None:
     """What each process runs."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # outside the loop, the caller does the stopping
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    rank = os.environ["RANK"]
     try:
         _work(Path(folder))
     except BaseException as error:
@@ -97,7 +109,7 @@ def _main(folder: str) -> None:
             text = str(error)
         else:
             kind = "bug"
-            text = f"Process {os.environ['RANK']} failed.\n{traceback.format_exc()}"
+            text = f"Process {rank} failed.\n{traceback.format_exc()}"
         # Named by time: the first failure is the cause, and the rest only lost their peer.
         Path(folder, f"error-{time.time_ns()}-{os.getpid()}.{kind}").write_text(text, "utf-8")
         os._exit(1)  # a clean exit would wait for the others
@@ -175,7 +187,9 @@ def _follow(
         told_to_stop = False
         while True:
             if stopping() and not told_to_stop:
-                ranks[0].terminate()  # which tells the others
+                # In a group, the first tells the others.
+                for process in ranks if (folder / "apart").exists() else ranks[:1]:
+                    process.terminate()
                 told_to_stop = True
             codes = [process.poll() for process in ranks]
             for file, stream in [(out, sys.stdout), (err, sys.stderr)]:
@@ -189,10 +203,18 @@ def _follow(
             time.sleep(0.1)
 
 
-def launch(job: Job, count: int, cpu: bool, receive: Send, stopping: Callable[[], bool]) -> Any:
+def launch(
+    job: Job,
+    count: int,
+    cpu: bool,
+    receive: Send,
+    stopping: Callable[[], bool],
+    apart: bool = False,
+) -> Any:
     """Run `job` in a group of `count` new processes, and give the main one's result.
 
     `receive` gets each event that the main one sends. Once `stopping()` is true, it gets SIGTERM.
+    Processes that work `apart` form no group, so each sends events and each gets the signal.
     """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="diffusion-kit-")))
@@ -204,6 +226,8 @@ def launch(job: Job, count: int, cpu: bool, receive: Send, stopping: Callable[[]
                 "connections in a callback's before_fit, not in its constructor."
             ) from error
         (folder / "events").touch()
+        if apart:
+            (folder / "apart").touch()
         ranks = []
         for rank in range(count):
             process = stack.enter_context(_start(folder, rank, count))

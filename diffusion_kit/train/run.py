@@ -19,6 +19,7 @@ from ..core.family import Family
 from ..data.chain import Chain
 from ..optim.ema import Ema
 from ..optim.state import eval_weights
+from ..parallel.strategy import Strategy
 from .learner import Learner
 from .plan import RunPlan
 from .settings import Settings
@@ -63,6 +64,7 @@ class Run:
     exits: ExitStack | None = field(init=False, default=None)
     row: Row | None = field(init=False, default=None)
     screen: Callable[[Any, str], None] | None = field(init=False, default=None)
+    strategy: Strategy | None = field(init=False, default=None)  # while it trains
 
     @property
     def out(self) -> Path | None:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..core.hooks import training_mode
+from ..core.passes import replaced
 from ..core.seeds import seeded
 from ..optim.groups import param_groups
 from ..parallel.pipeline import Staged
@@ -143,6 +144,7 @@ def set_up(run: Run) -> Iterator[Training]:
 
         enter(switches(settings.tf32, settings.attention, device))
         strategy = enter(closing(_strategy_for(run, device)))
+        enter(replaced(run, "strategy", strategy))
         placed = enter(ExitStack())
         placed.enter_context(_placed(run, strategy))
         checkpointing = settings.gradient_checkpointing

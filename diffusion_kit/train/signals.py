@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from ..core.errors import log
 from .run import Run
@@ -21,8 +21,12 @@ STOPS = (signal.SIGINT, signal.SIGTERM)
 _ECHO = 0.2  # seconds; wrappers often pass one signal on twice
 
 
+class _Stoppable(Protocol):
+    interrupted: int
+
+
 @contextmanager
-def stoppable(run: Run) -> Iterator[None]:
+def stoppable(run: _Stoppable) -> Iterator[None]:
     """Within the block, note a signal in `run.interrupted`, in place of its usual effect."""
     first_at = time.monotonic()
 
