@@ -39,6 +39,8 @@ from .evaluate.held_out import held_out_loss as held_out_loss
 from .evaluate.quality import Quality as Quality
 from .evaluate.saved import SavedRun as SavedRun
 from .evaluate.saved import open_run as open_run
+from .evaluate.scoring.result import Score as Score
+from .evaluate.scoring.score import score as score
 from .evaluate.validate import Validate as Validate
 from .models.load import load as load
 from .models.sampling.prompts import read_prompts as read_prompts

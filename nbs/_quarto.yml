@@ -23,6 +23,7 @@ website:
           - tutorials/from_scratch.ipynb
           - tutorials/finetune_lora.ipynb
           - tutorials/flowers.ipynb
+          - tutorials/score.ipynb
           - tutorials/write_an_addon.ipynb
           - tutorials/own_loop.ipynb
           - tutorials/several_gpus.ipynb

@@ -26,11 +26,13 @@ from ...core.identity import digest_of
 from ...core.io.files import whole_file
 from ...core.user_code.digest import code_id
 from ...data.readers.scan_cache import note_path
+from .standards import fd_dinov2_encoder, fid_encoder
 from ...models.encoders.vision import VisionEncoder, normalised, stored_vision
 from ...train.checkpoint.identity import encoder_id
 
 # %% ../../../nbs/api/evaluate/scoring/judge.ipynb #45fc1379
 Pictures = Iterable[Tensor]  # each of uint8, as (channels, height, width)
+_USUAL_SIDE = 224
 _BATCH = 50  # pictures that a judge sees at once
 _CHUNK = 500  # the most pictures whose features share a file
 _CHUNK_BYTES = 2**27
@@ -152,6 +154,18 @@ class _Features(Encoder):
         return {"summary": self.module(pixels).flatten(1)}
 
 
+def _standard(given: str | Path, side: int | None) -> Judge | None:
+    """The standard judge that `given` names, or whose weights it is the file of."""
+    name, path = str(given).lower(), Path(given).expanduser()
+    if name not in ("fid", "fd-dinov2") and not path.is_file():
+        return None
+    if side not in (None, _USUAL_SIDE):  # which `Quality` gives unasked
+        raise UserError(f"{given} sees pictures as its standard says. Leave `side` out.")
+    if name == "fd-dinov2":
+        return Judge(fd_dinov2_encoder(), "dinov2-large at 224 px, as in dgm-eval", "FD-DINOv2")
+    return Judge(fid_encoder(None if name == "fid" else path), "Inception v3 of 2015", "FID")
+
+
 def judge_from(given: object = "facebook/dinov2-small", side: int | None = None) -> Judge:
     """The judge that `given` is or names. A stock model sees `side` pixels a side, or else 224."""
     if isinstance(given, Judge):
@@ -160,6 +174,8 @@ def judge_from(given: object = "facebook/dinov2-small", side: int | None = None)
         return Judge(given, type(given).__name__)
     module: object
     if isinstance(given, str | Path):
+        if standard := _standard(given, side):
+            return standard
         module, colours = stored_vision(given)
         name = Path(given).name
     else:
@@ -171,5 +187,5 @@ def judge_from(given: object = "facebook/dinov2-small", side: int | None = None)
         )
     if not hasattr(module, "main_input_name"):  # which a transformers model has
         return Judge(_Features(module), name)
-    stock = _Stock(module, side or 224, colours)
+    stock = _Stock(module, side or _USUAL_SIDE, colours)
     return Judge(stock, f"{name} at {stock.max_side} px")

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,24 +29,26 @@ class Summary(NamedTuple):
     size: int | None  # how many pictures it had, if that is known
     mean: Tensor
     covariance: Tensor
-    rows: Tensor  # the first pictures' features
+    rows: Tensor  # the features of up to `MOST_ROWS` of them, in a random order
 
 
 def summarise(features: Tensor | Iterable[Tensor]) -> Summary:
     """The summary of (pictures, features), which may come a chunk of rows at a time."""
     chunks = features.split(1024) if isinstance(features, Tensor) else features
     count = 0
-    kept = []
+    lottery = np.random.default_rng(0)  # since pictures may come sorted by class
     for chunk in chunks:
         if not count:  # sums about a point near the mean lose no digits
             centre = chunk.double().mean(0)
             total = torch.zeros_like(centre)
             products = torch.outer(total, total)
+            rows, tickets = chunk[:0], np.zeros(0)
         centred = chunk.double() - centre
         total += centred.sum(0)
         products.addmm_(centred.T, centred)
-        if count < MOST_ROWS:
-            kept.append(chunk[: MOST_ROWS - count])
+        tickets = np.append(tickets, lottery.random(len(chunk)))
+        winners = tickets.argsort()[:MOST_ROWS]
+        rows, tickets = torch.cat([rows, chunk])[torch.from_numpy(winners)], tickets[winners]
         count += len(chunk)
     if count < 2:
         raise UserError(
@@ -53,7 +56,7 @@ def summarise(features: Tensor | Iterable[Tensor]) -> Summary:
         )
     offset = total / count
     covariance = (products - count * torch.outer(offset, offset)) / (count - 1)
-    return Summary(count, centre + offset, covariance, torch.cat(kept))
+    return Summary(count, centre + offset, covariance, rows)
 
 # %% ../../../nbs/api/evaluate/scoring/metrics.ipynb #4d7bdc47
 def _distances(a: Tensor, b: Tensor) -> Iterator[Tensor]:
@@ -96,9 +99,9 @@ def neighbour_metrics(samples: Tensor, real: Tensor) -> dict[str, float]:
 def measure(samples: Tensor | Summary, real: Tensor | Summary) -> dict[str, float]:
     """All of `METRICS`. Each side is (pictures, features), or a summary of that."""
     a, b = (side if isinstance(side, Summary) else summarise(side) for side in (samples, real))
-    if a.mean.shape != b.mean.shape:
+    if not len(a.mean) == len(b.mean) == b.rows.shape[1]:
         raise UserError(
-            f"The samples have {len(a.mean)} features, and the real pictures {len(b.mean)}. "
+            f"The samples have {len(a.mean)} features, and the real pictures {b.rows.shape[1]}. "
             "Give both one size and the same channels, or use a judge that pools."
         )
     return {
@@ -123,5 +126,5 @@ def floor(
         if len(rows) < 2 * count:
             return None
         spare, real = summarise(rows[:count]), rows[count:]
-    references = real.size if isinstance(real, Summary) else len(real)
-    return measure(spare, real) | {"samples": count, "references": references or math.nan}
+    references = (real.size or len(real.rows)) if isinstance(real, Summary) else len(real)
+    return measure(spare, real) | {"samples": count, "references": references}

@@ -17,7 +17,7 @@ from ...core.errors import UserError
 from ...core.family import Family
 from ...core.types import Prompt
 from ...data.chain import Chain
-from ..drawing import prompts_like
+from ..drawing import WHOLE_BATCH, prompts_like
 from ...models.renoising import renoises, sampling_scheduler
 from ...models.sampling.defaults import complete, guidance_interval
 from ...models.sampling.guides import load_guides
@@ -41,12 +41,15 @@ def prompts_for(
     (shared,) = load_guides(read_prompts(dict(sampling or {})), trust_code)
     fields = {key: value for key, value in vars(shared).items() if value not in (None, "")}
     if isinstance(like, Chain):
-        # From a whole batch of 64 on, the pictures' order does not depend on their number.
-        like = prompts_like(model, like, min(max(count, 64), references))
+        like = prompts_like(model, like, max(min(count, references), WHOLE_BATCH))[:references]
+    classes = model.classes or []
+    names_no_class = all(own.label is None and not own.prompt for own in like)
     prompts = []
     for index, own in enumerate(islice(cycle(like), count)):
         fields["seed"] = (shared.seed or 0) + index
         prompt = replace(own, **fields)
+        if classes and names_no_class and prompt.label is None and not prompt.prompt:
+            prompt = replace(prompt, label=classes[index % len(classes)])
         if prompt.guidance_scale is None and prompt.guide is None:
             prompt = replace(prompt, guidance_scale=_no_guidance(model))
         prompts.append(prompt)
