@@ -7,17 +7,23 @@ __all__ = ['frechet_between', 'frechet_distance', 'kernel_distance']
 
 # %% ../../nbs/api/evaluate/distances.ipynb #80f1022e
 import torch
+from scipy.linalg import lapack
 from torch import Tensor
 
 # %% ../../nbs/api/evaluate/distances.ipynb #1177c206
+def _factor(covariance: Tensor) -> Tensor:
+    """A matrix of (features, rank) that gives `covariance` when multiplied by its transpose.
+
+    It is a pivoted Cholesky factor. An eigensolver may fail where many features are always 0.
+    """
+    lower, pivots, rank, _ = lapack.dpstrf(covariance.cpu().numpy(), lower=True)
+    return torch.from_numpy(lower).tril()[pivots.argsort(), :rank]
+
+
 def frechet_between(mean_a: Tensor, cov_a: Tensor, mean_b: Tensor, cov_b: Tensor) -> float:
     """The Fréchet distance between two Gaussians, from their means and covariances."""
-    # This product has the eigenvalues of cov_a @ cov_b, and is symmetric, so they come out real.
-    values, vectors = torch.linalg.eigh(cov_a)
-    root_a = vectors * values.clamp(min=0).sqrt()
-    product = root_a.T @ cov_b @ root_a
-    trace_of_root = torch.linalg.eigvalsh(product).clamp(min=0).sqrt().sum()
-
+    # These singular values are the roots of the eigenvalues of cov_a @ cov_b.
+    trace_of_root = torch.linalg.svdvals(_factor(cov_a).T @ _factor(cov_b)).sum()
     mean_term = (mean_a - mean_b).square().sum()
     return (mean_term + cov_a.trace() + cov_b.trace() - 2 * trace_of_root).item()
 

@@ -74,9 +74,10 @@ class _Search:
             if place >= earlier:
                 self.neighbours[index] = preview(chunk[place - earlier])
 
-    def matches(self) -> list[Match]:
-        """A match for each picture, the closest first."""
-        calibrated = self.distances[:, 0] / self.distances[:, 1:].mean(1).clamp(min=1e-6)
+    def matches(self, searched: int) -> list[Match]:
+        """A match for each picture among the `searched` ones, the closest first."""
+        others = self.distances[:, 1 : 1 + max(1, searched // 10)]
+        calibrated = self.distances[:, 0] / others.mean(1).clamp(min=1e-6)
         matches = map(Match, calibrated.tolist(), self.previews, self.neighbours)
         return sorted(matches, key=lambda match: match.distance)
 
@@ -122,8 +123,8 @@ class Nearest:
         for name, words in [("samples", "samples"), ("held_out", "held-out pictures")]:
             if found := facts[name]:
                 lines.append(
-                    f"  {found['count']:,} {words}: median {found['median']:.2f}, "
-                    f"and {found['copies']:,} under {_COPY}, as a copy would be"
+                    f"  {found['count']:,} {words}: median {found['median']:.2f}; "
+                    f"{found['copies']:,} near enough to be copies (under {_COPY})"
                 )
         if not self.held_out:
             lines.append("  There are no held-out pictures to serve as the control.")
@@ -139,4 +140,4 @@ def nearest(samples: Pictures, held_out: Pictures, training: Pictures) -> Neares
         for search in searches:
             search.see(chunk, thumbnails)
         searched += len(chunk)
-    return Nearest(searches[0].matches(), searches[1].matches(), searched)
+    return Nearest(searches[0].matches(searched), searches[1].matches(searched), searched)

@@ -74,6 +74,11 @@ class Npz:
             )
         return shape
 
+    @property
+    def sizes(self) -> set[tuple[int, ...]]:
+        """The one (height, width) of its pictures, if it has any."""
+        return {self.shape[1:3]} if self.shape[0] else set()
+
     def __len__(self) -> int:
         return len(self._chosen)
 

@@ -86,6 +86,10 @@ def pictures_of(data: Chain, most: int, role: str | None = None) -> Iterator[Ten
 class PictureSet(Protocol):
     """Pictures that can be counted, and read again and again, each as uint8."""
 
+    @property
+    def sizes(self) -> set[tuple[int, ...]]:
+        """The (height, width) that its pictures may have."""
+
     def __len__(self) -> int: ...
 
     def __iter__(self) -> Iterator[Tensor]: ...
@@ -102,6 +106,11 @@ class Excerpt:
         self.start = start
         self.stop = len(data) if most is None else min(len(data), start + most)
         self._read = max(self.stop, WHOLE_BATCH)
+
+    @property
+    def sizes(self) -> set[tuple[int, ...]]:
+        """The (height, width) of each picture of `data`."""
+        return set(self.data.shapes)
 
     def __len__(self) -> int:
         return self.stop - self.start

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UserError, log
+from ...core.io.privacy import public_address
 from ...data.chain import Chain
 from ...data.matching import for_model
 from .judge import Judge, Pictures
@@ -107,9 +108,8 @@ def references_for(
     if subject and gives_prompts:
         data = for_model(data, subject.model)
     path = real.get("path") if isinstance(real, Mapping) else real
-    return _of_data(
-        data, f"pictures in {path}" if isinstance(path, str | Path) else "pictures", most
-    )
+    where = f" in {public_address(str(path))}" if isinstance(path, str | Path) else ""
+    return _of_data(data, f"pictures{where}", most)
 
 # %% ../../../nbs/api/evaluate/scoring/references.ipynb #aff027d0
 _QUERIES = 1000
@@ -136,6 +136,8 @@ def search_for_copies(
         searched = Excerpt(training, most)
     except UserError as error:
         log.warning(f"To look for copies, give the training pictures as `train`. {error}")
+        return None
+    if len(searched) < 2:  # which leaves nothing to calibrate by
         return None
     found = nearest(islice(samples, _QUERIES), islice(control, _QUERIES), searched)
     unseen = [match for match in found.held_out if match.distance > _IDENTICAL]

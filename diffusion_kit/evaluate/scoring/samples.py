@@ -132,6 +132,11 @@ class Samples:
                 save_file(pictures, temporary)
         return self
 
+    @property
+    def sizes(self) -> set[tuple[int, ...]]:
+        """The (height, width) of each sample."""
+        return {(prompt.height or 0, prompt.width or 0) for prompt in self.prompts}
+
     def __len__(self) -> int:
         return len(self.prompts)
 

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from ...core.errors import UserError, listing, log
 from ...core.family import Family
+from ...core.io.privacy import public_address
 from ...core.settings import checked
 from ...core.types import Prompt
 from ...data.chain import Chain
@@ -27,7 +28,7 @@ from .metrics import MOST_ROWS, Summary, floor, measure, summarise
 from .npz import Npz, is_npz
 from .real import Excerpt, PictureSet, open_real
 from .references import References, references_for, search_for_copies
-from .result import Score
+from .result import Score, size_in_words
 from .samples import Samples
 from .sampling import prompts_for, sampling_of
 from .spread import spread
@@ -39,19 +40,13 @@ _Count = Annotated[int, Field(ge=2)]
 _STANDARD_SAMPLES = 50_000
 
 
-def _drawn_elsewhere(given: Any, most: int | None, **for_models: Any) -> Npz | Excerpt:
+def _drawn_elsewhere(given: Any, most: int | None, **for_models: Any) -> PictureSet:
     if idle := [name for name, value in for_models.items() if value is not None]:
         raise UserError(f"These samples are drawn already. Leave {listing(idle)} out.")
     pictures = Npz(given, most) if is_npz(given) else Excerpt(open_real(given, {}, "samples"), most)
     if len(pictures) < (most or 2):
         raise UserError(f"There are only {len(pictures)} samples, and not {most or 2} or more.")
     return pictures
-
-
-def _sizing_like(samples: Npz | Excerpt) -> dict[str, Any]:
-    """The settings that give real pictures the size of `samples`, if those have one."""
-    sizes = {samples.shape[1:3]} if isinstance(samples, Npz) else set(samples.data.shapes)
-    return {"resolution": sizes.pop()} if len(sizes) == 1 else {}
 
 
 def _to_follow(
@@ -105,12 +100,18 @@ def _summary_of(
 
 
 def _notes(
-    samples: PictureSet, real: References, lowest: dict[str, float] | None, judge: Judge
+    samples: PictureSet,
+    real: References,
+    distance: float,
+    lowest: dict[str, float] | None,
+    judge: Judge,
 ) -> list[str]:
     """What the floor is, and whatever else a reader of the figures should know."""
     count = len(samples)
     if lowest:
         notes = [f"The floor is {count:,} real pictures against {lowest['references']:,} others."]
+        if distance < lowest["frechet_distance"]:
+            notes.append("The samples are under it, as a few that lack variety can be. See recall.")
     else:
         most = real.most_with_floor()
         cure = f", or samples={most}" if most >= 2 else ""
@@ -119,14 +120,11 @@ def _notes(
         notes.append(f"All but the Fréchet distance take up to {MOST_ROWS:,} of each side.")
     if judge.standard and count != _STANDARD_SAMPLES:
         notes.append(f"Papers give {judge.standard} for 50,000 samples. Fewer make it higher.")
-    drawn, seen = (next(iter(side), None) for side in (samples, real.pictures))
-    is_followed = isinstance(samples, Samples) and real.data and len(set(real.data.shapes)) > 1
-    if drawn is not None and seen is not None and not is_followed:
-        if drawn.shape[1:] != seen.shape[1:]:
-            size = "x".join(map(str, seen.shape[1:]))
-            notes.append(
-                f"Real pictures are {size}, unlike the samples, which adds to the distance."
-            )
+    if real.pictures and not samples.sizes <= real.pictures.sizes:
+        sizes = size_in_words(real.pictures)
+        notes.append(
+            f"Real pictures are at {sizes}, unlike the samples. That adds to the distance."
+        )
     return notes + real.notes
 
 # %% ../../../nbs/api/evaluate/scoring/score.ipynb #9f2c080a
@@ -162,12 +160,18 @@ def score(
         to_draw = how = origin = None
         if is_pictures(subject):
             drawn = _drawn_elsewhere(subject, samples, sampling=sampling, ema=ema, prompts=prompts)
-            sizing = _sizing_like(drawn)
-            name = str(subject) if isinstance(subject, str | Path) else "given pictures"
+            sizing = {"resolution": min(drawn.sizes)} if len(drawn.sizes) == 1 else {}
+            name = (
+                public_address(str(subject))
+                if isinstance(subject, str | Path)
+                else "given pictures"
+            )
         else:
             origin = stack.enter_context(opened(subject, ema, trust_code))
             sizing, name = origin.sizing, origin.name
         against = references_for(real, origin, sizing, judge, references, prompts is None)
+        if len(against.pictures) < 2 and not against.statistics:
+            raise UserError("A score needs two real pictures or more. Give hundreds as `real`.")
         training = None if train is None else open_real(train, sizing, "train")
         if origin:
             model = origin.model
@@ -196,14 +200,15 @@ def score(
     elif against.pictures:
         summary = summary._replace(rows=summary_of(against.pictures, "real pictures").rows)
     lowest = floor(summary, len(drawn), summary_of(spare, "the floor") if spare else None)
+    figures = measure(summary_of(drawn, "samples"), summary)
     return Score(
-        **measure(summary_of(drawn, "samples"), summary),
+        **figures,
         floor=lowest,
         judge=judge,
         sampling=how,
         clip_score=reader.score(drawn, captions, device) if reader else None,
         clip=reader.judge.name if reader else None,
-        notes=_notes(drawn, against, lowest, judge),
+        notes=_notes(drawn, against, figures["frechet_distance"], lowest, judge),
         subject=name,
         real=against.words,
         pictures=drawn,

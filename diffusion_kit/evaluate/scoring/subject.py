@@ -13,6 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ...core.errors import UserError, listing
 from ...core.family import Family
 from ...core.io.config_files import parse_file
@@ -49,7 +51,7 @@ def _run_around(path: Path) -> Path | None:
 def is_pictures(given: object) -> bool:
     """Whether `given` is samples that were drawn already, and not something to draw them from."""
     if not isinstance(given, str | Path):
-        return isinstance(given, Source | Chain)
+        return isinstance(given, Source | Chain | list | Tensor)
     path = Path(given).expanduser().absolute()
     if is_npz(path) or (not path.exists() and "*" in str(given)):
         return True
