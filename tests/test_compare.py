@@ -11,7 +11,7 @@ import pytest
 from torch import nn
 
 import diffusion_kit as dk
-from diffusion_kit.testing import tiny_dino, tiny_table
+from diffusion_kit.testing import tiny_dino, tiny_sit, tiny_table
 
 SMALL = {"name": "sit-nano", "depth": 2, "width": 16, "heads": 2}
 CELL = """
@@ -31,7 +31,9 @@ class Sign(dk.Callback):
 def compared(variants, **changes):
     options = dict(steps=4, every=2, batch_size=4, optimizer={"lr": 0.01}, ema=0.5, seeds=2)
     options |= dict(quality={"samples": 8}, judges=[nn.AvgPool2d(4)], sampling={"steps": 2})
-    options |= dict(validation={"prompts": {"steps": 1}, "levels": 1}, cpu=True, progress=False)
+    options |= dict(
+        validation={"prompts": {"steps": 1, "label": 0}, "levels": 1}, cpu=True, progress=False
+    )
     return dk.compare(variants, SMALL, dk.source(tiny_table(24), holdout=0.4), **options | changes)
 
 
@@ -142,3 +144,43 @@ def test_the_default_judge_gives_way_to_a_teacher_of_its_line():
     assert list(compared(variants, **options).protocol.judges) == ["resnet-50 at 32 px"]
     del variants["repa"]
     assert list(compared(variants, **options).protocol.judges) == ["dinov2-small at 28 px"]
+
+
+class Normed(nn.Module):
+    """A network of the user's own, with running statistics."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(1, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 1, 1))
+
+    def forward(self, x, t, condition):
+        return self.layers(x * t.view(-1, 1, 1, 1))
+
+
+class Anneals(dk.Callback):
+    def after_step(self, run):
+        run.model.prediction.sigma_data *= 1.2
+
+
+TRICKS = {
+    "reg": lambda: {"addons": ["tread", dk.Reg(tiny_dino(), head_width=8)]},
+    "lora": lambda: {"model": {"name": tiny_sit(), "lora": {"rank": 2}}},
+    "schedule-free": lambda: {"optimizer": {"name": "schedulefree", "lr": 0.01}, "ema": None},
+    "bf16": lambda: {"trainable_dtype": "bf16", "precision": "bf16"},
+    "prediction": lambda: {"model": {"prediction": "edm"}, "callbacks": [Anneals()]},
+    "distill": lambda: {"model": tiny_sit(), "objective": "distill"},
+    "own network": lambda: {"model": lambda seed: Normed(), "checkpoint": False},
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", TRICKS)
+def test_stored_weights_score_as_the_live_model_did(name):
+    trick = TRICKS[name]()
+    live = dk.Quality(8, every=2, encoder=nn.AvgPool2d(4), sampling={"steps": 2})
+    trick["callbacks"] = [*trick.get("callbacks", []), live]
+    result = compared({name: trick}, seeds=1)
+    history = dk.open_run(result.runs[name][0].out).history
+    logged = [row["frechet_distance"] for row in history[1::2]]
+    assert list(result.curves["frechet_distance"]) == pytest.approx(logged, rel=1e-4)
+    assert logged[0] != pytest.approx(logged[1], rel=1e-3)

@@ -39,15 +39,26 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
         return list(inspect.signature(function).parameters.values())
 
 
+# By the id of an annotation, which is held too, so that its id is not used again.
+_ADAPTERS: dict[int, tuple[Any, TypeAdapter[Any]]] = {}
+
+
+def _adapter_for(annotation: Any) -> TypeAdapter[Any]:
+    """It is built once, since that can take longer than a small model takes to draw a prompt."""
+    if id(annotation) not in _ADAPTERS:
+        # Inside a tuple, because pydantic takes no config for a bare dataclass.
+        config = ConfigDict(arbitrary_types_allowed=True)
+        _ADAPTERS[id(annotation)] = annotation, TypeAdapter(tuple[annotation], config=config)
+    _, adapter = _ADAPTERS[id(annotation)]
+    return adapter
+
+
 def _converted(value: Any, annotation: Any, path: str) -> Any:
     """`value` as the type `annotation`. An error calls it by the dotted `path`."""
     if annotation is inspect.Parameter.empty or isinstance(annotation, str):
         return value
-    # Inside a tuple, because pydantic takes no config for a bare dataclass.
-    config = ConfigDict(arbitrary_types_allowed=True)
-    adapter: TypeAdapter[Any] = TypeAdapter(tuple[annotation], config=config)
     try:
-        (converted,) = adapter.validate_python((value,))
+        (converted,) = _adapter_for(annotation).validate_python((value,))
     except ValidationError as error:
         reasons = dict.fromkeys(each["msg"].removeprefix("Input ") for each in error.errors())
         raise UserError(f"{path} is {value!r:.80}, but {', or '.join(reasons)}.") from None

@@ -23,7 +23,7 @@ from ..data.chain import chain
 from .comparing.jobs import Job, Offscreen, naming
 from .comparing.measuring import Measurement, Scoring
 from .comparing.protocol import Protocol
-from .comparing.spread import Spread
+from .comparing.spread import Spread, Task
 from diffusion_kit.evaluate.comparing.teachers import (
     DEFAULT_JUDGE,
     Panel,
@@ -114,7 +114,7 @@ def _spread(jobs: list[Job], at_once: int | None, progress: bool) -> Spread:
 def _train(planned: _Variants, spread: Spread) -> None:
     """Train each run that has neither finished nor diverged. The variants take turns."""
     baseline = next(iter(planned))
-    tasks = {}
+    tasks: dict[Path, Task] = {}
     folders = set()
     for of_one_seed in zip(*planned.values(), strict=True):
         for job in (each.job for each in of_one_seed):
@@ -135,6 +135,8 @@ def _saved(measurement: Measurement, scoring: Scoring) -> SavedRun:
     """The run, with this measurement's scores in its history, and its samples as its grids."""
     run = open_run(measurement.job.folder)
     rows = {row["step"]: row for row in run.history}
+    for row, key in product(run.history, ("frechet_distance", "kernel_distance")):
+        row.pop(key, None)  # a `Quality` among the callbacks may have another judge
     for point in measurement.curve():
         rows[point.step] |= scoring.row(measurement, point)
         if measurement.sampling:
@@ -149,7 +151,7 @@ def _score(planned: _Variants, scoring: Scoring) -> dict[str, int]:
     diverged: dict[str, int] = {}
     for name, seeds in planned.items():
         for each in seeds:
-            if each.job.divergence or each.has_diverged(each.curve()):
+            if each.job.divergence or (seeds in trained and each.has_diverged(each.curve())):
                 diverged.setdefault(name, each.job.seed)
     if (baseline := next(iter(planned))) in diverged:
         raise Diverged(f"The samples of {baseline!r} are not finite. Train it with a lower rate.")

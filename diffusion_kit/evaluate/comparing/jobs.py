@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from ...core.user_code.saving import SavedCode
 from .costs import COSTS, write_costs
 from .weights import KeepWeights
 from ..peak import PeakMemory
+from ..saved import open_run
 from ..variants import build_model
 from ...models.exported_code import exported_code
 from ...train.checkpoint.identity import fingerprint
@@ -131,6 +133,12 @@ class Job:
     def is_trained(self) -> bool:
         """Whether the run has finished."""
         return (self.folder / COSTS).exists()
+
+    @cached_property
+    def measured_steps(self) -> list[int]:
+        """The steps at which the finished run has kept its weights."""
+        last = open_run(self.folder).step
+        return [*range(self.every, last, self.every), last]
 
     def arrive(self) -> None:
         """If this process was sent the job, tell it the user's code, since it has no cells."""

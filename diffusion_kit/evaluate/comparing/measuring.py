@@ -26,7 +26,7 @@ from ...core.user_code.digest import code_id
 from .jobs import Job, naming
 from .protocol import column
 from .spread import Spread
-from .weights import give_weights, kept_steps
+from .weights import give_weights
 from ..distances import frechet_distance, kernel_distance
 from ..grid import grid
 from ..quality import Quality, reconstructions
@@ -127,7 +127,7 @@ class Measurement:
 
     def curve(self) -> list[Point]:
         """The points at which the trained run has kept its weights."""
-        return [Point(step) for step in kept_steps(self.job.folder)]
+        return [Point(step) for step in self.job.measured_steps]
 
     def _file(self, point: Point, ending: str) -> Path:
         digest = digest_of([self.identity, point])
@@ -185,7 +185,7 @@ class Measurement:
             "quality_samples": len(drawn),
             "quality_references": len(real),
         }
-        if point.step == self.curve()[-1].step and not point.is_trial:
+        if point.step == self.job.measured_steps[-1] and not point.is_trial:
             scores |= neighbour_metrics(drawn[:MOST_ROWS], real[:MOST_ROWS])
         with whole_file(self._file(point, f"-{examiner.identity}.json")) as file:
             file.write_text(json.dumps(scores, indent=1))

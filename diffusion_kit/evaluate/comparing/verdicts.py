@@ -65,7 +65,7 @@ def changes(distances: pandas.DataFrame, margin: float = MARGIN) -> pandas.DataF
     bounds = {"change": means, "low": means - halves, "high": means + halves}
     with np.errstate(over="ignore"):  # two seeds may leave no upper bound
         table = np.expm1(pandas.DataFrame(bounds, distances.index[1:]))
-    verdicts = [_verdict(*row, margin) for row in table.to_numpy()]
+    verdicts = [_verdict(change, low, high, margin) for change, low, high in table.to_numpy()]
     return table.reindex(distances.index).assign(verdict=["baseline", *verdicts])
 
 # %% ../../../nbs/api/evaluate/comparing/verdicts.ipynb #550cbec8
