@@ -35,16 +35,23 @@ class References:
     statistics: Summary | None = None  # a file's, which take the place of the pictures' own
     notes: list[str] = field(default_factory=list)
 
-    def spare(self, count: int) -> PictureSet | None:
-        """`count` real pictures that are not among the references, if there are so many."""
+    def for_floor(self, count: int) -> tuple[PictureSet | None, PictureSet | None]:
+        """`count` real pictures to stand in for samples, and any references of their own.
+
+        With no stand-ins, the floor is left to split the rows of the references' summary.
+        """
         for supply in self.others:
             if len(supply) >= count:
-                return Excerpt(supply.data, count, supply.start)
-        return None
+                return Excerpt(supply.data, count, supply.start), None
+        rest = len(self.pictures) - count
+        if self.data and rest >= count > MOST_ROWS // 2:  # more than a summary keeps
+            return Excerpt(self.data, count), Excerpt(self.data, rest, start=count)
+        return None, None
 
     def most_with_floor(self) -> int:
         """The greatest count of samples for which there is a floor."""
-        return max([min(len(self.pictures), MOST_ROWS) // 2, *map(len, self.others)])
+        divisible = len(self.pictures) if self.data else min(len(self.pictures), MOST_ROWS)
+        return max([divisible // 2, *map(len, self.others)])
 
 
 def _of_file(path: str | Path, judge: Judge, most: int | None) -> References:

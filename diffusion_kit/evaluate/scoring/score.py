@@ -182,10 +182,11 @@ def score(
             drawn = to_draw = Samples(model, wanted, out)
         reader = _clip_for(clip, bool(origin and origin.model.reads_text), against.notes)
         captions = _captions_of(drawn) if reader else []
-        spare = against.spare(len(drawn))
+        spare, rest = against.for_floor(len(drawn))
 
         if devices > 1:
-            encodings = [(judge, each) for each in (drawn, against.pictures, spare) if each]
+            judged = [drawn, against.pictures, spare, rest]
+            encodings = [(judge, pictures) for pictures in judged if pictures]
             encodings += [(reader.judge, drawn)] if reader else []
             spread(to_draw, encodings, devices, batch_size, cpu, progress)
         elif to_draw and to_draw.missing():
@@ -199,7 +200,8 @@ def score(
         summary = summary_of(against.pictures, "real pictures")
     elif against.pictures:
         summary = summary._replace(rows=summary_of(against.pictures, "real pictures").rows)
-    lowest = floor(summary, len(drawn), summary_of(spare, "the floor") if spare else None)
+    stand_ins = summary_of(spare, "the floor") if spare else None
+    lowest = floor(summary_of(rest, "the floor") if rest else summary, len(drawn), stand_ins)
     figures = measure(summary_of(drawn, "samples"), summary)
     return Score(
         **figures,
