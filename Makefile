@@ -10,7 +10,7 @@ WITH_QUARTO := $(if $(QUARTO),micromamba run -p "$(CURDIR)/$(QUARTO)")
 
 # gpu-check builds nothing: it takes .venv if that is there, and otherwise the machine's own Python.
 GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/ready)),$(BIN)/python,$(PYTHON))
-SAMPLED := parts|text|digest|source|layouts|pictures|cache|load|flux|vae|lora|sample|groups|denoise|tread|strategy|trainer|fit|resume|plot|compare|config|reopen|judge|verdicts|trick
+SAMPLED := parts|text|digest|source|layouts|pictures|cache|load|convs|flux|vae|lora|sample|groups|denoise|tread|strategy|trainer|fit|resume|plot|compare|config|reopen|judge|verdicts|trick
 OUT ?= runs/gpu-check
 WHEELS ?= wheels
 

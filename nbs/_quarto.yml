@@ -68,6 +68,7 @@ website:
           - section: Models
             contents:
               - auto: "api/models/*.ipynb"
+              - {section: "The SiT's layers", contents: "api/models/layers/*"}
               - {section: Families, contents: "api/models/families/*"}
               - {section: Encoders, contents: "api/models/encoders/*"}
               - {section: Adapters, contents: "api/models/adapters/*"}

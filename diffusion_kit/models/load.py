@@ -34,7 +34,7 @@ from diffusion_kit.models.card import (
 )
 from .checkpoints.reopen import checked_choice, is_checkpoint, reopen
 from .detect import adapt
-from .families.sit import SiTFamily, add_time, check_mixture
+from .families.sit import SiTFamily, add_time, check_predicts_flow
 from .hub_files import commit_of, files_id, located
 from .precision import Storage, store_as
 from .predictions import PredictionSpec, prediction_from, prediction_settings
@@ -204,7 +204,7 @@ def load(
         if prediction:
             _set_prediction(model, prediction)
         if isinstance(model, SiTFamily):
-            check_mixture(model)
+            check_predicts_flow(model)
         if temporal:
             add_time(model, frozen=bool(adapters))
         for key, settings in adapters.items():

@@ -71,6 +71,8 @@ def preset(
     # Gaussians for each pixel, from which the flow is worked out; 2 suits large patches
     mixture: NonNegativeInt = 0,
     two_times: bool = False,  # also read the time at which a jump ends, as meanflow needs
+    spectral: bool = False,  # start from the flow of Gaussian pictures, and learn the rest
+    conv_width: NonNegativeInt = 0,  # of convolutions around the tokens; 32 suits patches of 8
     vae: Any = None,  # to train on its latents
     text_encoder: Any = None,  # to train on captions
 ) -> tuple[Family, dict[str, Any]]:
@@ -100,8 +102,8 @@ def preset(
         "value_residual": value_residual,
         "mixture": mixture,
     }
-    if two_times:
-        architecture["two_times"] = True
+    if_set = {"two_times": two_times, "spectral": spectral, "conv_width": conv_width}
+    architecture |= {key: value for key, value in if_set.items() if value}
     if vae:
         channels = vae.channels
     elif not channels:

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..core.errors import UserError
+from .layers.convs import Convs
+from .layers.spectrum import Spectrum
 from .mixture import mixture_flow
 
 # %% ../../nbs/api/models/sit.ipynb #1823796f
@@ -61,6 +63,18 @@ def _patchify(x: Tensor, patch: int) -> Tensor:
     """Pictures or clips as (batch, frames, rows, columns, values of one patch)."""
     clips = x if x.ndim == 5 else x[:, :, None]
     return rearrange(clips, "b c f (h p) (w q) -> b f h w (p q c)", p=patch, q=patch)
+
+
+def _by_frame(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """A `function` of pictures and of values for each, applied to every frame if they are clips."""
+    if tensors[0].ndim == 4:
+        return function(*tensors)
+    frames = tensors[0].shape[2]
+    inputs = [
+        rearrange(x, "b c f h w -> (b f) c h w") if x.ndim == 5 else x.repeat_interleave(frames, 0)
+        for x in tensors
+    ]
+    return rearrange(function(*inputs), "(b f) c h w -> b c f h w", f=frames)
 
 
 class PatchEmbed(nn.Module):
@@ -255,6 +269,8 @@ class SiT(ModelMixin, ConfigMixin):
         mixture: int = 0,
         temporal: bool = False,  # follow each block by one across frames
         two_times: bool = False,  # also read the time at which a jump ends
+        spectral: bool = False,  # correct the flow of Gaussian pictures
+        conv_width: int = 0,  # of convolutions before and after the tokens
     ) -> None:
         super().__init__()
         if width % heads or width % 4:
@@ -266,8 +282,14 @@ class SiT(ModelMixin, ConfigMixin):
             raise UserError(
                 f"Each head is {head_width} wide, and rope needs a multiple of 4. Change the width."
             )
+        if mixture and (spectral or conv_width):
+            raise UserError("`mixture` goes with neither spectral nor conv_width. Leave one out.")
+        if conv_width and patch_size % 2:
+            raise UserError("The convolutions halve the picture. Give an even patch_size.")
 
-        self.patch_embed = PatchEmbed(channels, width, patch_size)
+        inputs = 2 * channels if spectral else channels
+        patch = patch_size // 2 if conv_width else patch_size  # of what the tokens are made from
+        self.patch_embed = PatchEmbed(conv_width or inputs, width, patch)
         self.time_embed = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
         self.class_embed = nn.Embedding(num_classes + 1, width) if num_classes else None
         if text_width:
@@ -284,8 +306,12 @@ class SiT(ModelMixin, ConfigMixin):
 
         outputs_per_value = 3 * mixture if mixture else 1  # a Gaussian's mean, spread and logit
         self.out_modulation = nn.Linear(width, 2 * width)
-        self.out_proj = nn.Linear(width, channels * patch_size**2 * outputs_per_value)
+        self.out_proj = nn.Linear(width, (conv_width or channels) * patch**2 * outputs_per_value)
         _initialise(self)
+        self.spectrum = Spectrum(channels) if spectral else None
+        self.convs = Convs(inputs, channels, conv_width, width) if conv_width else None
+        if conv_width:  # their last layer is zero, and a second zero would stall the blocks
+            self.out_proj.reset_parameters()
         if two_times:
             self.jump_embed = _jump_embed(width)
         if temporal:
@@ -323,12 +349,11 @@ class SiT(ModelMixin, ConfigMixin):
         context = F.silu(context)[:, None]
 
         # Patches become tokens.
-        patch = self.config.patch_size
-        height, width = x.shape[-2:]
-        padded = F.pad(x, (0, -width % patch, 0, -height % patch))
+        features = self._features(x, t, context)
+        patch = self.patch_embed.patch_size
         frames = x.shape[2] if x.ndim == 5 else 1
-        rows, columns = (side // patch for side in padded.shape[-2:])
-        tokens = self.patch_embed(padded)
+        rows, columns = (side // patch for side in features.shape[-2:])
+        tokens = self.patch_embed(features)
 
         if self.config.rope:
             extra_tokens = tokens.shape[1] - frames * rows * columns
@@ -349,11 +374,25 @@ class SiT(ModelMixin, ConfigMixin):
         patches = self.out_proj(_modulate(tokens, shift, scale))
         if self.config.mixture:
             gaussians = patches.unflatten(-1, (3, self.config.mixture, -1))
-            patches = mixture_flow(gaussians, _patchify(padded, patch).flatten(1, 3), t)
+            patches = mixture_flow(gaussians, _patchify(features, patch).flatten(1, 3), t)
         clips = rearrange(
             patches, "b (f h w) (p q c) -> b c f (h p) (w q)", f=frames, h=rows, p=patch, q=patch
         )
-        return clips[..., :height, :width].reshape(x.shape)
+        output = clips if x.ndim == 5 else clips[:, :, 0]
+        if self.convs:
+            output = _by_frame(self.convs.decode, features + output, context[:, 0])
+        height, width = x.shape[-2:]
+        output = output[..., :height, :width]
+        return _by_frame(self.spectrum.flow, output, x, t) if self.spectrum else output
+
+    def _features(self, x: Tensor, t: Tensor, context: Tensor) -> Tensor:
+        """What the tokens are made from, padded to whole patches. In a plain SiT it is `x`."""
+        if self.spectrum:
+            x = _by_frame(self.spectrum.views, x, t)
+        patch = self.config.patch_size
+        height, width = x.shape[-2:]
+        x = F.pad(x, (0, -width % patch, 0, -height % patch))
+        return _by_frame(self.convs.encode, x, context[:, 0]) if self.convs else x
 
     def _embed_time(self, t: Tensor, to: Tensor | None, dtype: torch.dtype) -> Tensor:
         """The embedding of `t`, and of any jump from there, as (batch, width)."""
