@@ -184,3 +184,18 @@ def test_stored_weights_score_as_the_live_model_did(name):
     logged = [row["frechet_distance"] for row in history[1::2]]
     assert list(result.curves["frechet_distance"]) == pytest.approx(logged, rel=1e-4)
     assert logged[0] != pytest.approx(logged[1], rel=1e-3)
+
+
+def _compare_into(file):
+    with file.open("w") as stream:
+        os.dup2(stream.fileno(), 2)
+        assert compared({"baseline": {}}, seeds=1).table["peak_mb"].item() > 0
+
+
+@pytest.mark.slow
+def test_tracing_the_memory_prints_nothing(processes, tmp_path):
+    """torch's allocator warns once in a process, and straight to its standard error."""
+    process = processes.Process(target=_compare_into, args=(tmp_path / "stderr",))
+    process.start()
+    process.join()
+    assert process.exitcode == 0 and "CPUAllocator" not in (tmp_path / "stderr").read_text()

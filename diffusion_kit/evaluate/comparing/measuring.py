@@ -22,7 +22,6 @@ from ...core.identity import digest_of, weights_id
 from ...core.io.files import whole_file
 from ...core.io.text import read_json
 from ...core.types import Prompt
-from ...core.user_code.digest import code_id
 from .jobs import Job, naming
 from .protocol import column
 from .spread import Spread
@@ -33,12 +32,9 @@ from ..quality import Quality, reconstructions
 from ..scoring.judge import Judge, usual_device
 from ..scoring.metrics import MOST_ROWS, neighbour_metrics
 from ..scoring.real import pictures_of
-from ..scoring.samples import Samples, model_id
+from ..scoring.samples import Samples, prompt_facts
 from ..scoring.sampling import Sampling, prompts_for, sampling_of
-from ...models.detect import adapt
-from ...models.sampling.guides import load_guides
 from ...models.sampling.prompts import read_prompts
-from ...models.sampling.samplers import sampler_from
 from ...train.checkpoint.identity import data_id
 from ...train.run import Run
 
@@ -75,14 +71,6 @@ def _fields(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _sampling_id(fields: Mapping[str, Any]) -> str:
-    """A digest of `fields`, and of what their names hide: a guide, and a sampler's code."""
-    (prompt,) = load_guides(read_prompts(fields))
-    guide = prompt.guide and model_id(adapt(prompt.guide))
-    sampler = prompt.sampler and code_id(sampler_from(prompt.sampler))
-    return digest_of({**fields, "guide": guide, "sampler": sampler})
-
-
 class Point(NamedTuple):
     """Which of a run's weights are sampled, and from which noise."""
 
@@ -107,13 +95,15 @@ class Measurement:
         self.real = quality.real_data(model, planned.data)
         self.fields = _fields(quality.sampling, *sampling)
         self.sampling: Sampling | None = None  # a VAE has none
+        first = []  # prompt, which has what the fields only name, such as a guide's weights
         if not model.is_decoder:
             next(pictures_of(self.real, 1))  # refuses clips, latents and raw data
-            self.sampling = sampling_of(model, prompts_for(model, self.real, 1, self.fields))
+            first = prompts_for(model, self.real, 1, self.fields)
+            self.sampling = sampling_of(model, first)
         elif any(sampling):
             raise UserError("A VAE is judged by its reconstructions. Leave `sampling` out.")
-        facts = [self.count, self.references, data_id(self.real), _sampling_id(self.fields)]
-        self.identity = digest_of(facts)
+        drawn_as = [sorted(self.fields), prompt_facts(first)]
+        self.identity = digest_of([self.count, self.references, data_id(self.real), drawn_as])
 
     def examiner(self, judge: Judge) -> Examiner:
         """`judge`, with its features of the real pictures."""

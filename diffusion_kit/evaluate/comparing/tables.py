@@ -13,7 +13,6 @@ import pandas
 
 # %% ../../../nbs/api/evaluate/comparing/tables.ipynb #c016d256
 _OF_A_VARIANT = [
-    "verdict",
     "sigma_rel",
     "held_out_loss",
     "held_out_psnr",
@@ -64,7 +63,7 @@ def _with_interval(change: float, low: float, high: float) -> str:
 def for_print(table: pandas.DataFrame, judges: Sequence[str]) -> pandas.DataFrame:
     """`table` as text. With several `judges`, each heads a group of columns."""
     several = len(judges) > 1
-    columns: dict[tuple[str, str], list[str]] = {}
+    columns = {("", "verdict"): list(table["verdict"])}
     for judge in judges:
         keys = ["quality", "spread", "change", "low", "high", "recall"]
         quality, spread, change, low, high, recall = (
