@@ -166,6 +166,7 @@ def _protocol(planned: _Variants, panel: Panel, references: int) -> Protocol:
         references=references,
         sampling={name: seeds[0].sampling for name, seeds in planned.items()},
         pupils=panel.pupils,
+        trained_on=max(seeds[0].trained_on for seeds in planned.values()),
     )
 
 # %% ../../nbs/api/evaluate/compare.ipynb #6b0dec08

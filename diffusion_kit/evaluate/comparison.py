@@ -195,8 +195,19 @@ class Comparison:
         with writing(path), matplotlib.rc_context({"pdf.fonttype": 42}):
             self.plot().savefig(Path(path).expanduser(), format="pdf")
 
+    def _twins(self) -> list[str]:
+        """The variants that have the baseline's own runs and scores."""
+        folders = {name: [run.out for run in seeds.values()] for name, seeds in self.runs.items()}
+        unchanged = self.table.index[self.table["change"] == 0]
+        return [name for name in unchanged if folders[name] == folders[self._baseline]]
+
     def _about_verdicts(self) -> list[str]:
         notes = []
+        if twins := self._twins():
+            notes.append(
+                f"For {listing(twins)}, the runs and the scores are the baseline's own, "
+                "since nothing was found to differ."
+            )
         for name, verdict in self.table["verdict"].items():
             if verdict == "judges disagree":
                 said = [f"{self.table.at[name, f'verdict/{j}']} by {j}" for j in self._judges]
@@ -246,8 +257,8 @@ class Comparison:
         """The sentences under the table."""
         seeds = len(self.runs[self._baseline])
         reading = (
-            f"Over {seeds} seeds, quality has its standard deviation, and the changes have joint "
-            f"95% intervals. A verdict needs a change of {100 * self.margin:g}% or more."
+            f"Over {seeds} seeds, quality has its standard deviation, and a judge's changes have "
+            f"joint 95% intervals. A verdict needs a change of {100 * self.margin:g}% or more."
         )
         notes = [str(self.protocol), reading if seeds > 1 else "There is one seed."]
         return notes + self._about_verdicts() + self._about_clocks() + self._about_curves()

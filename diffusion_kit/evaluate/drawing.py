@@ -65,7 +65,9 @@ def prompts_like(model: Family, data: Chain, most: int) -> list[Prompt]:
         height, width = (side * scale for side in batch.pixels.shape[-2:])
         for index in range(len(batch.pixels)):
             text = batch.captions[index] if model.reads_text else ""
-            label = batch.labels[index] if model.classes else None
+            number = batch.labels[index]
+            # By name, since a prompt would take the number 1 for a class that is named "1".
+            label = model.classes[number] if model.classes and number is not None else None
             control = _control_image(model, batch, index)
             prompts.append(Prompt(text, label, height, width, control_image=control))
     return prompts

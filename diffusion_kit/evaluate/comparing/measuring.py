@@ -31,7 +31,7 @@ from ..grid import grid
 from ..quality import Quality, reconstructions
 from ..scoring.judge import Judge, usual_device
 from ..scoring.metrics import MOST_ROWS, neighbour_metrics
-from ..scoring.real import pictures_of
+from ..scoring.real import count_among, pictures_of
 from ..scoring.samples import Samples, prompt_facts
 from ..scoring.sampling import Sampling, prompts_for, sampling_of
 from ...models.sampling.prompts import read_prompts
@@ -93,6 +93,7 @@ class Measurement:
         self.count = quality.samples
         self.references = quality.references
         self.real = quality.real_data(model, planned.data)
+        self.trained_on = 0 if quality.real is None else count_among(self.real, planned.data)
         self.fields = _fields(quality.sampling, *sampling)
         self.sampling: Sampling | None = None  # a VAE has none
         first = []  # prompt, which has what the fields only name, such as a guide's weights

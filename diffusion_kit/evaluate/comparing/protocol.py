@@ -28,6 +28,7 @@ class Protocol:
     references: int
     sampling: Mapping[str, Sampling | None] = field(default_factory=dict)  # None for a VAE
     pupils: Mapping[str, list[str]] = field(default_factory=dict)  # by judge, whom it has taught
+    trained_on: int = 0  # the most of the real pictures that any variant trains on
 
     def _described(self, judge: str) -> str:
         what = self.judges[judge]
@@ -53,13 +54,19 @@ class Protocol:
         return f"Sampling: {usual}{''.join(exceptions)}."
 
     def warnings(self) -> list[str]:
-        """A sentence for each judge that has taught a variant."""
-        return [
+        """A sentence for each judge that has taught a variant, and for real pictures that have."""
+        warnings = [
             f"The judge {judge} is, or is related to, a teacher of {listing(pupils)}, "
             "and so is not impartial."
             for judge, pupils in self.pupils.items()
             if pupils
         ]
+        if self.trained_on:
+            warnings.append(
+                f"The runs train on {self.trained_on:,} of the pictures of quality.real, "
+                "so copying them would score well."
+            )
+        return warnings
 
     def __str__(self) -> str:
         judges = ", ".join(map(self._described, self.judges))

@@ -25,7 +25,7 @@ from ...core.io.files import own_folder, whole_file
 from ...core.types import Prompt
 from ...core.user_code.digest import code_id, module_id
 from ...models.card import sampling_heads
-from ...train.checkpoint.identity import encoder_id
+from ...train.checkpoint.identity import encoder_id, hooks_on, scaling_of
 
 # %% ../../../nbs/api/evaluate/scoring/samples.ipynb #f424ad0c
 _SHARD = 100
@@ -41,6 +41,8 @@ def _layer_settings(layer: nn.Module) -> dict[str, Any]:
         for name, value in vars(layer).items()
         if isinstance(value, int | float) and name not in ("training", "_is_hf_initialized")
     }
+    if "_active_adapter" in vars(layer):  # which of its LoRAs are on
+        settings["adapters"] = vars(layer)["_active_adapter"]
     config = vars(layer).get("_internal_dict", {})  # where diffusers keeps it
     public = {key: value for key, value in config.items() if not key.startswith("_")}
     return settings | {"config": public, "scaling": vars(layer).get("scaling")}
@@ -48,13 +50,16 @@ def _layer_settings(layer: nn.Module) -> dict[str, Any]:
 
 def _network_id(network: nn.Module) -> str:
     settings = [_layer_settings(layer) for layer in network.modules()]
-    return digest_of([network.state_dict(), settings, module_id(network)])
+    hooks = [code_id(each) for each in hooks_on(network)]
+    return digest_of([network.state_dict(), settings, module_id(network), *hooks])
 
 
 def model_id(model: Family) -> str:
     """A digest of all in `model` that its samples depend on: weights, settings and user's code."""
     networks = [_network_id(each) for each in [model.denoiser, *sampling_heads(model)]]
     encoders = [encoder_id(each) for each in (model.vae, model.text_encoder) if each]
+    if model.vae:
+        encoders.append(digest_of(scaling_of(model.vae)))
     settings = {
         name: value
         for name, value in vars(model).items()

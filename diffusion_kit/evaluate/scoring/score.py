@@ -27,7 +27,12 @@ from .judge import Judge, judge_from, usual_device
 from .metrics import MOST_ROWS, Summary, floor, measure, summarise
 from .npz import Npz, is_npz
 from .real import Excerpt, PictureSet, open_real
-from .references import References, references_for, search_for_copies
+from diffusion_kit.evaluate.scoring.references import (
+    References,
+    about_overlap,
+    references_for,
+    search_for_copies,
+)
 from .result import Score, size_in_words
 from .samples import Samples
 from .sampling import prompts_for, sampling_of
@@ -110,6 +115,8 @@ def _notes(
     count = len(samples)
     if lowest:
         notes = [f"The floor is {count:,} real pictures against {lowest['references']:,} others."]
+        if lowest["references"] < len(real.pictures):
+            notes.append("That is fewer than the samples face, which raises its distance.")
         if distance < lowest["frechet_distance"]:
             notes.append("The samples are under it, as a few that lack variety can be. See recall.")
     else:
@@ -138,7 +145,7 @@ def score(
     judge: Any = "facebook/dinov2-small",  # fid, fd-dinov2, a Hub id, a folder or a module
     side: PositiveInt | None = None,  # at which a stock vision model sees pictures; by default 224
     references: _Count | None = None,  # the most real pictures: 5,000, or all for a standard
-    ema: Any = None,  # which weights of a run or checkpoint, as in `load`
+    ema: Any = None,  # which weights, as in `load`; by default the EMA, if there is one
     prompts: Any = None,  # to take in turn, in place of the real pictures' classes and captions
     clip: bool | str | Path | None = None,  # for a CLIP score; by default if the model reads text
     train: Any = None,  # the pictures to search for copies; by default the run's
@@ -173,6 +180,8 @@ def score(
         if len(against.pictures) < 2 and not against.statistics:
             raise UserError("A score needs two real pictures or more. Give hundreds as `real`.")
         training = None if train is None else open_real(train, sizing, "train")
+        if real is not None and searched:
+            against.notes += about_overlap(against, origin, training)
         if origin:
             model = origin.model
             like = _to_follow(model, against, prompts, trust_code)
@@ -180,6 +189,8 @@ def score(
             wanted = prompts_for(model, like, count, sampling, len(against.pictures), trust_code)
             how = sampling_of(model, wanted)
             drawn = to_draw = Samples(model, wanted, out)
+            if model.size and len(drawn.sizes) == 1 and tuple(model.size) not in drawn.sizes:
+                against.notes.append("The model's own size is {}x{}.".format(*model.size))
         reader = _clip_for(clip, bool(origin and origin.model.reads_text), against.notes)
         captions = _captions_of(drawn) if reader else []
         spare, rest = against.for_floor(len(drawn))

@@ -7,7 +7,7 @@ __all__ = ['is_pictures', 'Subject', 'opened']
 
 # %% ../../../nbs/api/evaluate/scoring/subject.ipynb #861634ba
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -76,10 +76,12 @@ class Subject:
 
     @property
     def sizing(self) -> dict[str, Any]:
-        """The settings that bring real pictures to the size that the model was trained at."""
+        """The settings that bring real pictures to the model's size and channels."""
         sizing = sizing_of(self.sources[0]) if self.sources else {}
         if not (sizing.get("resolution") or sizing.get("buckets")):
             sizing["resolution"] = self.model.size
+        if self.model.channels in (1, 3):
+            sizing["channels"] = self.model.channels
         return sizing
 
     def _reopened(self, settings: dict[str, Any], folder: Path) -> Source:
@@ -111,21 +113,33 @@ def _weights_in_words(ema: Any) -> str:
     return {None: "", True: ", EMA", False: ", raw weights"}[ema]
 
 
+def _weights_in_memory(given: Run | Family, ema: Any) -> AbstractContextManager[None]:
+    """A block with the average, as `run.sample` and `model.save` take it, unless `ema` is false."""
+    if ema is False:
+        return nullcontext()
+    if ema is not None:
+        raise UserError("In memory, `ema` can only be false. Give the run's folder with it.")
+    if isinstance(given, Run):
+        return given.averaged()
+    average = given.provenance.average
+    return average() if average else nullcontext()
+
+
 @contextmanager
 def opened(given: Any, ema: Any = None, trust_code: bool = False) -> Iterator[Subject]:
     """A block in which the model of `given` has the weights that `ema` chooses, as in `load`."""
-    if isinstance(given, Run):
-        if ema is not None:
-            raise UserError("`ema` chooses among stored weights. Give the run's folder with it.")
-        sources = [part.settings for part in given.data.sources]
-        with given.averaged():
-            yield Subject(given.model, f"a run at step {given.step}", given, sources=sources)
-        return
     if isinstance(given, SavedRun):
         given = given.out
+    if isinstance(given, Run):
+        sources = [part.settings for part in given.data.sources]
+        with _weights_in_memory(given, ema):
+            name = f"a run at step {given.step}{_weights_in_words(ema)}"
+            yield Subject(given.model, name, given, sources=sources)
+        return
     if not isinstance(given, str | Path):
-        model = load(adapt(given), ema=ema)  # which refuses an `ema`
-        yield Subject(model, f"a {type(model.denoiser).__name__}")
+        model = adapt(given)
+        with _weights_in_memory(model, ema):
+            yield Subject(model, f"a {type(model.denoiser).__name__}{_weights_in_words(ema)}")
         return
     path = Path(given).expanduser().absolute()
     model = load(path if path.exists() else given, ema=ema, trust_code=trust_code)
