@@ -36,6 +36,7 @@ def test_every_family_has_a_recipe():
     assert set(RECIPES) == {
         *PIPELINES,
         "ddpm",
+        "unet",
         "nano",
         "flowers",
         "speedrun",
@@ -45,7 +46,7 @@ def test_every_family_has_a_recipe():
 
 
 @pytest.mark.parametrize(
-    "name", sorted(RECIPES.keys() - {"ddpm", "nano", "flowers"})
+    "name", sorted(RECIPES.keys() - {"ddpm", "unet", "nano", "flowers"})
 )  # those are for a CPU
 def test_a_recipe_for_a_gpu_computes_in_bf16_and_tf32(name):
     config = read_config(Path(name))
@@ -119,6 +120,33 @@ def test_the_recipe_trains_on_stills_and_clips(name, tmp_path, monkeypatch):
     prompt = {"num_inference_steps": 2}
     assert dk.load("run").sample(prompt) == run.sample(prompt)
     assert all(group["fused"] for group in run.optimizer.param_groups)
+
+
+def test_the_unet_recipe_trains_from_a_config_alone_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_unet().save_config("tiny")
+    Path("pictures").mkdir()
+    Image.effect_noise((8, 8), 50).convert("RGB").save("pictures/still.png")
+    overrides = ["model.name=tiny", "data.0.resolution=[8, 8]", "steps=4", "checkpoint.every=2"]
+    overrides += ["validation.prompts=[{num_inference_steps: 2}]", "cpu=true", "progress=false"]
+
+    run = fit_config(read_config(Path("unet"), [*overrides, "out=run"]))
+    with run.averaged():
+        assert_close(
+            DDPMPipeline.from_pretrained("run/final").unet.state_dict(),
+            run.model.denoiser.state_dict(),
+        )
+
+    midway = "run/checkpoints/step-000002"
+    branch = fit_config(
+        read_config(Path("run/config.yaml"), ["out=branch", f"resume_from={midway}"])
+    )
+    assert_close(
+        branch.model.denoiser.state_dict(), run.model.denoiser.state_dict(), atol=0, rtol=0
+    )
+    assert dk.load(midway).size == (8, 8)
+    with pytest.raises(dk.UserError, match=r"A checkpoint takes no .?from_scratch"):
+        dk.load(midway, from_scratch=True)
 
 
 @each(PIPELINES)

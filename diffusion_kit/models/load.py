@@ -69,6 +69,8 @@ def _checked_adapters(given: dict[str, Any]) -> dict[str, dict[str, Any]]:
     asked = [key for key in _ADDERS if given.get(key) not in (None, False)]
     if given.get("quantize") and not asked:
         raise UserError("`quantize` is for a frozen base. Add a `lora`, or leave it out.")
+    if given.get("from_scratch") and asked:
+        raise UserError(f"A {asked[0]} needs a trained base. Leave it or `from_scratch` out.")
     if given.get("quantize") and given.get("dtype") == "fp8":
         raise UserError("A base is held in fp8 or is quantised. Leave one out.")
     adapters = {}

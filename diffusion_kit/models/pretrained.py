@@ -83,6 +83,7 @@ def _read_stock(
     dtype: str | None,
     subfolder: str | None,
     quantize: Any,
+    from_scratch: bool,
 ) -> Family:
     """A pipeline, or a lone denoiser, as diffusers wrote it.
 
@@ -118,6 +119,9 @@ def _read_stock(
 
     def read_denoiser(source: str) -> nn.Module:
         assert family.built_as is not None
+        if from_scratch:
+            kind: Any = family.built_as
+            return kind.from_config(config).eval()
         with quantizing() if quantize else nullcontext():
             return read_model(
                 family.built_as,
@@ -251,6 +255,7 @@ def pretrained(
     quantize: Any = None,  # int8, nf4, or a diffusers config, for a frozen base
     # of a pipeline's captions, in tokens; by default the pipeline's own
     max_length: PositiveInt | None = None,
+    from_scratch: bool = False,  # take only the denoiser's architecture, and give it fresh weights
     into: Any = None,
     dtype: str | None = None,
     trust_code: bool = False,
@@ -267,6 +272,11 @@ def pretrained(
     folder = Path(name)
     card = None if subfolder else read_card(folder)
     weights = name
+    if from_scratch and (card or into is not None):
+        raise UserError(
+            "`from_scratch` builds a stock model anew. Name one that is no run or export of ours, "
+            "and leave `into` out."
+        )
     if card:
         card = opened(card, folder, trust_code, needs_builder=into is None)
         into = card.get("into") if into is None else into
@@ -286,8 +296,14 @@ def pretrained(
         raise UserError(f"{name} builds its own network. Leave `into` out.")
     else:
         with loading(weights, "a model"):
-            model = _read_stock(weights, revision, variant, dtype, subfolder, quantize)
+            model = _read_stock(
+                weights, revision, variant, dtype, subfolder, quantize, from_scratch
+            )
 
+    if from_scratch and model.is_decoder:
+        raise UserError(
+            "A VAE's encoder never trains, so it must be read. Leave `from_scratch` out."
+        )
     if card:
         apply_card(model, card, folder, trust_code)
     if max_length:

@@ -31,8 +31,8 @@ def _layers_of(module: nn.Module) -> list[nn.Linear | nn.Conv1d | nn.Conv2d | nn
     return [layer for layer in module.modules() if isinstance(layer, _LAYERS)]
 
 
-def hidden_matrices(module: nn.Module) -> set[Tensor]:
-    """The weights of the linear layers in the blocks of `module`.
+def hidden_matrices(module: nn.Module, convolutions: bool = False) -> set[Tensor]:
+    """The weights of the linear layers in the blocks of `module`, and perhaps its convolutions'.
 
     With no blocks, they are those of all its layers but the first and the last.
     """
@@ -41,7 +41,7 @@ def hidden_matrices(module: nn.Module) -> set[Tensor]:
         layers = [layer for block in blocks for layer in _layers_of(block)]
     else:
         layers = _layers_of(module)[1:-1]
-    return {layer.weight for layer in layers if layer.weight.ndim == 2}
+    return {layer.weight for layer in layers if convolutions or layer.weight.ndim == 2}
 
 
 def _orthogonalise(matrices: Tensor, group: dict[str, Any]) -> Tensor:
@@ -59,13 +59,18 @@ def _orthogonalise(matrices: Tensor, group: dict[str, Any]) -> Tensor:
     return x
 
 
+def _sides(weight: Tensor) -> tuple[int, int]:
+    """The rows and columns of `weight` as a matrix. A convolution has a row for each filter."""
+    return weight.shape[0], math.prod(weight.shape[1:])
+
+
 def _transpose_if_tall(matrix: Tensor, weight: Tensor) -> Tensor:
-    rows, columns = weight.shape
+    rows, columns = _sides(weight)
     return matrix.T if rows > columns else matrix
 
 
 def _lr_scale(weight: Tensor, adjust_lr_fn: str) -> float:
-    rows, columns = weight.shape
+    rows, columns = _sides(weight)
     if adjust_lr_fn == "match_rms_adamw":
         return math.sqrt(0.04 * max(rows, columns))  # 0.2 times the root of the longer side
     return math.sqrt(max(1, rows / columns))
@@ -83,7 +88,7 @@ class _StackedMuon(torch.optim.Muon):
         direction = state["momentum_buffer"].lerp_(p.grad, 1 - group["momentum"])
         if group["nesterov"]:
             direction = p.grad.lerp(direction, group["momentum"])
-        return _transpose_if_tall(whole(direction), p)
+        return _transpose_if_tall(whole(direction).flatten(1), p)
 
     def _step_together(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         updates = _orthogonalise(torch.stack([self._direction(p, group) for p in weights]), group)
@@ -91,7 +96,8 @@ class _StackedMuon(torch.optim.Muon):
             if group["weight_decay"]:
                 p.mul_(1 - group["lr"] * group["weight_decay"])
             lr = group["lr"] * _lr_scale(p, group["adjust_lr_fn"])
-            p.add_(spread_like(_transpose_if_tall(update, p), p), alpha=-lr)
+            update = _transpose_if_tall(update, p).reshape(p.shape)
+            p.add_(spread_like(update, p), alpha=-lr)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -100,31 +106,37 @@ class _StackedMuon(torch.optim.Muon):
             stackable = defaultdict(list)
             for p in group["params"]:
                 if p.grad is not None:
-                    stackable[p.device, p.dtype, *sorted(p.shape)].append(p)
+                    stackable[p.device, p.dtype, *sorted(_sides(p))].append(p)
             for weights in stackable.values():
                 count = max(1, _MAX_STACK_VALUES // weights[0].numel())
                 for start in range(0, len(weights), count):
                     self._step_together(weights[start : start + count], group)
 
 # %% ../../nbs/api/optim/muon.ipynb #b86c39e4
-def _for_muon(group: dict[str, Any], hidden: Collection[Tensor]) -> set[Tensor]:
+def _for_muon(group: dict[str, Any], hidden: Collection[Tensor], convolutions: bool) -> set[Tensor]:
     """The parameters of `group` that Muon trains: the hidden ones, unless its rule chooses."""
     choice = group.get("muon")
     if choice is None:
         return {p for p in group["params"] if p in hidden}
     if not isinstance(choice, bool):
         raise UserError(f"The rule {group['name']!r} has muon={choice!r}. Give true or false.")
-    return {p for p in group["params"] if choice and p.ndim == 2}
+    if not choice:
+        return set()
+    return {p for p in group["params"] if p.ndim == 2 or (convolutions and p.ndim > 2)}
 
 
 def _split_groups(
-    groups: Iterable[dict[str, Any]], hidden: Collection[Tensor], lr: float, adamw_lr: float | None
+    groups: Iterable[dict[str, Any]],
+    hidden: Collection[Tensor],
+    lr: float,
+    adamw_lr: float | None,
+    convolutions: bool,
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """Split `groups` into Muon's and AdamW's."""
     muon_groups, adamw_groups = [], []
     has_matrix: dict[str, bool] = {}  # for each rule that asks for Muon
     for group in groups:
-        chosen = _for_muon(group, hidden)
+        chosen = _for_muon(group, hidden, convolutions)
         matrices = [p for p in group["params"] if p in chosen]
         others = [p for p in group["params"] if p not in chosen]
         if group.get("muon"):
@@ -173,14 +185,18 @@ class Muon(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         fused: bool | None = None,  # for the others
+        convolutions: bool = False,  # count their weights as matrices, with a row for each filter
     ) -> None:
-        muon_groups, adamw_groups = _split_groups(groups, hidden, lr, adamw_lr)
+        muon_groups, adamw_groups = _split_groups(groups, hidden, lr, adamw_lr, convolutions)
         muon_options: dict[str, Any] = {
             "nesterov": nesterov,
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
         }
-        muon = _StackedMuon(muon_groups, lr, weight_decay, momentum, **muon_options)
+        # torch's constructor refuses filters, so the groups join afterwards.
+        muon = _StackedMuon([{"params": []}], lr, weight_decay, momentum, **muon_options)
+        for group in muon_groups:
+            muon.add_param_group(group)
         self._parts: dict[bool, Optimizer] = {True: muon}  # by the groups' `muon` setting
         if adamw_groups:
             adamw = torch.optim.AdamW(adamw_groups, lr, betas, eps, weight_decay, fused=fused)

@@ -263,7 +263,7 @@ def make_optimizer(
 
     options = settings.extras
     if maker is Muon:
-        options["hidden"] = hidden_matrices(module)
+        options["hidden"] = hidden_matrices(module, options.get("convolutions", False))
     if _can_fuse(maker, options, weights):
         options["fused"] = True
     if isinstance(maker, type) and settings.lr is not None:

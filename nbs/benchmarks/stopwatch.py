@@ -1,37 +1,47 @@
-"""What both sides of `rivals.ipynb` are told, and how they report.
+"""Run a training script unchanged, and note when each of its updates ends.
 
-Their arguments are JOB FOLDER STEPS SIDE.
+python stopwatch.py REPORT SEED script.py ARGUMENTS
+python stopwatch.py REPORT SEED module ARGUMENTS
 """
 
+import atexit
 import json
-import os
 import re
+import runpy
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-JOB, ROOT, STEPS, SIDE = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
-DDPM, BATCH_SIZE = "google/ddpm-cifar10-32", 8 if JOB == "ddpm" else 2
-_times: list[float] = []
+report, seed, program = sys.argv[1:4]
+updates: list[float] = []  # the process's CPU time at the end of each
+first: list[torch.optim.Optimizer] = []
 
 
-def lap(model: Any) -> None:
-    """Note the end of an update.
+def lap(optimizer, args, kwargs):
+    if not first:
+        first.append(optimizer)
+    if optimizer is first[0]:  # one optimizer may be made of several
+        updates.append(time.process_time())
 
-    After the last, report and leave, so that neither side pays for an export.
-    """
-    if gpu := torch.cuda.is_available():
-        torch.cuda.synchronize()
-    _times.append(time.time())
-    if len(_times) == STEPS:
-        # Linux's own count, since getrusage would include the process that started this one.
-        resident = 1024 * int(
-            re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        )
-        trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        peak = torch.cuda.max_memory_allocated() if gpu else resident
-        print(json.dumps({"times": _times, "peak": peak, "trainable": trainable}), flush=True)
-        os._exit(0)
+
+@atexit.register
+def write_report():
+    # Linux's own count, since getrusage would include the process that started this one.
+    kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    weights = [p for each in first for group in each.param_groups for p in group["params"]]
+    shapes = sorted(p.shape for p in weights)
+    facts = {"updates": updates, "peak": 1024 * int(kilobytes), "shapes": shapes}
+    Path(report).write_text(json.dumps(facts))
+
+
+register_optimizer_step_post_hook(lap)
+torch.manual_seed(int(seed))  # train_unconditional.py has no flag for it
+sys.modules["wandb"] = None  # a script would import it merely because it is installed
+sys.argv = sys.argv[3:]
+if program.endswith(".py"):
+    runpy.run_path(program, run_name="__main__")
+else:
+    runpy.run_module(program, run_name="__main__")

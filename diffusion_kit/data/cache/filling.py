@@ -38,6 +38,7 @@ from ..workers import read_ahead
 # %% ../../../nbs/api/data/cache/filling.ipynb #33ee53d8
 # One call of an encoder gets at most two pictures of 1024x1024, and at most 32 inputs.
 _BATCH_PIXELS = 2**21
+_CPU_BATCH_PIXELS = 2**16  # there, a larger batch takes more memory and is no faster
 _BATCH_SIZE = 32
 _TRIALS = 16  # how many samples the user's code is tried on
 
@@ -201,13 +202,16 @@ def _wanted(feed: Feed, warn: Callable[[str], None]) -> tuple[_Tables, list[str]
     return pictures, list(dict.fromkeys(captions))
 
 # %% ../../../nbs/api/data/cache/filling.ipynb #4c4bde59
-def _jobs(data: Chain, pictures: NDArray[np.uint64]) -> Iterator[tuple[list[_Picture]]]:
+def _jobs(
+    data: Chain, pictures: NDArray[np.uint64], device: torch.device
+) -> Iterator[tuple[list[_Picture]]]:
     """The pictures in batches of one shape.
 
     Their size is not the run's batch size, so what is stored does not depend on that.
     """
     if not len(pictures):
         return
+    most_pixels = _CPU_BATCH_PIXELS if device.type == "cpu" else _BATCH_PIXELS
     pictures = pictures[np.lexsort((pictures[:, _BUCKET], pictures[:, _SOURCE]))]
     changes = np.diff(pictures[:, [_SOURCE, _BUCKET]], axis=0).any(1)
     for group in np.split(pictures, np.flatnonzero(changes) + 1):
@@ -216,7 +220,7 @@ def _jobs(data: Chain, pictures: NDArray[np.uint64]) -> Iterator[tuple[list[_Pic
         shapes, _ = source.buckets
         scale = source.preparation.scale if source.precomputed else 1  # of a latent's pairs
         pixel_count = np.prod(shapes[first.bucket]) * scale**2
-        size = int(np.clip(_BATCH_PIXELS // pixel_count, 1, _BATCH_SIZE))
+        size = int(np.clip(most_pixels // pixel_count, 1, _BATCH_SIZE))
         for start in range(0, len(group), size):
             rows = group[start : start + size].tolist()
             yield ([_Picture(*row) for row in rows],)
@@ -257,7 +261,7 @@ def _encode_pictures(
         if not len(pictures):  # start no workers
             continue
         names = [name for name in feed.pictures if role_read_by(name) == role]
-        jobs = _jobs(feed.data, pictures)
+        jobs = _jobs(feed.data, pictures, device)
         for pixels, keys in read_ahead(partial(_decode, feed.data, role), jobs, workers):
             for name in names:
                 feed.encode(name, pixels, keys, [True] * len(keys), device)

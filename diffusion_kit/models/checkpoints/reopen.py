@@ -135,9 +135,8 @@ def reopen(
     found = _find(name, ema)
     if not isinstance(found, Trained):
         return pretrained(str(found), **options), {"name": str(found)}
-    if idle := [
-        key for key in ("revision", "variant", "subfolder", "quantize") if options.get(key)
-    ]:
+    of_stock_models = ("revision", "variant", "subfolder", "quantize", "from_scratch")
+    if idle := [key for key in of_stock_models if options.get(key)]:
         raise UserError(
             f"A checkpoint takes no {listing(idle)}. Leave that out, or export it first."
         )

@@ -9,10 +9,11 @@ __all__ = ['Plot', 'log_if_wide', 'plot_history']
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 
-import pandas
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
+from numpy.typing import NDArray
 
 # %% ../../../nbs/api/train/monitor/plot.ipynb #bd9ddc98
 class Plot(Figure):
@@ -33,29 +34,50 @@ def log_if_wide(axes: Axes, low: float, high: float) -> None:
         axes.yaxis.set_minor_formatter("")
 
 
+def _running_mean(values: NDArray[np.float64], window: int) -> NDArray[np.float64]:
+    """The mean of the finite `values` in a window around each finite one."""
+    is_finite = np.isfinite(values)
+    box = np.ones(window)
+    sums = np.convolve(np.where(is_finite, values, 0), box, "same")
+    counts = np.convolve(is_finite, box, "same")
+    return sums[is_finite] / counts[is_finite]
+
+
 def plot_history(history: Sequence[Mapping[str, float]]) -> Figure:
     """A figure of the losses in the rows of `history`, each as a running mean."""
-    table = pandas.DataFrame(history).set_index("step")
-    terms = [name for name in table if name.startswith("loss/")]
+
+    # No pandas here: importing it would raise a small run's peak memory by a tenth.
+    def column(name: str) -> NDArray[np.float64]:
+        return np.array([row.get(name, np.nan) for row in history], float)
+
+    names = dict.fromkeys(name for row in history for name in row)
+    steps = column("step")
+    terms = [name for name in names if name.startswith("loss/")]
     curves = ["loss", *terms] if len(terms) > 1 else ["loss"]
-    window = max(1, len(table) // 30)
-    marker = "o" if len(table) == 1 else ""
+    window = max(1, len(steps) // 30)
+    marker = "o" if len(steps) == 1 else ""
 
     figure = Plot(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots()
-    axes.plot(table["loss"], color="C0", alpha=0.25, linewidth=1)
+    axes.plot(steps, column("loss"), color="C0", alpha=0.25, linewidth=1)
     for number, name in enumerate(curves):
-        mean = table[name].rolling(window, min_periods=1, center=True).mean()
-        logged = table[name].notna()  # a phase may have no turn in some updates
-        axes.plot(mean[logged], color=f"C{number}", label=name, marker=marker)
-    if "held_out_loss" in table:
-        held_out = table["held_out_loss"].dropna()
-        axes.plot(held_out, "o-", color="black", markersize=4, label="held out")
+        values = column(name)
+        logged = np.isfinite(values)  # a phase may have no turn in some updates
+        mean = _running_mean(values, window)
+        axes.plot(steps[logged], mean, color=f"C{number}", label=name, marker=marker)
+    if "held_out_loss" in names:
+        held_out = column("held_out_loss")
+        measured = np.isfinite(held_out)
+        axes.plot(
+            steps[measured], held_out[measured], "o-", color="black", markersize=4, label="held out"
+        )
 
     axes.set(xlabel="step", ylabel="loss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    losses = table[["loss", *terms]]
-    log_if_wide(axes, losses.min(axis=None), losses.max(axis=None))
+    losses = np.concatenate([column(name) for name in ["loss", *terms]])
+    losses = losses[np.isfinite(losses)]
+    if losses.size:
+        log_if_wide(axes, losses.min(), losses.max())
     axes.grid(alpha=0.3)
     for text in axes.legend().get_texts():
         text.set_parse_math(False)
