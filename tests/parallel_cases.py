@@ -84,6 +84,7 @@ LOOSE = {
     "fsdp-autocast": case("fsdp", precision="bf16", addons=["sra"], validation=FULL["validation"]),
     "fsdp-fp8": case("fsdp", "flux", load=LORA | {"dtype": "fp8"}),
     **{f"{plan}-mixture": case(plan, "mixture") for plan in ("fsdp", *SPLIT)},
+    **{f"{plan}-spectral": case(plan, "spectral") for plan in ("fsdp", "tensor")},
     "fsdp-compile": case("fsdp", "plain", compile={"backend": "aot_eager"}),
     **{
         f"{plan}-muon": case(plan, "plain", optimizer={"name": "muon", "lr": 0.01})
@@ -109,6 +110,7 @@ SWEPT |= {
     for name in ("video", "wan-lora", "hunyuan_video-lora", "mixture")
 }
 SWEPT |= {
+    "tensor-spectral",
     "tensor-hunyuan_video",
     "ddp+pipeline",
     "fsdp+tensor",
@@ -121,6 +123,8 @@ def build(family, options):
             depth=4, channels=3, temporal=family == "video", mixture=2 * (family == "mixture")
         )
         randomize(model.denoiser)
+    elif family == "spectral":
+        model = tiny_sit(depth=4, channels=3, spectral=True, conv_width=4)
     elif (
         family == "sit"
     ):  # a mixture on random weights magnifies rounding from one update to the next
