@@ -1,5 +1,5 @@
 # A SiT of 1.4M weights from scratch, for small pictures in classes: the quickest start that we have found.
-# It is tuned on CIFAR-10, for a minute on two cores and for sampling without guidance. For better pictures, raise steps.
+# It is tuned on CIFAR-10, for a few minutes on two cores and for sampling without guidance. For better pictures, raise steps.
 #
 #     diffusion-kit train nano data.0.path=pictures data.0.resolution=[32,32]
 model:
@@ -29,4 +29,4 @@ optimizer:
 schedule: {name: wsd, warmup: 30, decay: 0.8}
 clip_norm: 0.5
 batch_size: 16
-steps: 1000
+steps: 2500

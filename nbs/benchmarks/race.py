@@ -45,7 +45,7 @@ BASELINE = {  # the best in `baseline.ipynb`
     "batch_size": 8,
     "steps": 6000,
 }
-BASELINE_EMA = {"sigma_rel": 0.1}
+BASELINE_EMA = {"sigma_rel": 0.05}
 
 
 @functools.cache
