@@ -59,7 +59,7 @@ def demo(stage: Stage, precision: str) -> Figures:
     history = dk.open_run(out).history
     losses = [row["loss/denoise"] for row in history if "skipped" not in row]
     first, last = losses[0], mean(losses[-100:])
-    # The demo's model starts as a linear denoiser, so its loss starts low. Predicting zero gives 1.7.
+    # The demo starts as a linear denoiser, so its first loss is low. Predicting zero gives 1.7.
     has_learnt = last < min(first, 1.7 / 3)
     require(stage.tiny or has_learnt, f"The loss went only from {first:.3f} to {last:.3f}.")
     return {"first_loss": first, "last_loss": last, "skipped_updates": len(history) - len(losses)}
