@@ -111,7 +111,9 @@ def update_seconds(task: str, sides: Mapping[str, Settings], rounds: int, second
     """Each side's mean time for an update through `fit`, in turns of about `seconds`."""
 
     def turn(settings: Settings, steps: int) -> float:
-        run = fit(task, settings, seed=0, steps=steps + 2, checkpoint=None)
+        # Snapshots need a folder, and are left out of the time.
+        ema = settings["ema"] | {"snapshot_every": None} if "ema" in settings else None
+        run = fit(task, settings, seed=0, steps=steps + 2, checkpoint=None, ema=ema)
         return float(np.mean([row["seconds"] for row in run.timing[2:]]))  # two allocate memory
 
     turns = {
