@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.encoders import Encoder
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.io.pixels import to_levels
 from ..core.parts import Callback, evaluating
 from ..core.settings import checked
 from ..core.types import Prompt
@@ -25,7 +26,7 @@ from ..data.matching import for_model
 from .distances import frechet_distance, kernel_distance
 from .drawing import drawn_together, plain_batches
 from .scoring.judge import Judge, judge_from
-from .scoring.real import levels, pictures_of, real_data
+from .scoring.real import pictures_of, real_data
 from .scoring.samples import as_levels
 from .scoring.sampling import prompts_for
 from ..models.detect import adapt
@@ -56,7 +57,7 @@ def reconstructions(model: Family, data: Chain, most: int) -> Iterator[Tensor]:
         for pixels in batch.pixels.split(_DECODED_AT_ONCE):
             with evaluating(model):
                 decoded = model.decode(model.encode(pixels))
-            yield from levels(decoded.view_as(pixels))  # a video VAE adds an axis
+            yield from to_levels(decoded.view_as(pixels))  # a video VAE adds an axis
 
 
 class Quality(Callback):

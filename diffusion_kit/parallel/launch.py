@@ -28,7 +28,7 @@ import torch
 import torch.distributed as dist
 
 from ..core.errors import Diverged, UserError
-from .process_group import PATIENCE, on_cpu
+from .process_group import PATIENCE, usual_device
 
 # %% ../../nbs/api/parallel/launch.ipynb #74beadb1
 Send = Callable[[Any], None]  # takes an event from the main process to the caller
@@ -41,8 +41,7 @@ def _exit_with_parent() -> None:
 
 
 def _take_device(rank: int, cpu: bool) -> torch.device:
-    device = torch.device("cpu") if on_cpu(cpu) else torch.accelerator.current_accelerator()
-    assert device is not None
+    device = usual_device(cpu)
     if device.type != "cpu":
         torch.accelerator.set_device_index(rank)
     return device

@@ -21,7 +21,7 @@ from ...core.io.text import read_json
 from ...core.parts import encoders_of
 from ...data.cache.feed import role_read_by
 from ..drawing import plain_batches
-from ..scoring.judge import usual_device
+from ...parallel.process_group import usual_device
 from ...train.run import Run
 
 # %% ../../../nbs/api/evaluate/comparing/costs.ipynb #ba4431eb

@@ -29,12 +29,13 @@ from .weights import give_weights
 from ..distances import frechet_distance, kernel_distance
 from ..grid import grid
 from ..quality import Quality, reconstructions
-from ..scoring.judge import Judge, usual_device
+from ..scoring.judge import Judge
 from ..scoring.metrics import MOST_ROWS, neighbour_metrics
 from ..scoring.real import count_among, pictures_of
 from ..scoring.samples import Samples, prompt_facts
 from ..scoring.sampling import Sampling, prompts_for, sampling_of
-from ...models.sampling.prompts import read_prompts
+from ...models.sampling.prompts import given_fields, read_prompts
+from ...parallel.process_group import usual_device
 from ...train.checkpoint.identity import data_id
 from ...train.run import Run
 
@@ -61,7 +62,7 @@ def _fields(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 f"sampling is {layer!r:.60}. Give a dict, such as {{'sampler': 'sde'}}."
             )
         (prompt,) = read_prompts(layer)
-        fields |= {key: value for key, value in vars(prompt).items() if value not in (None, "")}
+        fields |= given_fields(prompt)
     idle = fields.keys() & _ONLY_WITH_GUIDANCE
     if idle and not fields.keys() & {"guidance_scale", "guide"}:
         raise UserError(

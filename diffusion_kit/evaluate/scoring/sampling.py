@@ -21,7 +21,7 @@ from ..drawing import WHOLE_BATCH, prompts_like
 from ...models.renoising import renoises, sampling_scheduler
 from ...models.sampling.defaults import complete, guidance_interval
 from ...models.sampling.guides import load_guides
-from ...models.sampling.prompts import read_prompts
+from ...models.sampling.prompts import given_fields, read_prompts
 
 # %% ../../../nbs/api/evaluate/scoring/sampling.ipynb #63cd6306
 def _no_guidance(model: Family) -> float:
@@ -39,7 +39,7 @@ def prompts_for(
 ) -> list[Prompt]:
     """A completed prompt for each of `count` samples."""
     (shared,) = load_guides(read_prompts(dict(sampling or {})), trust_code)
-    fields = {key: value for key, value in vars(shared).items() if value not in (None, "")}
+    fields = given_fields(shared)
     if isinstance(like, Chain):
         like = prompts_like(model, like, max(min(count, references), WHOLE_BATCH))[:references]
     classes = model.classes or []

@@ -23,7 +23,7 @@ from ...core.settings import checked
 from ...core.types import Prompt
 from ...data.chain import Chain
 from .clip import USUAL_CLIP, Clip
-from .judge import Judge, judge_from, usual_device
+from .judge import Judge, judge_from
 from .metrics import MOST_ROWS, Summary, floor, measure, summarise
 from .npz import Npz, is_npz
 from .real import Excerpt, PictureSet, open_real
@@ -39,6 +39,7 @@ from .sampling import prompts_for, sampling_of
 from .spread import spread
 from .subject import is_pictures, opened
 from ...models.sampling.prompts import read_prompts
+from ...parallel.process_group import usual_device
 
 # %% ../../../nbs/api/evaluate/scoring/score.ipynb #c1757672
 _Count = Annotated[int, Field(ge=2)]

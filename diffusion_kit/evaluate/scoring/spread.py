@@ -17,10 +17,11 @@ from tqdm.auto import tqdm
 
 from ...core.encoders import visiting
 from ...core.errors import UserError
-from .judge import Judge, in_chunks, usual_device
+from .judge import Judge, in_chunks
 from .real import PictureSet
 from .samples import Samples
 from ...parallel.launch import Send, launch
+from ...parallel.process_group import usual_device
 
 # %% ../../../nbs/api/evaluate/scoring/spread.ipynb #a1ea951f
 _Encodings = Sequence[tuple[Judge, PictureSet]]

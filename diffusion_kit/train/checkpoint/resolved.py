@@ -27,6 +27,7 @@ from ...models.checkpoints.listing import START_EXPORT
 from ...models.exported_code import builder_of
 from ...models.precision import stored_as
 from ...models.recipe import recipe_of, train_only_of
+from ...models.sampling.prompts import given_fields
 from ..run import Run
 
 # %% ../../../nbs/api/train/checkpoint/resolved.ipynb #2df61d21
@@ -53,7 +54,7 @@ def _plain(value: Any, key: str = "") -> Any:
     if isinstance(value, Section):
         return _plain(value.as_config())
     if isinstance(value, Prompt):
-        return _plain({name: item for name, item in vars(value).items() if item not in (None, "")})
+        return _plain(given_fields(value))
     if isinstance(value, Mapping):
         return {str(name): _plain(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
