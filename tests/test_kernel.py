@@ -1,7 +1,10 @@
-"""`fit` in a real Jupyter kernel."""
+"""`fit` and its errors in a real Jupyter kernel."""
+
+import re
 
 import nbformat
 import pytest
+from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
 SETUP = """
@@ -73,3 +76,87 @@ def test_one_process_then_two_then_an_interrupt(tmp_path):
         4,
         4,
     ]
+
+
+@pytest.fixture(scope="module")
+def run_cell(tmp_path_factory):
+    """Runs code in one kernel, types `answers` at its prompts, and gives the text under the cell."""
+    folder = tmp_path_factory.mktemp("kernel")
+    (folder / "mine.py").write_text(MINE)
+    manager, client = start_new_kernel(cwd=folder)
+
+    def run(code, *answers):
+        shown, to_type = [], iter(answers)
+
+        def note(message):
+            content = message["content"]
+            shown.append(content.get("text") or "\n".join(content.get("traceback", [])))
+
+        client.execute_interactive(
+            code,
+            timeout=300,
+            allow_stdin=True,
+            output_hook=note,
+            stdin_hook=lambda _: client.input(next(to_type)),
+        )
+        return re.sub(r"\x1b\[[\d;]*m", "", "".join(shown))
+
+    run(SETUP + "import mine; model, data = tiny_sit(), tiny_table(4)")
+    yield run
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+MINE = """
+import diffusion_kit as dk
+
+class Deep(dk.Addon):
+    def hooks(self, model):
+        yield dk.after_block(model, 99, abs)
+
+class Buggy(dk.Addon):
+    def losses(self, model, step):
+        return {"oops": 1 / 0}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("optimizer={'weight_decy': 0.01}", "Did you mean 'weight_decay'?"),
+        ("optimizer={'rules': [('blokcs.0', 0.1)]}", "'blokcs.0' matches"),
+        ("optimizer={'learning_rate': 0.1}", "Did you mean 'lr'?"),
+        ("optimizer={'LR': 0.1}", "Did you mean 'lr'?"),
+        ("LR=0.1", "fit(..., optimizer={'lr': ...})"),
+    ],
+)
+def test_a_mistake_shows_its_message_and_then_the_users_line(run_cell, arguments, message):
+    call = f"dk.fit(model, data, steps=1, progress=False, {arguments})"
+    first, *_, place, code = lines = run_cell(f"before = 1\n{call}\nafter = 1").splitlines()
+    assert first.startswith("UserError: ") and message in first
+    assert re.fullmatch(r"Cell In\[\d+\], line 2", place) and code == f"    {call}"
+    assert len(lines) == 4
+
+
+@pytest.mark.slow
+def test_a_mistake_inside_the_users_module_shows_that_line_too(run_cell):
+    shown = run_cell("dk.fit(\n    model, data, steps=1, progress=False, addons=[mine.Deep()]\n)")
+    assert "no block 99" in shown.splitlines()[0] and "addons=[mine.Deep()]" in shown
+    assert shown.endswith("mine.py, line 6, in hooks\n    yield dk.after_block(model, 99, abs)")
+    assert "diffusion_kit/" not in shown and "contextlib" not in shown
+
+
+@pytest.mark.slow
+def test_the_debugger_and_verbose_mode_have_every_frame(run_cell):
+    run_cell("dk.fit(model, data, steps=1, optimizer={'weight_decy': 0.01})")
+    shown = run_cell("%debug", "p list(extras)", "where", "quit")
+    assert "['weight_decy']" in shown and "settings_of" in shown and "dk.fit(model" in shown
+    assert "settings_of" in run_cell("%tb Verbose")
+    assert "settings_of" not in run_cell("%tb")
+
+
+@pytest.mark.slow
+def test_a_bug_keeps_its_traceback(run_cell):
+    shown = run_cell("dk.fit(model, data, steps=1, progress=False, addons=[mine.Buggy()])")
+    assert "train/trainer.py" in shown and shown.endswith("ZeroDivisionError: division by zero")

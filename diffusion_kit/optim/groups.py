@@ -8,14 +8,13 @@ __all__ = ['ParamGroups', 'rule_of', 'parse_rule', 'param_groups']
 # %% ../../nbs/api/optim/groups.ipynb #fdf6219c
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
 from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn, optim
 
-from ..core.errors import UserError, listing, log
+from ..core.errors import UserError, listing, log, nearest
 from ..core.family import Family
 from ..core.io.display import AS_TEXT
 from ..core.patterns import compile_pattern, plain_name, select, unwrap
@@ -61,24 +60,6 @@ def rule_of(group: Mapping[str, Any]) -> str:
     return str(group.get("name", "(default)")).replace(", norms and biases", "")
 
 # %% ../../nbs/api/optim/groups.ipynb #abe8b619
-# Keys that an optimizer would ignore in a rule, and the key that was meant.
-_MISSPELLINGS = {
-    "learning_rate": "lr",
-    "LR": "lr",
-    "frozen": "freeze",
-    "trainable": "freeze",
-    "wd": "weight_decay",
-}
-
-
-def _key_meant_by(key: str) -> str:
-    """The key of a rule that `key` is a misspelling of, or else `key` itself."""
-    if key in _MISSPELLINGS:
-        return _MISSPELLINGS[key]
-    near = get_close_matches(str(key), _MISSPELLINGS.values(), n=1, cutoff=0.9)
-    return near[0] if near else key
-
-
 def _names_an_optimizer(name: str) -> bool:
     known = {*SHORT_NAMES["optimizer"], "soap", "shampoo", "lamb", "came"}
     known |= {each.lower() for each in optim.__all__}
@@ -104,8 +85,9 @@ def parse_rule(rule: Any) -> dict[str, Any]:
     if not isinstance(rule.get("freeze", False), bool):
         raise UserError(f"The rule {pattern!r} has freeze={rule['freeze']!r}. Give true or false.")
     for key in rule:
-        meant = _key_meant_by(key)
-        if meant != key:
+        # An optimizer would ignore these in silence, if they were misspelt.
+        meant = nearest(key, ["lr", "weight_decay", "freeze"], cutoff=0.9)
+        if meant not in (None, key):
             raise UserError(f"The rule {pattern!r} has the key {key!r}. Did you mean {meant!r}?")
     if "optimizer" in rule or _names_an_optimizer(str(rule.get("name"))):
         raise UserError(

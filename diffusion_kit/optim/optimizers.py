@@ -9,7 +9,6 @@ __all__ = ['OptimizerSettings', 'maker_of', 'optimizer_settings', 'make_optimize
 import inspect
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
-from difflib import get_close_matches
 from functools import partial
 from typing import Annotated, Any
 
@@ -21,9 +20,9 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
 from ..core.encoders import cast
-from ..core.errors import UserError, gather, listing, log, suggest
+from ..core.errors import UserError, gather, listing, log, nearest, suggest
 from ..core.registry import resolve
-from ..core.settings import Section, unpacked
+from ..core.settings import Section, unknown_key, unpacked
 from .groups import param_groups, parse_rule
 from .muon import Muon, hidden_matrices
 from .state import has_modes
@@ -56,8 +55,7 @@ class OptimizerSettings(Section, extra="allow"):
 _FIELDS = list(OptimizerSettings.model_fields)
 _KEEP_THEIR_OWN_LR = ("adafactor", "prodigy", "schedulefree")
 # Keys that people put under `optimizer`, though no optimizer reads them.
-_MISPLACED = ("learning_rate", "wd", "warmup", "schedule")
-_MISPLACED_FROM_FIT = ("clip_norm", "clip_value", "accumulate", "ema")
+_MISPLACED = ("warmup", "schedule", "clip_norm", "clip_value", "accumulate", "ema")
 
 
 def maker_of(name: Any) -> Any:
@@ -86,11 +84,9 @@ def _parse_numbered_rule(number: int, rule: Any) -> dict[str, Any]:
 
 def _likely_mistakes(unknown: list[str], known: list[str]) -> list[str]:
     """The keys to refuse for an optimizer that takes any, and so would swallow a misspelt one."""
-    lookalikes = [*known, *_MISPLACED, *_MISPLACED_FROM_FIT]
+    lookalikes = [*known, *_MISPLACED]
     mistakes = [
-        key
-        for key in unknown
-        if not isinstance(key, str) or get_close_matches(key, lookalikes, n=1, cutoff=0.8)
+        key for key in unknown if not isinstance(key, str) or nearest(key, lookalikes, cutoff=0.8)
     ]
     passed = [key for key in unknown if key not in mistakes]
     if passed:
@@ -110,7 +106,7 @@ def _check_extras(extras: Mapping[str, Any], maker: Callable[..., Any], is_short
     if takes_any_key and not is_short:
         unknown = _likely_mistakes(unknown, known)
 
-    problems = [f"Unknown key 'optimizer.{key}'. {suggest(key, known)}" for key in unknown]
+    problems = [unknown_key(key, known, "optimizer") for key in unknown]
     for key, value in extras.items():  # a file has no types, and a quoted "false" would be true
         default = parameters[key].default if key in parameters else None
         if isinstance(value, str) and isinstance(default, int | float | tuple):

@@ -17,6 +17,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ..encoders import Encoder
+from ..errors import is_installed
 from ..family import Family
 from ..parts import Part
 
@@ -38,10 +39,6 @@ def _extends(package: str, base: type) -> bool:
     return any(package_of(kind) == package or _extends(package, kind) for kind in subclasses)
 
 
-def _is_installed(file: str | None) -> bool:
-    return bool({"site-packages", "dist-packages"} & set(Path(file or "").parts))
-
-
 def _is_own_module(name: str, file: str | None) -> bool:
     package = name.partition(".")[0]
     if package == "__main__":
@@ -51,7 +48,7 @@ def _is_own_module(name: str, file: str | None) -> bool:
     if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
         path = Path(file or "")
         return path.suffix == ".py" and not path.is_relative_to(Path(inspect.__file__).parent)
-    if not _is_installed(file):
+    if not is_installed(file):
         return True
     return any(_extends(package, base) for base in (Part, Family, Encoder))
 
@@ -81,7 +78,7 @@ def is_local(item: Any) -> bool:
         kind = item if isinstance(item, type) else type(item)
         scope = getattr(sys.modules.get(kind.__module__), "__dict__", {})
     is_main = scope.get("__name__") == "__main__"
-    return is_own(item) and (is_main or not _is_installed(scope.get("__file__")))
+    return is_own(item) and (is_main or not is_installed(scope.get("__file__")))
 
 
 def own_classes(objects: Iterable[Any]) -> list[type]:
