@@ -15,7 +15,7 @@ import torch
 
 from .config import read_sections
 from .core.errors import UserError, gather
-from .core.family import Family
+from .core.family import Family, headline
 from .core.settings import with_defaults
 from .data.captions import TRIGGER
 from .data.chain import chain
@@ -81,7 +81,7 @@ def _run_lines(run: Run) -> Iterator[str]:
     if run.data.has_epochs:
         yield f"  {run.plan.order.length():,} micro-batches per epoch"
 
-    yield f"\nModel\n{run.model!r}\n\nParameter groups"
+    yield f"\nModel\n{headline(run.model)}\n\nParameter groups"
     optimizers = make_optimizers(run, Strategy(torch.device("cpu")))
     shown = ("name", "params", "lr", "weight_decay")
     for name, stepper in optimizers.items():

@@ -44,6 +44,7 @@ UPWARDS = {
     ("core.parts", "models.detect"),  # addon.attach, on a bare denoiser
     ("data.chain", "evaluate.show"),  # data.show
     ("data.selection", "evaluate.show"),
+    ("core.types", "evaluate.show"),  # a sample's picture in a notebook
     ("core.family", "core.parts"),  # the type of model.addons
     ("core.parts", "train.run"),  # the type that a callback is given
 }

@@ -15,6 +15,7 @@ from pydantic import Field
 from torch import Tensor
 
 from .errors import UserError
+from .io.reprs import settings_repr
 from .transfer import to_device
 
 # %% ../../nbs/api/core/noising.ipynb #47a3ea4e
@@ -76,6 +77,8 @@ class Prediction:
 
     timesteps: str | Mapping[str, Any] = "uniform"  # in training, unless the objective sets them
     sampler: str | None = None  # the name of the one for prompts that name none
+
+    __repr__ = settings_repr
 
     def velocity(self, network: Callable[[Tensor, Tensor], Tensor], x: Tensor, t: Tensor) -> Tensor:
         """The velocity at a noisy batch `x` and times `t` of (batch,), in the shape of `x`.

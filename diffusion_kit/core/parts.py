@@ -20,6 +20,7 @@ from .encoders import DTYPES, Encoder, half_precision, visiting
 from .errors import UserError
 from .family import Family
 from .hooks import training_mode, uncopied
+from .io.reprs import settings_repr
 from .passes import passes
 from .provenance import record_of, update_record
 from .registry import describe
@@ -49,6 +50,9 @@ class Part(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_host": None}  # a copy is attached to nothing
+
+    def __repr__(self) -> str:
+        return super().__repr__() if overrides(self, Part, "extra_repr") else settings_repr(self)
 
     def setup(self, model: Family) -> None:
         """Refuse a model that cannot work, and build fresh heads. Called before training."""
@@ -264,6 +268,8 @@ def evaluating(model: Family) -> Iterator[None]:
 # %% ../../nbs/api/core/parts.ipynb #62e8fd90
 class Callback:
     """Watches a run."""
+
+    __repr__ = settings_repr
 
     def before_fit(self, run: "Run") -> None:
         """Called before the first update. On resume, `run.step` is the checkpoint's."""

@@ -36,6 +36,8 @@ class Provenance:
     # Lends it the EMA of its latest run for the length of a block, unless it has changed since.
     average: Callable[[], AbstractContextManager[None]] | None = None
     is_shard: bool = False  # whether it is the copy that a sharded run trains
+    # The base rate that each weight was last given, by its name; 0 if no optimizer had it.
+    rates: dict[str, float | None] = field(default_factory=dict)
 
 # %% ../../nbs/api/core/provenance.ipynb #ecd0660c
 _ATTRIBUTE = "_diffusion_kit_record"

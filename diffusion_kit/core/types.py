@@ -17,6 +17,8 @@ from pydantic import Field, FiniteFloat
 from torch import Tensor
 
 from .errors import UserError
+from .io.display import html_image, html_text
+from .io.reprs import fields_repr
 from .transfer import to_device
 
 # %% ../../nbs/api/core/types.ipynb #6da8f450
@@ -45,6 +47,20 @@ class Sample:
     precomputed: bool = False  # whether `pixels` holds a stored latent instead
     framing: Framing | None = None  # a stored latent has none
     extras: dict[str, Any] = field(default_factory=dict)  # other columns: each a tensor, or text
+
+    __repr__ = fields_repr
+
+    def _repr_html_(self) -> str | None:
+        """Its picture, with any paired ones, above its fields. Raw data has no picture."""
+        from diffusion_kit.evaluate.show import picture_of
+
+        pixels = self.pixels
+        has_sides = isinstance(pixels, Tensor) and pixels.ndim in (3, 4) and pixels.numel() > 0
+        if not (has_sides and pixels.is_floating_point()):
+            return None
+        if not self.precomputed and len(pixels) not in (1, 3):
+            return None
+        return html_image(picture_of(self), self.caption) + html_text(repr(self))
 
 
 def _map_values(
@@ -78,6 +94,8 @@ class Batch:
     texts: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     # the source's other columns: each a tensor with a row for each sample, or a list of texts
     extras: dict[str, Any] = field(default_factory=dict)
+
+    __repr__ = fields_repr
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Self:
@@ -155,6 +173,8 @@ class Stream:
     clean: Tensor | None = None
     noise: Tensor | None = None
 
+    __repr__ = fields_repr
+
 
 class Noising(NamedTuple):
     """How a step got its input and target, so that `renoise` can make them again."""
@@ -198,6 +218,8 @@ class Step:
     metrics: dict[str, Tensor | float] = field(default_factory=dict)
     draws: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # see `once`
     noising: Noising | None = field(default=None, repr=False)
+
+    __repr__ = fields_repr
 
     def copy(self, **changes: Any) -> Self:
         """A step for another pass, with some fields changed. It shares routes and metrics."""
@@ -275,3 +297,5 @@ class Prompt:
     guidance_t_max: Annotated[float, Field(ge=0, le=1)] | None = None  # up to this one
     # a weaker model for guidance to steer away from: a checkpoint, a run, an export or a model
     guide: Any = None
+
+    __repr__ = fields_repr

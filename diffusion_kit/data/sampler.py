@@ -150,6 +150,10 @@ class BucketSampler:
                 f"so that all {world_size} ranks get as many."
             )
 
+    def __repr__(self) -> str:
+        ranks = f", for rank {self.rank} of {self.world_size}" if self.world_size > 1 else ""
+        return f"BucketSampler: {len(self)} batches of up to {self.batch_size} in an epoch{ranks}"
+
     @property
     def padding(self) -> int:
         """How many batches of this epoch are repeated."""

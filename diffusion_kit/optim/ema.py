@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..core.encoders import DTYPES, Dtype
 from ..core.errors import UserError
 from ..core.identity import weights_id
+from ..core.io.reprs import as_call
 from ..core.settings import checked
 from ..core.shards import local, mesh_of
 from ..models.checkpoints.profiles import TRACKED, SigmaRel, gamma_of
@@ -93,6 +94,10 @@ class Ema:
             Ema(module, sigma_rel=length, every=every, device=device)
             for length in (TRACKED if snapshot_every else ())
         ]
+
+    def __repr__(self) -> str:
+        decay = round(self.decay_at(self.updates + 1), 6)
+        return as_call(self, {"updates": self.updates, "decay": decay, "every": self.every})
 
     def decay_at(self, n: int) -> float:
         """The decay for update number `n`, from 1."""

@@ -104,6 +104,8 @@ def fit(
             with run_folder(run), progress_bar(run) as report:
                 run_job(run, report, train)
             leave_average(run)  # if other processes trained it
+            rates = {name: run.rates.get(name, 0) for name, _ in model.denoiser.named_parameters()}
+            model.provenance = replace(model.provenance, rates=rates)
     except BaseException:
         if run is None or run.step == 0:  # undo what planning has told the model
             vars(model).update(before)

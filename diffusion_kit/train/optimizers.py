@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from ..core.errors import UserError, listing
 from ..core.parts import Callback, Objective, overrides
 from ..optim.ema import Ema
+from ..optim.groups import rates_of
 from ..optim.optimizers import OptimizerSettings, make_optimizer, optimizer_settings
 from ..optim.schedule import Schedule
 from ..optim.state import has_modes
@@ -155,9 +156,12 @@ def make_optimizers(run: Run, strategy: Strategy) -> dict[str, Stepper]:
     run.optimizer = main
     run.unsettled = has_modes(main)
 
+    rates = rates_of(learner.denoiser, main.param_groups)  # before a schedule scales them
     steppers = {"model": _stepper(run, strategy, main, settings.optimizer, settings.optimizer.lr)}
     for name, (module, own) in named.items():
         with _blaming(name):
             optimizer = make_optimizer(module, own, dtype=dtype)
+            rates |= rates_of(learner.denoiser, optimizer.param_groups)
             steppers[name] = _stepper(run, strategy, optimizer, own, steppers["model"].schedule.lr)
+    run.rates = dict(strategy.gather(list(rates.items())))  # a pipeline's stage has only its own
     return steppers

@@ -58,7 +58,17 @@ def leave_average(run: Run) -> None:
 
 # %% ../../nbs/api/train/results.ipynb #7baeaad1
 Report = Callable[[Row], None]
-_RETURNED = ("step", "history", "timing", "skipped", "samples", "seconds", "waited", "encoded")
+_RETURNED = (
+    "step",
+    "history",
+    "timing",
+    "skipped",
+    "samples",
+    "seconds",
+    "waited",
+    "encoded",
+    "rates",
+)
 
 
 def _work_on(run: Run, job: Callable[[Run, Report], None], rank: int, send: Send) -> Any:

@@ -54,6 +54,8 @@ class Run:
     encoded: dict[str, dict[str, int]] = field(default_factory=dict)
     seconds: float = 0.0  # that this process has spent on updates
     waited: float = 0.0  # and of those, on getting batches
+    # The base rate of each of the denoiser's weights that trains, by name.
+    rates: dict[str, float | None] = field(default_factory=dict)
 
     plan: RunPlan = field(init=False)
     # The denoiser, objective and add-ons as one module.

@@ -87,7 +87,3 @@ class DecoderFamily(Family):
     def write(self, folder: Path) -> None:
         """Write the whole VAE to `folder`, as diffusers does."""
         self.denoiser.save_pretrained(folder)
-
-    def __repr__(self) -> str:
-        parameter_counts = super().__repr__().partition(";")[0]
-        return f"{parameter_counts}; a decoder"

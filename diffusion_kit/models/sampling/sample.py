@@ -26,7 +26,7 @@ from .guides import beside, stream_shapes
 from .prompts import read_prompts
 from .samplers import ode, sde
 from .solvers import flow_times, integrate, run_sampler
-from .video import Video
+from .video import Pictures, Video
 
 # %% ../../../nbs/api/models/sampling/sample.ipynb #c8654f55
 def _own_times(model: Family, steps: int) -> Tensor | None:
@@ -125,4 +125,4 @@ def sample(
             samples[index] = (
                 drawn.float().cpu() if as_tensor else _picture_or_clip(drawn, frame_rate)
             )
-    return torch.stack(samples) if as_tensor else samples
+    return torch.stack(samples) if as_tensor else Pictures(samples)
