@@ -7,17 +7,22 @@ PAGES ?= $(basename $(notdir $(wildcard nbs/benchmarks/*.ipynb)))
 # Quarto's own copy, if it is on PATH; or else conda-forge's, through micromamba.
 QUARTO := $(if $(shell command -v quarto),,.venv/quarto)
 WITH_QUARTO := $(if $(QUARTO),micromamba run -p "$(CURDIR)/$(QUARTO)")
+# nbdev would keep a page whose notebook is unchanged, though its entries read other modules too.
+BUILD_SITE := rm -rf _proc && $(WITH_QUARTO) $(BIN)/nbdev-docs
 
 # gpu-check builds nothing: it takes .venv if that is there, and otherwise the machine's own Python.
 GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/ready)),$(BIN)/python,$(PYTHON))
-SAMPLED := parts|text|digest|source|layouts|pictures|cache|load|convs|flux|vae|lora|sample|groups|denoise|tread|strategy|trainer|fit|resume|plot|compare|config|reopen|judge|verdicts|trick
+SAMPLED := parts|text|digest|source|layouts|pictures|cache|load|convs|flux|vae|lora|sample|groups|denoise|tread|strategy|trainer|fit|resume|plot|compare|config|reopen|judge|verdicts|trick|entries
 OUT ?= runs/gpu-check
 WHEELS ?= wheels
 
-.PHONY: demo test test-all sweep floors bench gpu-check gpu-wheels export readme docs docs-sample
+.PHONY: demo lab test test-all sweep floors bench gpu-check gpu-wheels export readme docs docs-sample
 
 demo: .venv/ready  ## Train a small model on the embedded data
 	$(BIN)/diffusion-kit demo
+
+lab: .venv/ready | $(BIN)/jupyter-lab  ## Open the tutorials in JupyterLab; FLAGS go to its server
+	$(BIN)/jupyter-lab --notebook-dir=nbs --LabApp.default_url=/lab/tree/tutorials/from_scratch.ipynb $(FLAGS)
 
 test: .venv/ready  ## Lint, types, every API notebook and the quick tests
 	$(BIN)/ruff check .
@@ -61,17 +66,20 @@ export: .venv/ready  ## Tidy the notebooks and write the package and the config 
 	$(BIN)/nbdev-export
 	$(BIN)/python -X utf8 -c "from diffusion_kit.reference import reference_page as page; print(page())" > nbs/reference.qmd
 
-docs: .venv/ready $(QUARTO)  ## Build the site in _docs, and check its links
-	$(WITH_QUARTO) $(BIN)/nbdev-docs
+docs: .venv/ready $(QUARTO)  ## Build the site in _docs, and check its links, entries and search
+	$(BUILD_SITE)
+	cp nbs/benchmarks/*.py _docs/benchmarks
 	$(BIN)/python tests/check_site.py _docs
 
 docs-sample: .venv/ready $(QUARTO)  ## The same, with only a page or two from each folder of the API
-	$(WITH_QUARTO) $(BIN)/nbdev-docs --path-re '^(?!.*api/)|/($(SAMPLED))\.ipynb$$'
+	$(BUILD_SITE) --path-re '^(?!.*api/.*ipynb)|/($(SAMPLED))\.ipynb$$'
+	cp nbs/benchmarks/*.py _docs/benchmarks
 	$(BIN)/python tests/check_site.py _docs --sample
 
 readme: .venv/ready $(QUARTO)  ## Write README.md from nbs/index.ipynb
 	$(WITH_QUARTO) $(BIN)/nbdev-readme
-	sed -E -i.bak 's,\]\(([a-z0-9_/]+\.(ipynb|qmd|png))\),](nbs/\1),g' README.md && rm README.md.bak  # links from the top level
+	sed -E -i.bak -e 's,\(changelog\.qmd\),(CHANGELOG.md),' \
+		-e 's,\]\(([a-z0-9_/]+\.(ipynb|qmd|png)(#[a-z-]+)?)\),](nbs/\1),g' README.md && rm README.md.bak  # links from the top level
 
 # torch goes first, so that no other package picks its build.
 .venv/ready: settings.ini constraints.txt pyproject.toml
@@ -79,6 +87,9 @@ readme: .venv/ready $(QUARTO)  ## Write README.md from nbs/index.ipynb
 	$(BIN)/pip install --quiet -c constraints.txt torch
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,jxl,optimizers,trackers]"
 	touch $@
+
+$(BIN)/jupyter-lab: | .venv/ready
+	$(BIN)/pip install --quiet -c constraints.txt jupyterlab
 
 # torchao is kept off the path, because with it there, every import of diffusers prints warnings.
 .venv/extras: .venv/ready

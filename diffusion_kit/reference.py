@@ -8,6 +8,7 @@ __all__ = ['json_schema', 'reference_page']
 # %% ../nbs/api/reference.ipynb #9ddcc650
 import inspect
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -223,23 +224,34 @@ def _default_in_words(schema: _Schema) -> str:
     return f"`{json.dumps(schema['default'])}`"
 
 
+def _prefix(path: str) -> str:
+    """What stands before a section's keys in an override, such as `checkpoint.` or `data.0.`."""
+    dotted = re.sub(r": \w+", "", path)  # without the name of a part
+    if dotted in (*_LISTS, "addons", "callbacks"):
+        return f"{dotted}.0."
+    return f"{dotted}." if dotted else ""
+
+
 def _section_lines(path: str) -> Iterator[str]:
     yield f"\n## {path or 'Top level'}\n"
     short_forms = [_WORDS.get(kind, kind) for kind in _SECTIONS[path].short]
     if short_forms:
         yield f"Short form: {', or '.join(short_forms)}.\n"
-    yield "| Key | Takes | Default | |\n|---|---|---|---|"
+    yield "| Key | Takes | Default | Meaning |\n|---|---|---|---|"
+    prefix = _prefix(path)
     for name, key in _key_schemas(path).items():
         takes = "see below" if _nested_path(path, name) else _in_words(key)
-        yield f"| `{name}` | {takes} | {_default_in_words(key)} | {key['description']} |"
+        yield f"| `{prefix}{name}` | {takes} | {_default_in_words(key)} | {key['description']} |"
 
 
 def reference_page() -> str:
     """The Markdown of the config reference, with a table for each section."""
     lines = [
-        '---\ntitle: "Config reference"\n---\n',
+        '---\ntitle: "Config reference"\nbody-classes: reference\n---\n',
         "<!-- Written by `make export`, from the signatures. -->\n",
-        "Each key is also a Python argument. [Config files](api/config.ipynb) has an example.",
+        "Each key is written as it is on the command line, as in `checkpoint.every=500`. In a "
+        "[config file](api/config.ipynb) or in Python, a dot stands for a nested mapping: "
+        '`checkpoint={"every": 500}`. A `0` is the place of an item in its list.',
     ]
     for path in _SECTIONS:
         lines += _section_lines(path)

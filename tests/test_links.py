@@ -13,6 +13,14 @@ PAGES = [
     *ROOT.glob("*.md"),
 ]
 
+# The notebook that defines each public name.
+PUBLIC = {
+    name: (ROOT / f"nbs/api/{module.replace('.', '/')}.ipynb").resolve()
+    for module, name in re.findall(
+        r"from \.(\S+) import (\w+)", (ROOT / "diffusion_kit/__init__.pyi").read_text("utf-8")
+    )
+}
+
 
 @cache
 def prose(page):
@@ -24,9 +32,10 @@ def prose(page):
 
 
 def anchors(page):
-    """The ids that Pandoc gives the headings."""
+    """The ids that Pandoc gives the headings, and those of the page's public names."""
     headings = re.findall(r"(?m)^#+ (.*)", prose(page))
-    return {"-".join(re.sub(r"[^\w\s.-]", "", heading).lower().split()) for heading in headings}
+    ids = {"-".join(re.sub(r"[^\w\s.-]", "", heading).lower().split()) for heading in headings}
+    return ids | {f"dk.{name}" for name, home in PUBLIC.items() if home == page.resolve()}
 
 
 def broken(page):
@@ -35,12 +44,26 @@ def broken(page):
         if link.scheme:
             continue
         target = page.parent / unquote(link.path) if link.path else page
+        if Path(f"{target}.py").exists():  # a script writes that page
+            continue
         if not target.exists() or (link.fragment and link.fragment not in anchors(target)):
             yield f"{page.name}: {link.geturl()}"
 
 
 def test_every_link_leads_somewhere():
     assert [link for page in PAGES for link in broken(page)] == []
+
+
+def test_the_index_and_the_first_sidebar_have_every_public_name():
+    listed = re.findall(r"#dk\.(\w+)\)", prose(ROOT / "nbs/api/index.qmd"))
+    assert sorted(listed) == sorted(PUBLIC)
+    guide, _ = (ROOT / "nbs/_quarto.yml").read_text("utf-8").split("id: internals")
+    pages = {(ROOT / "nbs" / path).resolve() for path in re.findall(r"api/\S+\.ipynb", guide)}
+    assert [name for name, home in PUBLIC.items() if home not in pages] == []
+
+
+def test_the_readme_is_short():
+    assert len((ROOT / "README.md").read_text("utf-8").split()) <= 750
 
 
 def test_a_lost_page_or_heading_is_noticed(tmp_path):

@@ -32,7 +32,7 @@ LAYERS = [
     ["train"],
     ["evaluate"],
     ["config"],
-    ["convert_data", "estimate", "reference", "testing"],
+    ["convert_data", "docs", "estimate", "reference", "testing"],
     ["checking", "convert", "report", "tiny_pipelines"],
     ["cli"],
     ["__main__"],
