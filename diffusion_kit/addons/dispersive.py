@@ -52,7 +52,7 @@ class Dispersive(Addon):
         self,
         weight: Weight = 0.5,  # a number, or (progress, weight) points
         block: int | None = None,  # by default a quarter of the way in: block 2 of 12
-        temperature: PositiveFloat = 0.5,
+        temperature: PositiveFloat = 0.5,  # divides the squared distances
     ) -> None:
         super().__init__()
         self.weight = weight

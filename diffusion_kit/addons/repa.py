@@ -45,7 +45,7 @@ class Repa(Addon):
         # a number, or (progress, weight) points; 0.5 by default, and 1 for irepa
         weight: Weight | None = None,
         block: int | None = None,  # by default 30% of the way in: block 3 of 12, or 7 of 28
-        variant: Literal["repa", "irepa"] = "repa",
+        variant: Literal["repa", "irepa"] = "repa",  # irepa has a convolution as its head
         head_width: PositiveInt = 2048,  # of repa's hidden layers
         alpha: Share = 0.6,  # the share of their mean that irepa's targets lose
         max_side: PositiveInt = 448,  # the longest side that the encoder is shown

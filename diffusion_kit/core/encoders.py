@@ -58,7 +58,7 @@ def _has_rows(fields: object, count: int) -> bool:
 class Encoder:
     """A frozen module, and how to run it. Subclass it and define `encode`."""
 
-    reads: Literal["pixels", "text"] = "pixels"
+    reads: Literal["pixels", "text"] = "pixels"  # whether it is given pictures or captions
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module.eval().requires_grad_(False)

@@ -40,8 +40,8 @@ class Sample:
     """One picture (channels, height, width) or clip (channels, frames, height, width)."""
 
     pixels: Tensor  # float, channels first, -1 to 1
-    caption: str = ""
-    label: int | None = None
+    caption: str = ""  # empty if it has none
+    label: int | None = None  # the number of its class
     key: str = ""  # names the sample in messages; for a file, its path
     paired: dict[str, Tensor] = field(default_factory=dict)  # any of "control", "mask" and "target"
     precomputed: bool = False  # whether `pixels` holds a stored latent instead
@@ -82,13 +82,14 @@ class Batch:
 
     # `None` if the cache had all that is made from them, and no part `needs_pixels`
     pixels: Tensor | None
-    captions: list[str]
-    labels: list[int | None]
-    keys: list[str]
-    paired: dict[str, Tensor] = field(default_factory=dict)
-    precomputed: bool = False
+    captions: list[str]  # one for each sample, as are the labels and keys
+    labels: list[int | None]  # class numbers, or None
+    keys: list[str]  # name the samples in messages
+    paired: dict[str, Tensor] = field(default_factory=dict)  # any of "control", "mask" and "target"
+    precomputed: bool = False  # whether `pixels` holds stored latents instead
     # what each encoder made of the pixels
     encoded: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    # how each sample was cut from its file
     framings: list[Framing | None] = field(default_factory=list)
     # with a cache, the text encoder's tensors for each caption, the empty one included
     texts: dict[str, dict[str, Tensor]] = field(default_factory=dict)
@@ -167,11 +168,11 @@ class Batch:
 class Stream:
     """A second input and output of the model, which is denoised beside the picture."""
 
-    noisy: Tensor
-    target: Tensor | None = None
-    prediction: Tensor | None = None
-    clean: Tensor | None = None
-    noise: Tensor | None = None
+    noisy: Tensor  # the model's input
+    target: Tensor | None = None  # what the prediction should be; only in training
+    prediction: Tensor | None = None  # set by the add-on's hooks
+    clean: Tensor | None = None  # before noising; only in training
+    noise: Tensor | None = None  # of the shape of `clean`
 
     __repr__ = fields_repr
 
@@ -190,16 +191,16 @@ class Step:
 
     noisy: Tensor  # the model's input
     t: Tensor  # one per sample
-    condition: Any
+    condition: Any  # the classes or the encoded text, as `model.condition` gives them
     # on the CPU; draw from it, and the run stays repeatable
     generator: torch.Generator | None = None
-    batch: Batch | None = None
-    clean: Tensor | None = None
-    noise: Tensor | None = None
-    target: Tensor | None = None
-    prediction: Tensor | None = None
+    batch: Batch | None = None  # the data; there is none in sampling
+    clean: Tensor | None = None  # the picture or latent, before noising
+    noise: Tensor | None = None  # of the shape of `clean`
+    target: Tensor | None = None  # what the prediction should be
+    prediction: Tensor | None = None  # set once the model has run
     progress: float | None = None  # the share of the run's updates that is done, if that is known
-    streams: dict[str, Stream] = field(default_factory=dict)
+    streams: dict[str, Stream] = field(default_factory=dict)  # what is denoised beside the picture
     # outputs of the blocks that were asked for
     taps: dict[int, Tensor] = field(default_factory=dict)
     # for a block that saw only some tokens, their indices
@@ -217,7 +218,7 @@ class Step:
     # numbers to log as `metric/<name>`, which are no part of the loss
     metrics: dict[str, Tensor | float] = field(default_factory=dict)
     draws: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # see `once`
-    noising: Noising | None = field(default=None, repr=False)
+    noising: Noising | None = field(default=None, repr=False)  # what `renoise` repeats
 
     __repr__ = fields_repr
 
@@ -279,13 +280,14 @@ class Step:
 class Prompt:
     """What to sample, and how."""
 
-    prompt: str = ""
+    prompt: str = ""  # the text, or the name of a class
     label: int | str | None = None  # a class, by number or name
-    height: Side | None = None
-    width: Side | None = None
+    height: Side | None = None  # in pixels; by default the size that the model trained at
+    width: Side | None = None  # likewise
     # by default, the prompt's place in its list
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
     guidance_scale: FiniteFloat | None = None  # 1 is no guidance
+    # by default the model's usual number
     num_inference_steps: Annotated[int, Field(gt=0, le=10_000)] | None = None
     negative_prompt: str = ""  # what guidance steers away from
     num_frames: Annotated[int, Field(gt=0, le=2048)] | None = None  # for a video model

@@ -156,6 +156,7 @@ class Chain:
 
         # The channels of latents count only if no source has pictures.
         with_pixels = [part for part in sources if not part.precomputed]
+        # of every picture that it gives
         self.channels = max((part.channels for part in with_pixels or sources), default=3)
         self.sources = [
             part if part.precomputed else with_preparation(part, channels=self.channels)
@@ -167,7 +168,7 @@ class Chain:
 
         if classes is None:
             classes = list(dict.fromkeys(name for part in sources for name in part.classes))
-        self.classes = list(classes)
+        self.classes = list(classes)  # the names of the classes, in the labels' order
         # Data that has no names for its classes gives their numbers instead.
         by_number = {str(label): label for label in range(len(self.classes))}
         by_name = {name: label for label, name in enumerate(self.classes)}

@@ -127,10 +127,10 @@ class BucketSampler:
     def __init__(
         self,
         shapes: Any,  # a chain or a source; or for any other data set, one shape per sample
-        batch_size: PositiveInt,
-        seed: int = 0,
-        rank: NonNegativeInt = 0,
-        world_size: PositiveInt = 1,
+        batch_size: PositiveInt,  # the most samples in a batch
+        seed: int = 0,  # of the order; the same on every rank
+        rank: NonNegativeInt = 0,  # this process's number, from 0
+        world_size: PositiveInt = 1,  # how many processes share the batches
     ) -> None:
         is_ours = isinstance(shapes, Chain | Source)
         self._epochs = (_Chained if is_ours else _Shapes)(shapes, batch_size, seed)
@@ -140,8 +140,8 @@ class BucketSampler:
         self.seed = seed
         self.rank = rank
         self.world_size = world_size
-        self.buckets = self._epochs.buckets
-        self.epoch = 0
+        self.buckets = self._epochs.buckets  # the samples that can share a batch, by bucket
+        self.epoch = 0  # the one that the next pass gives
         self._advances = is_ours
 
         if self.padding and rank == 0:

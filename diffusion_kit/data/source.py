@@ -216,41 +216,46 @@ def source(
     path: Any,  # a folder, file, glob, brace range or Hub id, or a data set
     *,
     resolution: Side | _Size | None = None,  # an area, a fixed size, or as they are
+    # kohya's rule, or the sizes to choose from
     buckets: Literal["kohya"] | list[_Size] | None = None,
+    # sides are multiples of this; by default 64 for kohya, or else the model's own
     bucket_step: Side | None = None,
     bucket_range: _Size = (256, 1024),  # the shortest and longest side, for kohya's rule
-    upscale: bool = True,
-    crop: Crop = "center",
+    upscale: bool = True,  # enlarge a picture that is smaller than its bucket
+    crop: Crop = "center",  # which part to keep of a picture that does not fit
     flip: bool = False,  # left to right, half of the time
     channels: Literal[1, 3] | None = None,  # by default 1 if every picture is grey, or else 3
     background: str = "white",  # behind transparent pixels
     frames: PositiveInt | list[PositiveInt] | None = None,  # of a clip; by default all
     fps: Annotated[PositiveFloat, Field(le=1000)] | None = None,  # by default each video's own
-    clip: Clip = "start",
+    clip: Clip = "start",  # which stretch of a video to take
     default_caption: str | None = None,  # for a sample that has none; "" allows those
     caption_prefix: str = "",  # in front, or in place of [trigger]
-    caption_suffix: str = "",
+    caption_suffix: str = "",  # goes behind each caption
     trigger_word: str = "",  # in place of [trigger], or in front of a caption that lacks it
     # by default all; in kohya's folders, the first
     caption_lines: Literal["all", "first", "random"] | None = None,
+    # the chance that a caption is emptied
     caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0,
+    # shuffle the parts between commas; a number draws from that many fixed orders
     shuffle_tags: bool | Annotated[int, Field(ge=0, le=1000)] = False,
-    keep_tags: NonNegativeInt = 0,
+    keep_tags: NonNegativeInt = 0,  # how many leading tags stay in place
     transform: Callable[[Sample], Sample] | str | None = None,  # or its dotted path; runs last
     repeats: Annotated[int, Field(gt=0, le=10**6)] = 1,  # uses of each picture per epoch
     share: Annotated[float, Field(gt=0, le=1)] | None = None,  # or this share of all samples drawn
     batch_size: PositiveInt | None = None,  # by default the run's
     holdout: _Share = 0.0,  # the share of pictures to keep from training; 1 makes a validation set
-    skip_broken: bool = False,
-    skip_uncaptioned: bool = False,
+    skip_broken: bool = False,  # leave out files that cannot be read, and do not stop
+    skip_uncaptioned: bool = False,  # likewise, for samples with no caption
     layout: Layout | None = None,  # by default, told from what is there
     subfolders: bool = True,  # whether those of a folder are read
+    # for a role such as caption or mask, the column or folder that has it
     columns: dict[Role, str | None] | None = None,
     extras: list[str] | None = None,  # more columns, which arrive in `batch.extras`
     raw: bool = False,  # whether the samples are plain arrays, of any one shape and any range
     config: str | None = None,  # of a Hub data set, as is `revision`
     split: str | None = None,  # of data that has several; "all" takes them together
-    revision: str | None = None,
+    revision: str | None = None,  # a Hub data set's branch, tag or commit
     stream: bool = False,  # read in order, without listing it first
     buffer: PositiveInt = 1000,  # how many samples a stream holds back
 ) -> Source:

@@ -187,7 +187,7 @@ def compare(
     sigma_rels: Annotated[list[SigmaRel], Field(min_length=1)] | None = None,
     at_once: PositiveInt | None = None,  # runs at a time; by default one for each GPU
     out: str | Path | None = None,  # keep the runs here, to reuse them
-    progress: bool = True,
+    progress: bool = True,  # show a bar
     **shared: Any,  # arguments of `fit`, and `sampling`, for every variant
 ) -> Comparison:
     """Train each of `variants` with each seed, and judge them by their samples."""

@@ -76,6 +76,7 @@ class Comparison:
                 curves[name, seed] = curve_of(run, costs[name, seed].encoding_seconds)
         index = ["variant", "seed"]
         self._costs = pandas.DataFrame(costs.values(), pandas.MultiIndex.from_tuples(costs))
+        # a pandas table with a row for each variant, seed and measured step
         self.curves = pandas.concat(curves, names=index).reset_index(index).reset_index(drop=True)
         self._means = {name: by_step(self.curves, name).mean() for name in runs}
 

@@ -50,7 +50,7 @@ def grid(
     images: Sequence[Image.Image | Tensor] | Tensor,  # tensors are channels first, from -1 to 1
     labels: Sequence[object] = (),  # drawn above the pictures, in order; may be fewer
     columns: PositiveInt | None = None,  # by default, about a square
-    title: str = "",
+    title: str = "",  # drawn at the top
     row_labels: Sequence[object] = (),  # drawn to the left of the rows
 ) -> Image.Image:
     """Lay `images` out in rows, as one RGB picture."""

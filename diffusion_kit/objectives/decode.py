@@ -49,12 +49,12 @@ class Decode(Objective):
     """Train a VAE's decoder to turn latents back into their pictures."""
 
     needs_pixels = True
-    perceptual_network: str | Path | nn.Module | None
+    perceptual_network: str | Path | nn.Module | None  # as it was given
 
     @checked
     def __init__(
         self,
-        loss: Literal["mse", "l1", "huber"] = "mse",
+        loss: Literal["mse", "l1", "huber"] = "mse",  # of the error in pixels
         # the error at which Huber's loss turns from square to linear
         huber_delta: PositiveFloat = 1.0,
         # of the error over one sample's pixels; samples and the other terms are always averaged

@@ -104,7 +104,7 @@ class Denoise(Objective):
         self,
         # by default the model's own
         condition_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None,
-        loss: Literal["mse", "l1", "huber"] = "mse",
+        loss: Literal["mse", "l1", "huber"] = "mse",  # between the prediction and the target
         # the error at which Huber's loss turns from square to linear
         huber_delta: PositiveFloat = 1.0,
         # over one sample's values; samples are always averaged

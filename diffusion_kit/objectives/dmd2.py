@@ -90,8 +90,8 @@ class Dmd2(Objective):
     @checked
     def __init__(
         self,
-        guidance_scale: FiniteFloat
-        | None = None,  # the teacher's; by default the model's usual one
+        # the teacher's; by default the model's usual one
+        guidance_scale: FiniteFloat | None = None,
         num_inference_steps: PositiveInt = 4,  # that the student will sample in
         critic_updates: PositiveInt = 5,  # for each of the student's; `steps` counts the critic's
         critic_optimizer: Any = None,  # as `optimizer` takes it; by default the same as that

@@ -249,6 +249,7 @@ def _named(
 @checked
 def param_groups(
     module: Any,  # a model or module; or a list or dict of those, or of parameters, named or not
+    # each is (pattern, lr), or a dict with `match`; the first match wins
     rules: Sequence[Any] = (),
     lr: NonNegativeFloat | None = None,  # where no rule gives one; None leaves it to the optimizer
     weight_decay: NonNegativeFloat | None = None,  # likewise; norms and biases get none

@@ -34,7 +34,7 @@ class Trainer:
 
     def __init__(
         self,
-        run: Run,
+        run: Run,  # with the model, the settings and the counters
         learner: nn.Module,  # the run's `Learner`, as the strategy has wrapped it
         optimizers: dict[str, Stepper],  # "model", and any that the objective names
         strategy: Strategy,  # all that depends on the number of processes
@@ -42,13 +42,13 @@ class Trainer:
         tally: Tally,  # reads the losses and the gradient's norm from the device, for the log
     ) -> None:
         self.run = run
-        self.objective = run.settings.objective
+        self.objective = run.settings.objective  # says whose turn it is
         self.learner = learner
         self.optimizers = optimizers
         self.strategy = strategy
         self.guard = guard
         self.tally = tally
-        self.precision = precision_of(run)
+        self.precision = precision_of(run)  # of the forward pass
         self.share = 1.0  # of the update's samples, in the micro-batch that `losses` last saw
         self.turns = Counter[str]()  # that each optimizer has had in this update
 

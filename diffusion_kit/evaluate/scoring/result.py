@@ -54,16 +54,16 @@ def _plain(value: Any) -> Any:
 class Score:
     """How near some samples are to real pictures. A metric that cannot be had is NaN."""
 
-    frechet_distance: float
-    kid: float
-    precision: float
-    recall: float
-    density: float
-    coverage: float
+    frechet_distance: float  # lower is better
+    kid: float  # the kernel distance; lower is better
+    precision: float  # the share of samples that lie near a real picture
+    recall: float  # the share of real pictures that lie near a sample
+    density: float  # how densely real pictures surround the samples; 1 for real ones
+    coverage: float  # the share of real pictures with a sample among their neighbours
     floor: dict[str, float] | None  # the same keys for real pictures, and their counts
-    judge: Judge
+    judge: Judge  # the network in whose features they were compared
     sampling: Sampling | None  # unknown for samples from elsewhere
-    clip_score: float | None
+    clip_score: float | None  # how well the samples follow their captions
     clip: str | None  # the CLIP model's name
     notes: list[str]  # what a reader of these figures should know
     subject: str  # what was scored, in words

@@ -153,10 +153,10 @@ def score(
     searched: NonNegativeInt = 100_000,  # the most of those
     out: str | Path | None = None,  # the folder to keep samples in; by default the user's cache
     batch_size: PositiveInt = 25,  # of sampling, up to 100
-    devices: PositiveInt = 1,
-    cpu: bool = False,
-    trust_code: bool = False,
-    progress: bool = True,
+    devices: PositiveInt = 1,  # processes that share the work
+    cpu: bool = False,  # stay on the CPU even if there is a GPU
+    trust_code: bool = False,  # run the code that is saved with someone else's run
+    progress: bool = True,  # show a bar
 ) -> Score:
     """Draw samples, unless they are given or on disk, and compare them with real pictures."""
     judge = judge_from(judge, side)
