@@ -350,6 +350,11 @@ def score(
 @click.option(
     "--dtype", type=click.Choice(["fp32", "bf16"]), help="Of a folder's weights; fp32 if merged."
 )
+@click.option(
+    "--prompts",
+    type=click.Path(path_type=Path),
+    help="A file of prompts to draw for the model card, in place of the run's samples.",
+)
 @_ema_option
 @_trust_option
 def export(
@@ -357,19 +362,27 @@ def export(
     kind: str | None,
     out: Path,
     dtype: Literal["fp32", "bf16"] | None,
+    prompts: Path | None,
     ema: Any,
     trust_code: bool,
 ) -> None:
     """Write the model of a run or a checkpoint, or its LoRA for another tool."""
     import_for_good("diffusion_kit.models.load")
     from diffusion_kit.models.load import load
+    from diffusion_kit.models.sampling.guides import load_guides
+    from diffusion_kit.models.sampling.prompts import read_prompts
+    from diffusion_kit.parallel.process_group import usual_device
 
     if kind == "merged":
         dtype = dtype or "fp32"
     elif kind:  # the file holds no base
         dtype = None
     model = load(run, dtype=dtype, ema=ema, trust_code=trust_code)
-    click.echo(f"Wrote {model.save(out, kind)}")
+    samples = None
+    if prompts:
+        samples = load_guides(read_prompts(prompts, trust_code=trust_code), trust_code)
+        model.to(usual_device())
+    click.echo(f"Wrote {model.save(out, kind, samples=samples)}")
 
 
 @main.command()

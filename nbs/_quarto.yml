@@ -168,6 +168,7 @@ website:
             - {section: Adapters, contents: "api/models/adapters/*"}
             - {section: Sampling, contents: "api/models/sampling/*"}
             - {section: Opening checkpoints, contents: "api/models/checkpoints/*"}
+            - {section: Model cards, contents: "api/models/sharing/*"}
         - {section: Optimisation, contents: "api/optim/*"}
         - {section: Objectives, contents: "api/objectives/*"}
         - {section: Add-ons, contents: "api/addons/*"}

@@ -80,7 +80,7 @@ def test_one_process_then_two_then_an_interrupt(tmp_path):
 
 @pytest.fixture(scope="module")
 def run_cell(tmp_path_factory):
-    """Runs code in one kernel, types `answers` at its prompts, and gives the text under the cell."""
+    """Runs code in one kernel, types `answers` at its prompts, and gives the text that shows."""
     folder = tmp_path_factory.mktemp("kernel")
     (folder / "mine.py").write_text(MINE)
     manager, client = start_new_kernel(cwd=folder)

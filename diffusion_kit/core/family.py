@@ -333,18 +333,21 @@ class Family:
         """Write the weights in the layout that `built_as` loads. `save` adds the rest."""
         raise NotImplementedError
 
-    def save(self, path: str | Path, format: str | None = None, ema: bool = True) -> Path:
-        """Export to a new folder, and give its path.
+    def save(
+        self, path: str | Path, format: str | None = None, ema: bool = True, samples: Any = None
+    ) -> Path:
+        """Export to a new folder, with a model card for the Hub, and give its path.
 
         As `format`, a LoRA may be `merged` into its base, or be one file for `kohya` or `comfyui`.
         After a run with an EMA this writes the average, as that run's `final/` has it, unless
-        `ema` is false or the weights have changed since.
+        `ema` is false or the weights have changed since. `samples` are prompts to draw for the
+        card, in place of the run's own samples, or false for none.
         """
         from diffusion_kit.models.export import save
 
         average = self.provenance.average
         with average() if ema and average else nullcontext():
-            return save(self, Path(path).expanduser(), format)
+            return save(self, Path(path).expanduser(), format, samples)
 
     def say_once(self, message: str) -> None:
         """Log `message` as a warning, unless this model has done so before."""

@@ -110,7 +110,7 @@ def text_table(rows: list[list[str]]) -> list[str]:
 
 def html_table(rows: list[list[str]]) -> str:
     """A `layer_table` for a notebook."""
-    lines = []
+    lines: list[str] = []
     for row in rows:
         tag = "td" if lines else "th"
         cells = []

@@ -30,7 +30,9 @@ from ..models.sampling.defaults import complete
 from ..models.sampling.guides import load_guides
 from ..models.sampling.prompts import read_prompts
 from ..models.sampling.video import Players, Video
+from ..models.sharing.examples import example_of
 from ..objectives.decode import Decode
+from ..train.checkpoint.account import packed
 from ..train.run import Run
 
 # %% ../../nbs/api/evaluate/validate.ipynb #f9528975
@@ -150,11 +152,13 @@ class Validate(Callback):
         self.batch_size = batch_size
         self._loaded: list[Prompt] = []  # the prompts, with their guides as models
         self._names: list[str] = []  # the columns' headings
+        self._for_card: list[dict[str, Any]] = []  # the samples of the run's last step
         self._rows: dict[int, list[NDArray[np.uint8]]] = {}  # those of `samples.png`, by step
 
     def before_fit(self, run: Run) -> None:
         """Name the columns. A bad prompt stops the run now, and not hours in."""
         model = run.model
+        self._for_card = [] if self._suffix(run) else run.drawn
         if model.raw_shape is not None:
             self._check_raw(run)
             return
@@ -178,6 +182,7 @@ class Validate(Callback):
 
     def after_step(self, run: Run) -> None:
         """Every `every` updates and after the last, sample and measure the averaged model."""
+        self._for_card.clear()  # a finished run may have been made longer
         is_due = run.step % self.every == 0 or run.step >= run.steps
         if not is_due:
             return
@@ -192,6 +197,8 @@ class Validate(Callback):
                 run.log(**{prefix + name: score for name, score in scores.items()})
             else:
                 results = self._sample(run)
+                if run.step == run.steps and run.is_main:
+                    self._keep_for_card(run, results)
                 if run.data.held_out:
                     self._log_held_out_loss(run)
         if run.is_main:
@@ -199,11 +206,17 @@ class Validate(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """The headings and small pictures of `samples.png`, for a resumed run to add to."""
-        return {"names": self._names, "rows": self._rows}
+        return {"names": self._names, "rows": self._rows, "for_card": self._for_card}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back the small pictures, unless the prompts have changed."""
         self._rows = state["rows"] if state["names"] == self._names else {}
+        self._for_card[:] = state.get("for_card", [])
+
+    def _keep_for_card(self, run: Run, results: list[_Result]) -> None:
+        """Keep the first row of samples for the model card, without what came from the data."""
+        for prompt, result in zip(self._completed(run)[:_COLUMNS], results, strict=False):
+            self._for_card.append(packed(example_of(result.sample, prompt, bool(self.prompts))))
 
     def _check_raw(self, run: Run) -> None:
         if self.prompts:

@@ -4,16 +4,17 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'CARD_FILE', 'HEADS_FILE', 'OWN_WEIGHTS', 'Card', 'read_card', 'weights_folder', 'scheduler_from',
-           'recall_length', 'sampling_heads', 'read_prediction', 'opened', 'apply_card']
+           'recall_length', 'sampling_heads', 'read_prediction', 'opened', 'note_origin', 'apply_card']
 
 # %% ../../nbs/api/models/card.ipynb #af15012c
 import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import diffusers
 from diffusers import SchedulerMixin
-from pydantic import PositiveInt, StrictInt
+from pydantic import PositiveInt, StrictInt, TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_model
 from torch import nn
@@ -24,13 +25,14 @@ from ..core.family import Family
 from ..core.io.text import read_json
 from ..core.noising import Prediction, Shift
 from ..core.parts import Addon
-from ..core.provenance import update_record
+from ..core.provenance import About, update_record
 from ..core.registry import build
 from ..core.settings import check
 from ..core.user_code.digest import code_id
 from .families.pipelines import PipelineFamily
 from .precision import Storage
 from .presets import LOADERS
+from .sharing.examples import keep_examples, read_examples
 from .trust import importing, with_code
 
 # %% ../../nbs/api/models/card.ipynb #77f1e29b
@@ -60,6 +62,8 @@ def _card_keys(
     into: str | None = None,
     unsaved: dict[str, str] | None = None,
     raw_shape: list[PositiveInt] | None = None,
+    about: About | None = None,
+    samples: list[str] | None = None,
     **others: Any,
 ) -> None:
     """What every card holds."""
@@ -208,6 +212,12 @@ def opened(card: Card, folder: Path, trust_code: bool, needs_builder: bool) -> C
     return card | with_code({key: card.get(key) for key in keys}, folder, trust_code)
 
 
+def note_origin(model: Family, origin: str | None) -> None:
+    """Note, for its model card, the Hub id of the model that `model` began as, or `FRESH`."""
+    about = replace(model.provenance.about, origin=origin)
+    model.provenance = replace(model.provenance, about=about)
+
+
 def apply_card(model: Family, card: Card, folder: Path, trust_code: bool) -> None:
     """Give a `model` that has its weights from the export in `folder` the rest of that export.
 
@@ -229,3 +239,7 @@ def apply_card(model: Family, card: Card, folder: Path, trust_code: bool) -> Non
     model.distilled = card.get("distilled")
     recall_length(model, card)
     _restore_addons(model, card, folder, trust_code)
+    about = TypeAdapter(About).validate_python(card.get("about") or {})
+    origin = model.provenance.about.origin or about.origin  # an adapter's base has one
+    model.provenance = replace(model.provenance, about=replace(about, origin=origin))
+    keep_examples(model, read_examples(card.get("samples") or (), folder))

@@ -8,6 +8,8 @@ __all__ = ['check_exportable', 'save']
 # %% ../../nbs/api/models/export.ipynb #7fb51e3f
 import copy
 import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,9 @@ from ..core.encoders import DTYPES
 from ..core.errors import UserError, writing
 from ..core.family import Family
 from ..core.identity import weights_id
-from ..core.io.files import whole_folder
+from ..core.io.files import file_id, whole_folder
 from ..core.io.privacy import without_home
+from ..core.provenance import About, Example
 from ..core.user_code.ownership import SAVED
 from diffusion_kit.models.adapters.base import (
     base_id,
@@ -39,15 +42,21 @@ from diffusion_kit.models.card import (
     HEADS_FILE,
     OWN_WEIGHTS,
     Card,
+    note_origin,
+    read_card,
     sampling_heads,
     weights_folder,
 )
 from .exported_code import exported_code
 from .families.pipelines import PipelineFamily
+from .hub_files import is_cached
 from .precision import stored_as
 from .presets import LOADERS
 from .recipe import custom_family, encoders_changed
 from .renoising import renoises, sampling_scheduler
+from .sharing.examples import examples_for
+from .sharing.public import hub_id
+from .sharing.readme import README, write_beside, write_readme
 from .trust import remember, write_code
 
 # %% ../../nbs/api/models/export.ipynb #a53f4936
@@ -100,6 +109,7 @@ def _describe(model: Family) -> Card:
         "frames": model.frames,
         "shift": model.shift,
         "distilled": model.distilled,
+        "about": asdict(model.provenance.about),
     }
     if model.raw_shape is not None:
         card["raw_shape"] = model.raw_shape
@@ -143,6 +153,7 @@ def _base_alone(model: Family) -> Family:
     base.addons = []
     base.text_encoder = None
     base.distilled = None
+    base.provenance = replace(base.provenance, about=About(origin=base.provenance.about.origin))
     if not model.pipeline:
         base.vae = None
     return base
@@ -156,7 +167,7 @@ def _write_base(model: Family, folder: Path) -> dict[str, Any]:
     if not is_quantized(model.denoiser):  # `check_exportable` has seen that such a base is stored
         is_unchanged = entry.get("weights") == weights and _rebuildable(base)
         if not is_unchanged:
-            save(base, folder)
+            save(base, folder, samples=False)
             entry = {"name": folder.name, "weights": weights}
     if dtype := stored_as(model):
         entry = entry | {"dtype": dtype}
@@ -197,7 +208,14 @@ def _forget_origins(folder: Path) -> None:
             file.write_text(json.dumps(config, indent=2))
 
 
-def _write(model: Family, folder: Path) -> None:
+def _needs(card: Card, folder: Path) -> dict[str, bool]:
+    """Whether `load` needs `into` for the export in `folder`, and whether it runs saved code."""
+    copied_base = read_card(folder / "base") or {}
+    is_own = "family" in card or "own" in (card["layout"], copied_base.get("layout"))
+    return {"needs_into": is_own and "into" not in card, "has_code": (folder / SAVED).exists()}
+
+
+def _write(model: Family, folder: Path, examples: Sequence[Example]) -> None:
     code = exported_code(model)
     write_code(code.files, folder)
     card = _describe(model) | code.settings
@@ -213,7 +231,10 @@ def _write(model: Family, folder: Path) -> None:
         if not type(part).__module__.startswith(SAVED):
             remember(part)
     card["addons"] = without_home(card["addons"])
+    card["samples"] = [example.caption for example in examples]
     _forget_origins(folder)
+    write_readme(model, card | _needs(card, folder), examples, folder)
+    card["readme"] = file_id(folder / README)  # so that `overwrite` can spare one that was edited
     (folder / CARD_FILE).write_text(json.dumps(card, indent=2))
 
 # %% ../../nbs/api/models/export.ipynb #9ae44e5a
@@ -234,11 +255,22 @@ def _merged(model: Family) -> Family:
     return merged
 
 
-def save(model: Family, folder: Path, format: str | None = None) -> Path:
+def _with_origin(model: Family) -> Family:
+    """A view of `model` that knows the Hub id of a pipeline or a network that the user has read."""
+    model = copy.copy(model)
+    config = getattr(model.pipeline or model.denoiser, "config", None)
+    name = hub_id(getattr(config, "_name_or_path", None))
+    if name and not (model.provenance.about.origin or model.provenance.loaded):
+        # A path from another working folder may look like an id.
+        note_origin(model, name if is_cached(name) else None)
+    return model
+
+
+def save(model: Family, folder: Path, format: str | None = None, samples: Any = None) -> Path:
     """Export `model` to a new folder, which appears whole or not at all, and give its path.
 
     As `format`, a LoRA may be `merged` into its base. For `kohya` or `comfyui`, `folder` is the
-    path of one safetensors file.
+    path of one safetensors file. `samples` are the model card's prompts, or false for none.
     """
     if model.provenance.is_shard:
         raise UserError(
@@ -264,15 +296,18 @@ def save(model: Family, folder: Path, format: str | None = None) -> Path:
                 f"The {format} format is one new .safetensors file, and holds no add-on's layers. "
                 "Choose another path, or leave the format out."
             )
+        examples = examples_for(model, samples)
         save_lora_as(model, folder, format)
+        with writing(folder.parent):
+            write_beside(_with_origin(model), _stored_base(model), examples, folder)
         return folder
 
-    if format == "merged":
-        model = _merged(model)
-    check_exportable(model)
+    exported = _merged(model) if format == "merged" else model
+    check_exportable(exported)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Choose a new folder.")
+    examples = examples_for(model, samples)
     cure = "Free some space, or save the model somewhere else."
     with writing(folder, cure), whole_folder(folder) as partial:
-        _write(model, partial)
+        _write(_with_origin(exported), partial, examples)
     return folder

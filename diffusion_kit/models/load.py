@@ -18,6 +18,7 @@ from ..core.errors import UserError, listing
 from ..core.family import Family
 from ..core.noising import make_scheduler, prediction_of
 from ..core.patterns import select
+from ..core.provenance import FRESH
 from ..core.seeds import seeded
 from ..core.settings import check, checked
 from ..data.chain import chain
@@ -26,6 +27,7 @@ from .adapters.controlnet import add_controlnet
 from .adapters.lora import add_lora
 from diffusion_kit.models.card import (
     CARD_FILE,
+    note_origin,
     read_card,
     read_prediction,
     recall_length,
@@ -35,7 +37,7 @@ from diffusion_kit.models.card import (
 from .checkpoints.reopen import checked_choice, is_checkpoint, reopen
 from .detect import adapt
 from .families.sit import SiTFamily, add_time, check_predicts_flow
-from .hub_files import commit_of, files_id, located
+from .hub_files import commit_of, downloaded, files_id, located
 from .precision import Storage, store_as
 from .predictions import PredictionSpec, prediction_from, prediction_settings
 from .presets import encoder_settings, preset
@@ -109,7 +111,7 @@ def _set_prediction(model: Family, spec: PredictionSpec) -> None:
 
 def _export_at(init: str | Path) -> Path:
     """The folder that `init` means. Weights in a subfolder of an export mean that export."""
-    path = Path(located(init)).expanduser().absolute()
+    path = Path(downloaded(located(init), CARD_FILE)).expanduser().absolute()
     above = path.parent.parent
     if path.is_file() and (above / CARD_FILE).exists():
         card = read_card(above)
@@ -192,6 +194,7 @@ def load(
         if is_preset:
             data = None if data is None else chain(data)
             model, source = preset(name, data, **options)
+            note_origin(model, FRESH)
             if temporal is None:
                 temporal = bool(data and data.usual_frames)
         elif isinstance(name, str | Path):

@@ -25,13 +25,16 @@ from ..core.encoders import DTYPES
 from ..core.errors import UserError, suggest
 from ..core.family import Family
 from ..core.identity import weights_id
+from ..core.provenance import FRESH
 from .adapters.base import base_id, base_weights
 from .adapters.controlnet import add_controlnet
 from .adapters.lora_files import LORA_FILE, load_lora
 from diffusion_kit.models.card import (
+    CARD_FILE,
     OWN_WEIGHTS,
     Card,
     apply_card,
+    note_origin,
     opened,
     read_card,
     scheduler_from,
@@ -39,10 +42,18 @@ from diffusion_kit.models.card import (
 )
 from .detect import FAMILY_OF_PIPELINE, adapt, family_of_config, unknown_model
 from .families.pipelines import PipelineFamily
-from .hub_files import files_id, is_stored, loading, located, read_config
+from diffusion_kit.models.hub_files import (
+    downloaded,
+    files_id,
+    is_stored,
+    loading,
+    located,
+    read_config,
+)
 from .precision import dtypes_for, rounded, store_as, widened
 from .quantize import quantization, quantizing
 from .recipe import custom_family
+from .sharing.public import hub_id
 from .sit import PRESETS
 from .stock import read_model, read_pipeline
 
@@ -269,6 +280,9 @@ def pretrained(
         raise UserError(
             f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}"
         )
+    origin = FRESH if from_scratch else hub_id(name)
+    if not subfolder:  # without its card, an export of ours would open as another model
+        name = downloaded(name, CARD_FILE, revision)
     folder = Path(name)
     card = None if subfolder else read_card(folder)
     weights = name
@@ -306,6 +320,8 @@ def pretrained(
         )
     if card:
         apply_card(model, card, folder, trust_code)
+    if origin and not (card and "base" in card):  # an adapter's origin is that of its base
+        note_origin(model, origin)
     if max_length:
         if not isinstance(model, PipelineFamily) or not model.text_encoder or model.fixed_length:
             raise UserError(

@@ -58,7 +58,7 @@ class ParamGroups(list[dict[str, Any]]):
 
 def rates_of(module: nn.Module, groups: Iterable[Mapping[str, Any]]) -> dict[str, float | None]:
     """The rate of each weight of `module` that is in `groups`, by name; `None` if none is set."""
-    rates = {p: group.get("lr") for group in groups for p in group["params"]}
+    rates: dict[Tensor, Any] = {p: group.get("lr") for group in groups for p in group["params"]}
     return {
         name: None if rates[p] is None else float(rates[p])
         for name, p in module.named_parameters()

@@ -18,6 +18,7 @@ from ..core.provenance import update_record
 from ..core.settings import checked
 from ..models.detect import adapt
 from ..models.export import check_exportable
+from .checkpoint.account import note_end, note_start
 from .folder import run_folder
 from .loop import train
 from .monitor.logbook import verbosity
@@ -100,12 +101,12 @@ def fit(
                 check_exportable(model)
             seeds = model.provenance.seeds | {seed}
             model.provenance = replace(model.provenance, seeds=seeds, average=None)
+            note_start(run)
 
             with run_folder(run), progress_bar(run) as report:
                 run_job(run, report, train)
             leave_average(run)  # if other processes trained it
-            rates = {name: run.rates.get(name, 0) for name, _ in model.denoiser.named_parameters()}
-            model.provenance = replace(model.provenance, rates=rates)
+            note_end(run)
     except BaseException:
         if run is None or run.step == 0:  # undo what planning has told the model
             vars(model).update(before)

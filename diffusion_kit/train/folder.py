@@ -32,6 +32,7 @@ from ..models.checkpoints.storage import read_facts
 from ..models.export import save
 from ..models.exported_code import exported_code
 from ..models.trust import write_code
+from .checkpoint.account import note_end
 from .checkpoint.identity import START
 from .checkpoint.overwrite import clear_run, delete, files_of_run, unused_path
 from .checkpoint.resolved import resolved_code
@@ -140,7 +141,7 @@ def _keeping_start(run: Run, origin: Origin, out: Path) -> Iterator[None]:
             model = copy.copy(run.model)
             model.prediction = None  # the config gives these
             model.addons = []
-            save(model, pending)
+            save(model, pending, samples=False)
         yield
     finally:
         shutil.rmtree(pending, ignore_errors=True)
@@ -239,6 +240,7 @@ def _write_results(run: Run) -> None:
         with writing(out), whole_file(out / "loss.png") as partial:
             run.plot().savefig(partial, dpi=120, format="png")
     if run.step == run.steps:
+        note_end(run)
         if run.ema:
             run.model.save(out / "raw")
         with run.averaged():

@@ -68,6 +68,7 @@ _RETURNED = (
     "waited",
     "encoded",
     "rates",
+    "drawn",
 )
 
 

@@ -54,14 +54,16 @@ class Run:
     encoded: dict[str, dict[str, int]] = field(default_factory=dict)
     seconds: float = 0.0  # that this process has spent on updates
     waited: float = 0.0  # and of those, on getting batches
-    # The base rate of each of the denoiser's weights that trains, by name.
-    rates: dict[str, float | None] = field(default_factory=dict)
 
     plan: RunPlan = field(init=False)
     # The denoiser, objective and add-ons as one module.
     learner: Learner = field(init=False)
     # Whether the model holds a schedule-free optimizer's training weights.
     unsettled: bool = field(init=False, default=False)
+    # The base rate of each of the denoiser's weights that trains, by name.
+    rates: dict[str, float | None] = field(init=False, default_factory=dict)
+    # The samples of its last validation, for the model card.
+    drawn: list[dict[str, Any]] = field(init=False, default_factory=list)
     # Where `on_exit`, `log` and `show` send what they get, while there is such a place.
     exits: ExitStack | None = field(init=False, default=None)
     row: Row | None = field(init=False, default=None)

@@ -6,7 +6,9 @@
 __all__ = ['FROM_DATA', 'model_for']
 
 # %% ../../../nbs/api/models/checkpoints/rebuild.ipynb #c0cbe8c1
+import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,13 @@ from ...core.errors import UserError, listing
 from ...core.family import Family
 from ...core.identity import weights_id
 from ...core.parts import Addon
-from ...core.provenance import update_record
+from ...core.provenance import About, update_record
 from ...core.registry import build
 from ...core.user_code.digest import code_id
 from ...core.user_code.opening import REFERENCE
 from ...core.user_code.ownership import is_own, own_classes
 from ..card import read_prediction
-from .listing import TEMPLATE
+from .listing import TEMPLATE, step_of
 from .storage import read_facts
 from .trained import Trained
 from ..predictions import give_numbers
@@ -144,6 +146,17 @@ def _from_settings(
     return model
 
 # %% ../../../nbs/api/models/checkpoints/rebuild.ipynb #19c56769
+def _note_steps(model: Family, about: About | None, checkpoint: Path) -> None:
+    """Keep the model card true. `about` is that of the run's own export, if it has one."""
+    if about and about.settings:
+        planned = about.settings.get("steps", "").rpartition(" ")[2]
+        is_numbered = re.fullmatch(r"step-\d+", checkpoint.name)  # unless it has been renamed
+        done = f"{step_of(checkpoint):,}" if is_numbered else "some"
+        about = replace(about, settings=about.settings | {"steps": f"{done} of {planned}"})
+    about = about or About(origin=model.provenance.about.origin)
+    model.provenance = replace(model.provenance, about=about, examples=())
+
+
 def model_for(trained: Trained, options: dict[str, Any], load: Callable[..., Family]) -> Family:
     """A model with the weights of `trained`.
 
@@ -152,6 +165,7 @@ def model_for(trained: Trained, options: dict[str, Any], load: Callable[..., Fam
     run = trained.folder.parent.parent
     home = run if (run / "run.json").exists() else trained.folder
     model = _from_export(run, options) if _has_same_model(run, trained.facts) else None
+    about = model.provenance.about if model else None
     if model is None:
         try:
             model = _from_settings(trained, home, options, load)
@@ -163,6 +177,7 @@ def model_for(trained: Trained, options: dict[str, Any], load: Callable[..., Fam
                 f"{error} Open it in its run's folder. If it is there, resume that run first."
             ) from error
     trained.give_to(model)
+    _note_steps(model, about, trained.folder)
     for name, value in trained.facts.get("learnt", {}).items():
         if name in _LEARNT:
             setattr(model, name, value)

@@ -37,7 +37,8 @@ class Video(list[Image.Image]):
         super().__init__(frames)
         self.frame_rate = frame_rate
 
-    def _mp4(self) -> bytes:
+    def mp4(self) -> bytes:
+        """The bytes of the file that `save` writes."""
         import av  # only here, so that all but video works where PyAV is absent
 
         width, height = self[0].size
@@ -58,7 +59,7 @@ class Video(list[Image.Image]):
 
     def save(self, path: str | Path) -> None:
         """Write an H.264 MP4. An odd side gains one pixel."""
-        Path(path).expanduser().write_bytes(self._mp4())
+        Path(path).expanduser().write_bytes(self.mp4())
 
     def strip(self) -> Image.Image:
         """The first, middle and last frames, side by side."""
@@ -66,7 +67,7 @@ class Video(list[Image.Image]):
         return Image.fromarray(np.hstack([np.array(self[index]) for index in indices]))
 
     def _repr_html_(self) -> str:
-        source = f"data:video/mp4;base64,{base64.b64encode(self._mp4()).decode()}"
+        source = f"data:video/mp4;base64,{base64.b64encode(self.mp4()).decode()}"
         width = max(128, self[0].width)
         return f'<video src="{source}" width="{width}" controls autoplay loop muted></video>'
 

@@ -25,6 +25,7 @@ from diffusion_kit.models.checkpoints.listing import (
     holds_run,
 )
 from ...models.checkpoints.storage import CHECKPOINT_FILES
+from ...models.sharing.readme import README, is_unedited
 from .resolved import flat
 from ..run import Run
 
@@ -41,6 +42,7 @@ _EXPORT_FILES = (
     r"|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(tokenizer|vocab|special_tokens_map|added_tokens)\.json|merges\.txt"
     r"|(spiece|tokenizer)\.model|chat_template\.jinja"
+    r"|README\.md|sample-\d+\.(png|mp4)"
 )
 # The path of every file that a run writes, from its folder.
 _WRITTEN = re.compile(
@@ -62,7 +64,8 @@ def files_of_run(out: Path) -> list[Path]:
         if not is_linked_export:  # the other folders may be kept on another disk
             paths += (out / name).rglob("*")
     files = [path for path in paths if path.is_file() and not path.is_symlink()]
-    return [file for file in files if _WRITTEN.fullmatch(file.relative_to(out).as_posix())]
+    named = [file for file in files if _WRITTEN.fullmatch(file.relative_to(out).as_posix())]
+    return [file for file in named if file.name != README or is_unedited(file)]
 
 
 def delete(files: Iterable[Path], out: Path) -> None:

@@ -46,7 +46,7 @@ class Template:
         if _has_new_changes(self.run):
             self._remove()
         if not (self.path / CARD_FILE).exists():
-            save(self.model, self.path)
+            save(self.model, self.path, samples=False)
         self._is_written = True
 
     def discard(self) -> None:
