@@ -7,6 +7,7 @@ __all__ = ['apply_override', 'override', 'read_config', 'Arguments', 'read_secti
 
 # %% ../nbs/api/config.ipynb #24328e59
 import copy
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -24,7 +25,8 @@ from .data.selection import Source
 from .data.source import open_source, source
 from .models.checkpoints.storage import read_facts
 from .models.load import check_load, load
-from .models.presets import LOADERS
+from .models.presets import LOADERS, preset
+from .models.pretrained import pretrained
 from .models.sampling.prompts import field_of, is_prompt_file
 from .models.sit import PRESETS
 from .models.trust import with_code
@@ -306,6 +308,22 @@ def _check_model(config: dict[str, Any]) -> None:
     check_load(model)
 
 
+def _places_of(key: str) -> list[str]:
+    """Where a key belongs that `fit` does not take, if the model or a source takes it."""
+    if key in inspect.signature(fit).parameters:
+        return []
+    takers = {"model": (load, preset, pretrained), "data.0": (source,)}
+    return [
+        f"{place}.{key}"
+        for place, functions in takers.items()
+        if any(key in inspect.signature(each).parameters for each in functions)
+    ]
+
+
+def _refuse_misplaced(key: str) -> None:
+    raise UserError(f"Unknown key {key!r}. Did you mean {' or '.join(_places_of(key))}?")
+
+
 class Arguments(NamedTuple):
     """A config, as the checked arguments of the functions that it feeds."""
 
@@ -328,12 +346,15 @@ def read_sections(config: dict[str, Any], needs_length: bool = True) -> Argument
         config = {"steps": 10**6} | config
     config = _join_finetrainers_keys(_longhand(config))
 
+    misplaced = [key for key in config if _places_of(key)]
+    config = {key: value for key, value in config.items() if key not in misplaced}
     items = config.get("data", [])
     arguments, sections, _, *sources = gather(
         partial(check, fit, config),
         partial(build_sections, config),
         partial(_check_model, config),
         *(partial(check, source, item, f"data.{i}") for i, item in enumerate(items)),
+        *(partial(_refuse_misplaced, key) for key in misplaced),
     )
     model = {"seed": arguments.get("seed", 0)} | arguments.pop("model")
     del arguments["data"]

@@ -9,7 +9,7 @@ __all__ = ['Contrastive']
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..core.errors import UserError
+from ..core.errors import UserError, setting
 from ..core.family import Family
 from ..core.loss_weights import Weight, scheduled
 from ..core.noising import prediction_of
@@ -52,7 +52,7 @@ class Contrastive(Addon):
         if prediction != "flow":
             raise UserError(
                 f"Contrastive is for flows, and we take it that this model predicts {prediction}. "
-                "Leave it out; or to train a flow, use load(model, prediction='flow')."
+                f"Leave it out; or to train a flow, use {setting('model.prediction', 'flow')}."
             )
 
     def losses(self, model: Family, step: Step) -> dict[str, Tensor]:

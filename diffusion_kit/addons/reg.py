@@ -67,7 +67,7 @@ class Reg(Repa):
         if self.encoder is None:
             raise UserError(
                 "This Reg's encoder was an object, and was not saved. "
-                "Set model.addons[0].encoder to it."
+                "Find the Reg in model.addons, and set its `encoder` to that object."
             )
         return super().encoders(model)
 

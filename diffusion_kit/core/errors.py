@@ -140,7 +140,8 @@ def setting(path: str, value: object = ...) -> str:
     for key in reversed(inner):
         in_python = f"{{{key!r}: {in_python}}}"
     in_shell = "..." if value is ... else json.dumps(value).strip('"')
-    return f"{function}(..., {argument}={in_python}), or {path}={in_shell} in the shell"
+    key = path.replace("data.", "data.0.", 1) if function == "source" else path
+    return f"{function}(..., {argument}={in_python}) (in the shell, {key}={in_shell})"
 
 # %% ../../nbs/api/core/errors.ipynb #17a0d98f
 def gather(*checks: Callable[[], Any]) -> list[Any]:

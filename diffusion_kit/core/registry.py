@@ -72,7 +72,7 @@ def resolve(kind: str, name: str) -> Any:
     known = SHORT_NAMES[kind]
     path = known.get(name.lower(), name)
     if (kind, name.lower()) == ("addon", "irepa"):
-        raise UserError("iREPA is a variant. Write {name: repa, variant: irepa}.")
+        raise UserError("iREPA is a variant. Write {'name': 'repa', 'variant': 'irepa'}.")
     if "." not in path:
         raise UserError(
             f"Unknown {kind} {name!r}. {suggest(name, known)} Name your own as my_module.MyClass."

@@ -27,7 +27,6 @@ _ELSEWHERE = {
     "warmup": "schedule.warmup",
     "prediction": "model.prediction",
     "lora": "model.lora",
-    "resolution": "data.resolution",
     "schedule": "schedule",
     "clip_norm": "clip_norm",
     "clip_value": "clip_value",

@@ -16,7 +16,7 @@ from PIL import Image
 from pydantic import Field, FiniteFloat
 from torch import Tensor
 
-from .errors import UserError
+from .errors import UserError, setting
 from .io.display import html_image, html_text
 from .io.reprs import fields_repr
 from .transfer import to_device
@@ -125,7 +125,7 @@ class Batch:
         if role not in self.paired:
             raise UserError(
                 f"The data has no {role} pictures. "
-                f"Name their folder or column, with columns={{{role!r}: ...}}."
+                f"Name their folder or column, with {setting(f'data.columns.{role}')}."
             )
         latents = self.encoded.get(f"paired.{role}")
         encoded = {"latents": latents} if latents else {}

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..core.errors import UserError, listing, log, suggest
+from ..core.errors import UserError, listing, log, setting, suggest
 from ..core.seeds import derive
 from ..core.types import Sample
 from .readers.index import EXTRA, Index, Item
@@ -249,7 +249,8 @@ class Chain:
                 return label
         raise UserError(
             f"{item.key} has the label {item.label!r}, which the model lacks. "
-            f"{suggest(item.label, self.classes)} Or build the model with load(name, classes=...)."
+            f"{suggest(item.label, self.classes)} "
+            f"Or give a preset all the classes, with {setting('model.classes')}."
         )
 
     @cached_property
@@ -371,7 +372,8 @@ def _without_rows(part: Source, leaked: NDArray[np.bool_]) -> Source:
         raise UserError(
             "One source holds out all the pictures of another. Give both the same `holdout`."
         )
-    log.warning(f"Leaving out {leaked.sum()} sample(s) that another source holds out.")
+    names = listing((part.index.keys[row] for row in part.rows[leaked].tolist()), 5)
+    log.warning(f"Leaving out {leaked.sum()} sample(s) that another source holds out: {names}.")
     return replace(part, rows=part.rows[~leaked])
 
 

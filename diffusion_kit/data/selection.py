@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..core.errors import UserError, listing, log
+from ..core.errors import UserError, listing, log, setting
 from ..core.seeds import seeded
 from ..core.types import Sample
 from .captions import TRIGGER
@@ -37,7 +37,7 @@ _SIZE_FOLDER = re.compile(
 )
 _CAPTION_CURE = (
     "Caption them, name the caption's column in `columns`, "
-    "or set default_caption or skip_uncaptioned=True"
+    f"give a default_caption, or use {setting('data.skip_uncaptioned', True)}"
 )
 
 
@@ -203,7 +203,7 @@ class Source:
             )
         lines += _fault_lines(
             [f"{key}: {fault}" for key, fault in self.broken.items()],
-            "cannot be read. Mend or remove them, or set skip_broken=True",
+            f"cannot be read. Mend or remove them, or use {setting('data.skip_broken', True)}",
         )
         if captions:
             lines += _fault_lines(
@@ -250,7 +250,8 @@ class Source:
         for item, fault in self.flow.items(seed, roles, skip_broken, self.index.kinds):
             if fault and not skip_broken:
                 raise UserError(
-                    f"Cannot read {item.key}: {fault}. Mend it, or set skip_broken=True."
+                    f"Cannot read {item.key}: {fault}. "
+                    f"Mend it, or use {setting('data.skip_broken', True)}."
                 )
             uncaptioned = not item.caption and not has_default
             if fault or (uncaptioned and self.settings["skip_uncaptioned"]):

@@ -128,16 +128,15 @@ def _usable_rows(index: Index, settings: _Settings, is_stream: bool) -> NDArray[
     """The rows that are not broken, left out or skipped."""
     usable = np.ones(len(index.keys), bool)
     usable[[*index.faults, *index.left_out]] = False
-    skipped = len(index.faults) if settings["skip_broken"] else 0
+    skipped = list(index.faults) if settings["skip_broken"] else []
     if settings["skip_uncaptioned"] and settings["default_caption"] is None:
         uncaptioned = usable & np.array([not caption for caption in index.captions])
         usable &= ~uncaptioned
-        skipped += uncaptioned.sum()
+        skipped += np.flatnonzero(uncaptioned).tolist()
     if skipped and not is_stream:  # a stream warns as it is read
-        log.warning(
-            f"Skipping {skipped} of {len(usable)} sample(s), as asked. "
-            "The `check` command lists them."
-        )
+        names = listing((index.keys[row] for row in sorted(skipped)), 5)
+        more = " `diffusion-kit check` lists them all." if len(skipped) > 5 else ""
+        log.warning(f"Skipping {len(skipped)} of {len(usable)} sample(s), as asked: {names}.{more}")
     faults_will_be_reported = bool(index.faults) and not settings["skip_broken"]
     if not usable.any() and not faults_will_be_reported:
         raise UserError(
@@ -165,11 +164,17 @@ def _hold_out(
     is_copy = np.isin(contents[held_rows], contents[train_rows])
     if not is_copy.any():
         return train_rows, held_rows
-    copies = f"{is_copy.sum()} held-out picture(s) have an exact copy that is trained on"
+    trained = dict(zip(contents[train_rows].tolist(), train_rows.tolist(), strict=True))
+    pairs = [
+        f"{index.keys[row]} = {index.keys[trained[int(contents[row])]]}"
+        for row in held_rows[is_copy].tolist()
+    ]
+    copies = f"{len(pairs)} held-out picture(s) have an exact copy that is trained on"
+    cure = f"Remove one of each pair: {listing(pairs, 5)}."
     if is_copy.all():
-        log.warning(f"{copies}, so validation will tell nothing.")
+        log.warning(f"{copies}, so validation will tell nothing. {cure}")
         return train_rows, held_rows
-    log.warning(f"{copies}, so they are not used.")
+    log.warning(f"{copies}, so they are not used. {cure}")
     return train_rows, held_rows[~is_copy]
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import PositiveInt
 
-from ..core.errors import UserError, writing
+from ..core.errors import UserError, setting, writing
 from ..core.family import Family
 from ..core.parts import Callback
 from ..core.settings import checked
@@ -165,7 +165,7 @@ class Validate(Callback):
         if model.vae is None and all(part.precomputed for part in run.data.sources):
             raise UserError(
                 "Validation cannot draw latents. "
-                "Give the model the VAE that made them: load(name, vae=...)."
+                f"Give the model the VAE that made them, with {setting('model.vae')}."
             )
         if model.is_decoder and self.prompts:
             raise UserError(

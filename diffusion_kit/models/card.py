@@ -176,7 +176,7 @@ def _built(base: type[_T], spec: Any, where: str, card: Card, folder: Path, trus
     if trained_with and not trust_code and code_id(type(part)) != trained_with:
         raise UserError(
             f"{folder} was trained with another {name}, whose code could not be saved. Define it "
-            "as it was, or give trust_code=True to use this one."
+            "as it was, or to use this one give trust_code=True, or --trust-code."
         )
     return part
 

@@ -48,7 +48,8 @@ def _sizes(
     if name != "sit-nano" and sizes["depth"] != usual["depth"] and sizes["width"] != usual["width"]:
         log.warning(
             f"With depth={depth} and width={width}, this is no {name}. "
-            "For that, set both and heads to null."
+            "For that, leave out depth, width and heads "
+            "(in the shell, model.depth=null model.width=null model.heads=null)."
         )
     return sizes
 

@@ -16,7 +16,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..core.errors import UserError, listing
+from ..core.errors import UserError, listing, setting
 from ..core.family import Family
 from ..core.loss_weights import Share, Weight, scheduled
 from ..core.parts import Objective, Phase, overrides
@@ -101,7 +101,8 @@ class Decode(Objective):
         """Refuse any model but a VAE. Load the perceptual network, and build a fresh critic."""
         if not isinstance(model, DecoderFamily):
             raise UserError(
-                "The decode objective trains a VAE. Load one, or a pipeline with subfolder='vae'."
+                "The decode objective trains a VAE. "
+                f"Load one, or a pipeline's with {setting('model.subfolder', 'vae')}."
             )
         if self.perceptual_network is not None:
             self.perceptual = Perceptual(self.perceptual_network)

@@ -17,7 +17,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..core.errors import UserError
+from ..core.errors import UserError, setting
 from ..core.family import Family
 from ..core.noising import Shift, prediction_of, shifted
 from ..core.parts import Objective
@@ -278,7 +278,7 @@ def _check_pairing(model: Family) -> None:
     if prediction_of(model.scheduler) != "flow":
         raise UserError(
             "coupling is for flows, since a DDPM's sampler needs noise that is independent of the "
-            "pictures. Leave it out, or load the model with prediction='flow'."
+            f"pictures. Leave it out, or use {setting('model.prediction', 'flow')}."
         )
     if model.reads_control:
         raise UserError(

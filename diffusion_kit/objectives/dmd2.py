@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import mse_loss, softplus
 
-from ..core.errors import UserError
+from ..core.errors import UserError, setting
 from ..core.family import Family
 from ..core.hooks import training_mode
 from ..core.noising import Shift, add_noise, prediction_of, shifted
@@ -211,7 +211,7 @@ class Dmd2(Objective):
         if "mask" in batch.paired:
             raise UserError(
                 "DMD2 judges whole generated pictures, so it has no use for the data's masks. "
-                "Leave them out with columns={'mask': None}."
+                f"Leave them out with {setting('data.columns.mask', None)}."
             )
         self._twins_of(model)
         return self._denoise.prepare(model, batch, generator)

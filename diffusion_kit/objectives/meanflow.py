@@ -14,7 +14,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from ..core.errors import UserError
+from ..core.errors import UserError, setting
 from ..core.family import Family
 from ..core.noising import prediction_of
 from ..core.settings import checked
@@ -155,9 +155,9 @@ def _check_model(model: Family) -> None:
     """Refuse a model that cannot learn jumps."""
     if not model.two_times:
         if isinstance(model, SiTFamily):
-            cure = "Build a new SiT with model.two_times=true, or load(..., two_times=True)."
+            cure = f"Build a new SiT with {setting('model.two_times', True)}."
         else:
-            cure = "Give its forward an argument `to`, or use a SiT with model.two_times=true."
+            cure = "Give its forward an argument `to`, or use a SiT with `two_times`."
         raise UserError(
             "MeanFlow tells the model where each jump ends, and this "
             f"{type(model.denoiser).__name__} takes only one time. {cure}"
@@ -166,10 +166,11 @@ def _check_model(model: Family) -> None:
     if predicts != "flow":
         raise UserError(
             f"MeanFlow is for flows, and this model predicts {predicts}. "
-            "Set model.prediction to flow or x."
+            f"Use flow or x, as in {setting('model.prediction', 'flow')}."
         )
     if not _keeps_time(model):
         raise UserError(
             f"The prediction {type(model.prediction).__name__} gives the network another time "
-            "than t, from which it cannot tell a jump's length. Set model.prediction to flow or x."
+            "than t, from which it cannot tell a jump's length. "
+            f"Use flow or x, as in {setting('model.prediction', 'flow')}."
         )

@@ -20,7 +20,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
 from ..core.encoders import cast
-from ..core.errors import UserError, gather, listing, log, nearest, suggest
+from ..core.errors import UserError, gather, listing, log, nearest, setting, suggest
 from ..core.registry import resolve
 from ..core.settings import Section, unknown_key, unpacked
 from .groups import param_groups, parse_rule
@@ -173,7 +173,7 @@ def _check_rate(optimizer: Optimizer) -> None:
     if has_estimate and not isinstance(optimizer, torch.optim.Adafactor) and 0 < lr < 0.01:
         raise UserError(
             f"{type(optimizer).__name__} finds its own rate, and multiplies that by lr, "
-            f"which is {lr:g}. Set optimizer.lr=1."
+            f"which is {lr:g}. Set it with {setting('optimizer.lr', 1)}."
         )
 
 
@@ -212,7 +212,9 @@ def _build(maker: Any, groups: list[dict[str, Any]], options: Mapping[str, Any])
     except UserError:
         raise
     except Exception as error:  # each package has exceptions of its own
-        cure = "Use name: muon" if maker is torch.optim.Muon else "Change them under `optimizer`"
+        cure = "Change them under `optimizer`"
+        if maker is torch.optim.Muon:
+            cure = f"Use ours, with {setting('optimizer.name', 'muon')}"
         raise UserError(f"The optimizer refused its settings: {error}. {cure}.") from error
 
 

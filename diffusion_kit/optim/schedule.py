@@ -72,7 +72,7 @@ def _build_scheduler(settings: Mapping[str, Any], optimizer: Optimizer) -> lr_sc
         if not all(isinstance(stage, Mapping) for stage in stages):
             raise UserError(
                 "Give each of schedule.schedulers as settings, "
-                "such as {name: LinearLR, total_iters: 9}."
+                "such as {'name': 'LinearLR', 'total_iters': 9}."
             )
         options["schedulers"] = [_build_scheduler(stage, optimizer) for stage in stages]
     return kind(optimizer=optimizer, **options)

@@ -15,14 +15,14 @@ from typing import Any
 
 import torch
 
-from ..core.errors import UserError
+from ..core.errors import UserError, setting
 from ..core.family import Family, warn_of_unread_text
 from ..core.identity import weights_id
 from ..core.parts import Addon, Part
 from ..core.registry import name_of
 from ..core.seeds import seeded
 from ..data.chain import Chain
-from ..data.matching import for_model, refreshed
+from ..data.matching import FIT_A_PRESET, for_model, refreshed
 from ..data.order import Order
 from ..data.selection import Source
 from ..models.adapters.base import has_base, is_quantized
@@ -53,8 +53,7 @@ def _match(model: Family, data: Any) -> Chain:
     labelled = any(map(_has_labels, chain.sources))
     if model.classes and not labelled:
         raise UserError(
-            "The model has classes, and the data no labels. "
-            "Add labels, or use load(name, data=data)."
+            f"The model has classes, and the data no labels. Add labels, or {FIT_A_PRESET}."
         )
     if labelled and model.classes == [] and not model.is_decoder:
         model.say_once("This model has no classes, so it ignores labels.")
@@ -246,8 +245,8 @@ def _check_pairs(run: Run) -> None:
     if any("control" in source.index.facts for source in run.data.sources):
         raise UserError(
             "The data has control pictures, which this model does not read. If they are loss "
-            "masks, name them as columns={'mask': ...}. Or add a `controlnet`, or leave them out "
-            "with columns={'control': None}."
+            f"masks, name them with {setting('data.columns.mask')}. Or add a `controlnet`, or "
+            f"leave them out with {setting('data.columns.control', None)}."
         )
 
 

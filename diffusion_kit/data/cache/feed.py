@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from ...core.encoders import Encoder, Fields, check_finite
-from ...core.errors import UserError, suggest
+from ...core.errors import UserError, setting, suggest
 from ...core.seeds import reseed, seeded
 from ...core.transfer import to_device
 from ...core.types import Batch, Sample
@@ -326,7 +326,7 @@ def _require_pairs(data: Chain, name: str) -> None:
         if source and not may_have_it:
             raise UserError(
                 f"The encoder {name!r} reads {role} pictures, and {source.index.keys[0]} has none. "
-                f"Name their folder or column, with columns={{{role!r}: ...}}."
+                f"Name their folder or column, with {setting(f'data.columns.{role}')}."
             )
 
 

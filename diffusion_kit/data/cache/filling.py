@@ -183,7 +183,7 @@ def _wanted(feed: Feed, warn: Callable[[str], None]) -> tuple[_Tables, list[str]
         if caches_text and not captions_repeat:
             warn(
                 f"data.{number} has new captions each time, encoded at every step. "
-                "For tags, try shuffle_tags=8."
+                "For tags, give that source shuffle_tags=8."
             )
         if source.flow:
             warn(

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.errors import UserError, listing
+from ...core.errors import UserError, listing, setting
 from ...core.io.files import RUN_FILES
 from ...core.io.text import read_text
 from ..media.latents import LATENTS
@@ -166,7 +166,7 @@ def _read_captions(
         if conflicts.any():
             raise UserError(
                 f"{paths[conflicts.argmax()]} differs from the .txt beside it. "
-                f"Choose one, as in columns={{'caption': {ending!r}}}."
+                f"Choose one, as in {setting('data.columns.caption', ending)}."
             )
         new["text"] = np.where(earlier != "", earlier, new["text"])
         captions[rows] = new

@@ -19,7 +19,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.errors import UserError, listing, suggest
+from ...core.errors import UserError, listing, setting, suggest
 from ...core.io.records import column_name
 from ..media.latents import LATENTS
 from ..media.pictures import PICTURES
@@ -133,7 +133,7 @@ def _raw_column(present: Collection[str], taken: Collection[str], where: object)
     if len(free) != 1:
         raise UserError(
             f"{where} has the columns {listing(present) or '(none)'}. Name the one to train on, "
-            "with columns={'raw': ...}. To train on several, stack them into one array."
+            f"with {setting('data.columns.raw')}. To train on several, stack them into one array."
         )
     return free[0]
 
@@ -187,7 +187,7 @@ def find_columns(
         if len(free) > 1:
             raise UserError(
                 f"The {role} could be any of {listing(free)}. "
-                f"Choose with columns={{{role!r}: ...}}."
+                f"Choose with {setting(f'data.columns.{role}')}."
             )
         if free:
             found[role] = free[0]
@@ -198,7 +198,7 @@ def find_columns(
     if len(_MAIN_ROLES.intersection(found)) != 1:
         raise UserError(
             f"{where} has the columns {listing(present) or '(none)'}. Name the one to train on, "
-            "with either columns={'image': ...} or columns={'latents': ...}."
+            f"as `image` or as `latents`, such as with {setting('data.columns.image')}."
         )
     return found
 
@@ -229,7 +229,7 @@ def caption_of(value: object, where: object) -> str:
     if not isinstance(value, str | int | float | None):
         raise UserError(
             f"{where} must have one text per row. "
-            "Keep one, or choose with columns={'caption': ...}."
+            f"Keep one, or choose with {setting('data.columns.caption')}."
         )
     is_nan = isinstance(value, float) and math.isnan(value)  # pandas writes an empty cell so
     if value is None or is_nan:
@@ -260,7 +260,7 @@ def _fault_in_role(role: str, fault: str) -> str:
     if role not in PAIRED:
         return fault
     if fault == "it is missing":
-        return f"its {role}: {fault} (to do without, set columns={{{role!r}: None}})"
+        return f"its {role}: {fault}; to do without, use {setting(f'data.columns.{role}', None)}"
     return f"its {role}: {fault}"
 
 

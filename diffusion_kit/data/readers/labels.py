@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, cast
 
-from ...core.errors import UserError
+from ...core.errors import UserError, setting
 
 # %% ../../../nbs/api/data/readers/labels.ipynb #43fc35fe
 Label = int | str
@@ -42,7 +42,7 @@ def label_of(value: Any) -> Label | None:
         return int(value)
     raise UserError(
         f"A label is {value!r:.40}. Each must be one name or one whole number. "
-        "To do without, set columns={'label': None}."
+        f"To do without, use {setting('data.columns.label', None)}."
     )
 
 

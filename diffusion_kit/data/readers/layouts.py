@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 import bracex
 from torch.utils.data import IterableDataset
 
-from ...core.errors import UserError, listing
+from ...core.errors import UserError, listing, setting
 from ...core.io.privacy import public_address
 from ...core.io.text import read_json
 from ..media.latents import LATENTS
@@ -321,7 +321,7 @@ def _read_patterns(given: Sequence[str | Path], name: str, options: _Options) ->
 
     if options.split != "all":
         packed = [path.removeprefix(root) for path in with_suffix(matched, _MANY_ROWS)]
-        cure = "Match the files of one, or set split='all'"
+        cure = f"Match the files of one, or use {setting('data.split', 'all')}"
         refuse_splits(public_address(name), splits_of_files(packed), cure)
     if with_suffix(matched, MEDIA + LATENTS):  # a pattern must not match what we wrote ourselves
         data_files = {os.path.abspath(os.path.join(root, each)) for each in walk(Path(root))}
@@ -495,12 +495,12 @@ def _all_columns(columns: Columns, extras: Sequence[str], raw: bool) -> Columns:
     chosen = {**columns, **{EXTRA + name: name for name in extras}}
     if not raw:
         if chosen.pop("raw", None):
-            raise UserError("`columns` names a raw column. Set raw=True as well.")
+            raise UserError(f"`columns` names a raw column. Add {setting('data.raw', True)}.")
         return chosen
     if pictures := [role for role in ("image", "latents", *PAIRED) if chosen.get(role)]:
         raise UserError(
-            f"Raw data has no {pictures[0]}. Name its column with columns={{'raw': ...}}, "
-            "and any others in `extras`."
+            f"Raw data has no {pictures[0]}. "
+            f"Name its column with {setting('data.columns.raw')}, and any others in `extras`."
         )
     return chosen | {"raw": chosen.get("raw") or ANY_COLUMN}
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...core.errors import UserError, listing, suggest
+from ...core.errors import UserError, listing, setting, suggest
 from ...core.io.records import column_name
 from .index import Index, Row, Rows, SplitCell, unused_columns
 from .labels import label_of
@@ -29,7 +29,7 @@ _FLAG_COLUMNS = {
     "is_test": {True: "test", False: "train"},
 }
 BY_FOLDER = "folder_split"  # stands for a column's name where a folder tells the split
-_CURE = "Choose one, as in split='train', or take them together with split='all'"
+_CURE = f"Choose one, as in {setting('data.split', 'train')}, or take them all with split='all'"
 
 
 def split_name(value: object) -> str | None:
@@ -160,8 +160,9 @@ def take_split(index: Index, split: str | None, where: object) -> set[str]:
     wanted = split_name(split)
     if wanted is None:
         by_column = any(column != BY_FOLDER for column, _ in filter(None, index.splits))
-        otherwise = "columns={'split': None}" if by_column else "layout='classes'"
-        refuse_splits(where, present, f"{_CURE}. If they are no splits, set {otherwise}")
+        key, value = ("data.columns.split", None) if by_column else ("data.layout", "classes")
+        otherwise = setting(key, value)
+        refuse_splits(where, present, f"{_CURE}. If they are no splits, use {otherwise}")
     elif wanted in present:
         index.leave_out(row for row, each in enumerate(row_splits) if each != wanted)
         index.unused += [index.keys[row] for row, each in enumerate(row_splits) if each is None]

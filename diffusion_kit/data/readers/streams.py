@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.errors import UserError
+from ...core.errors import UserError, setting
 from ...core.seeds import seeded
 from ..media.probe import FACTS, look
 from diffusion_kit.data.readers.index import (
@@ -84,8 +84,8 @@ class Flow:
         if len(labels) > _MOST_READ:
             raise UserError(
                 f"This stream has labels, and over {_MOST_READ:,} samples, so its classes are not "
-                "known. Give them to the model, as in load(name, classes=1000), "
-                "or leave them out with columns={'label': None}."
+                f"known. Give them to the model, as in {setting('model.classes', 1000)}, "
+                f"or leave them out with {setting('data.columns.label', None)}."
             )
         _, classes = number_labels(labels)
         return classes

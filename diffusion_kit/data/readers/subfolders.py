@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...core.errors import UserError, listing, log
+from ...core.errors import UserError, listing, log, setting
 from .folders import read_files
 from .index import PAIRED, Columns, Index
 from .splits import BY_FOLDER, split_folders
@@ -55,8 +55,9 @@ def _refuse_pairs(folder: Path, names: Sequence[str]) -> None:
             word = _PAIR_WORD.findall(pair_folder)[0].lower()
             role = word if word in PAIRED else "control"
             raise UserError(
-                f"{folder} seems to hold pairs. Set columns={{{role!r}: {pair_folder!r}}}, "
-                "or give the path of one part. If that folder is a class, set layout='classes'."
+                f"{folder} seems to hold pairs. Give the path of one part, "
+                f"or use {setting(f'data.columns.{role}', pair_folder)}. "
+                f"If that folder is a class, use {setting('data.layout', 'classes')}."
             )
 
 # %% ../../../nbs/api/data/readers/subfolders.ipynb #103399d8
@@ -190,7 +191,7 @@ def _guess_layout(index: Index, folder: Path, parents: list[str]) -> str:
         names = sorted(name or "." for name in concepts)
         raise UserError(
             f"Only some folders in {folder} have kohya's repeats: {listing(names)}. "
-            "Choose layout='kohya', 'classes' or 'sidecars'."
+            f"Choose kohya, classes or sidecars, as in {setting('data.layout', 'kohya')}."
         )
 
     train_rows = [row for row, cell in enumerate(index.splits) if cell == (BY_FOLDER, "train")]
@@ -203,7 +204,7 @@ def _guess_layout(index: Index, folder: Path, parents: list[str]) -> str:
         if len(top_folders) > 1:
             log.warning(
                 f"The folders in {folder} are not taken as classes, "
-                "since some pictures lie outside them."
+                f"since some pictures lie outside them, such as {index.keys[parents.index('')]}."
             )
     else:
         layout = "classes"
@@ -211,7 +212,8 @@ def _guess_layout(index: Index, folder: Path, parents: list[str]) -> str:
     if root := _deeper_kohya_root(parents):
         raise UserError(
             f"The folders in {folder / root} are named like kohya's. "
-            "Give that path, or choose layout='classes' or 'sidecars'."
+            "Give that path, or choose classes or sidecars, "
+            f"as in {setting('data.layout', 'classes')}."
         )
     return layout
 

@@ -19,7 +19,7 @@ import pyarrow
 import pyarrow.compute
 from numpy.typing import NDArray
 
-from ...core.errors import UserError, listing, writing
+from ...core.errors import UserError, listing, setting, writing
 from ...core.io.records import column_name
 from ..media.probe import FACTS, Facts, look
 from diffusion_kit.data.readers.index import (
@@ -283,6 +283,7 @@ def one_split(data: Mapping[str, Any], split: str | None) -> Any:
     if split is None or split not in data:
         example = next(iter(data), "")
         raise UserError(
-            f"This data has the splits {listing(data)}. Pick one, as in split={example!r}."
+            f"This data has the splits {listing(data)}. "
+            f"Pick one, as in {setting('data.split', example)}."
         )
     return data[split]

@@ -106,7 +106,7 @@ class Excerpt:
     def __init__(self, data: Chain, most: int | None = None, start: int = 0) -> None:
         _require_stills(data)
         if data.has_streams:
-            raise UserError("A stream's pictures cannot be counted. Give them with stream=false.")
+            raise UserError("A stream's pictures cannot be counted. Give them without `stream`.")
         self.data = data
         self.start = start
         self.stop = len(data) if most is None else min(len(data), start + most)

@@ -94,7 +94,7 @@ def _captions_of(samples: PictureSet) -> list[str]:
     elif isinstance(samples, Excerpt):
         captions = samples.captions()
     if not any(captions):
-        raise UserError("A CLIP score needs captions, and the samples have none. Set clip=false.")
+        raise UserError("A CLIP score needs captions, and the samples have none. Set clip=False.")
     return captions
 
 

@@ -93,7 +93,7 @@ class TextEncoder(Encoder):
                 self._said = True
                 log.warning(
                     f"Captions are cut at {self.max_length} tokens, as is {caption!r:.60}. "
-                    "Raise max_length."
+                    "Raise the max_length in the settings of the model's text_encoder."
                 )
                 return
 

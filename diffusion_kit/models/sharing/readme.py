@@ -78,6 +78,13 @@ def _prose(text: str) -> str:
     return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", escaped)
 
 
+def _value(text: str) -> str:
+    """A setting in a table: as code, if it is spelt as Python."""
+    if not re.fullmatch(r"(\w+\(|\{)[^`\n]*", text):
+        return _prose(text)
+    return "`{}`".format(text.replace("|", "\\|"))
+
+
 def _table(rows: Sequence[Sequence[str]]) -> str:
     heading, *body = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join([heading, "|---" * len(rows[0]) + "|", *body])
@@ -141,7 +148,7 @@ def _settings(model: Family, card: Card) -> Iterator[str]:
     has_run = bool(model.provenance.about.settings)
     yield "Its latest run had these settings." if has_run else "No run of it is on record."
     if settings:
-        rows = [(_prose(name), _prose(value)) for name, value in settings.items()]
+        rows = [(_prose(name), _value(value)) for name, value in settings.items()]
         yield _table([("Setting", "Value"), *rows])
 
 

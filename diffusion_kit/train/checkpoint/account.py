@@ -41,7 +41,7 @@ def _settings(run: Run) -> dict[str, str]:
     for name in ("optimizer", "schedule", "ema", "trainer", "precision", "clip_norm", "seed"):
         value = getattr(settings, name)
         if value is not None:
-            rows[name] = brief(value, name, public_setting)
+            rows[name] = brief(value, name, public_setting) if value != {} else "the default"
     return rows
 
 

@@ -37,6 +37,9 @@ from ..run import Run
 from ..settings import USUAL_CHECKPOINTS, CheckpointSettings
 
 # %% ../../../nbs/api/train/checkpoint/resume.ipynb #adc1d687
+_AFRESH = "overwrite=True without `resume`"  # the two together are refused
+
+
 _Facts = dict[str, Any]  # what `run.json` holds
 _MOVE_WEIGHTS = (
     "optimizer",
@@ -63,7 +66,7 @@ def _newest_good(folder: Path) -> Path | None:
     if found:
         raise UserError(
             f"Every checkpoint in {folder} is damaged. Restore one, or start again: "
-            "in another `out`, or with overwrite=True."
+            f"in another `out`, or with {_AFRESH}."
         )
     return None
 
@@ -144,10 +147,10 @@ def _another_run(
     if upgrades := changes(versions, facts["settings"]):  # a library may build other layers
         sentences.append(f"An upgrade may be the cause ({_joined(upgrades)}). If so, undo it.")
     if SHAPES in changed:
-        sentences.append("Its weights do not fit this model. Set overwrite=True to start afresh.")
+        sentences.append(f"Its weights do not fit this model. To start afresh, set {_AFRESH}.")
     else:
         sentences.append(
-            "Set accept_changes=True to go on with the changes, or overwrite=True to start afresh."
+            f"Set accept_changes=True to go on with the changes, or {_AFRESH} to start afresh."
         )
     if checkpoint and not changed.keys() & {"resume_from", SHAPES}:
         sentences.append(
@@ -164,8 +167,8 @@ def _refuse_idle_changes(out: Path, step: int, idle: Mapping[str, str]) -> None:
     if idle:
         raise UserError(
             f"The run in {out} has made all its {step} steps, with other settings: "
-            f"{_joined(idle)}. Choose another `out` or set overwrite=True to train with these, "
-            "or ask for a longer run."
+            f"{_joined(idle)}. To train with these, choose another `out` or set {_AFRESH}. "
+            "Or ask for a longer run."
         )
 
 
@@ -203,7 +206,7 @@ def _continue(run: Run, out: Path, facts: _Facts) -> tuple[Path | None, _Facts]:
     elif (out / "final").exists():
         raise UserError(
             f"{out} holds a finished run with no checkpoint to go on from. "
-            "Choose another `out`, or set overwrite=True."
+            f"Choose another `out`, or set {_AFRESH}."
         )
     else:
         opening = f"The run in {out} stopped before its first checkpoint, so it starts again"

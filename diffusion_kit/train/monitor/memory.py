@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ...core.errors import UserError
+from ...core.errors import UserError, setting
 from ...core.family import Family
 from ...core.types import Batch
 from ...models.adapters.base import has_base, has_lora, is_quantized
@@ -25,19 +25,20 @@ def _savings(run: Run, batch: Batch | None) -> list[str]:
     model = run.model
     has_frozen_base = has_base(model.denoiser)
     has_encoders = model.vae or model.text_encoder
+    can_quantize = has_lora(model.denoiser) and not is_quantized(model.denoiser)
+    has_large_state = not has_frozen_base and not settings.optimizer.offload
     is_worth_trying = {
         "a lower batch_size with a higher accumulate": batch and len(batch) > 1,
-        "gradient_checkpointing=true": batch and not settings.gradient_checkpointing,
+        "gradient_checkpointing=True": batch and not settings.gradient_checkpointing,
         "a `cache`, which keeps the encoders off the device": has_encoders and not settings.cache,
-        "precision=bf16": not (settings.precision or stored_as(model)),
-        "model.dtype=bf16": has_frozen_base and not stored_as(model),
-        "model.dtype=fp8": has_frozen_base and stored_as(model) != "fp8",
-        "model.quantize=nf4": has_lora(model.denoiser) and not is_quantized(model.denoiser),
-        "a model.lora": not has_frozen_base,
-        "optimizer.name=adamw8bit, or optimizer.offload=true": (
-            not has_frozen_base and not settings.optimizer.offload
-        ),
-        "ema.device=cpu": settings.ema is not None and not settings.ema.get("device"),
+        setting("precision", "bf16"): not (settings.precision or stored_as(model)),
+        setting("model.dtype", "bf16"): has_frozen_base and not stored_as(model),
+        setting("model.dtype", "fp8"): has_frozen_base and stored_as(model) != "fp8",
+        setting("model.quantize", "nf4"): can_quantize,
+        setting("model.lora.rank", 16): not has_frozen_base,
+        setting("optimizer.name", "adamw8bit"): has_large_state,
+        setting("optimizer.offload", True): has_large_state,
+        setting("ema.device", "cpu"): settings.ema is not None and not settings.ema.get("device"),
         "a lower resolution": True,
     }
     return [saving for saving, worth in is_worth_trying.items() if worth]
@@ -66,5 +67,5 @@ def memory_advice(run: Run, in_hand: Callable[[], Batch | None] = lambda: None) 
                 f"at step {run.step + 1}, on {len(batch)} sample(s) of the bucket {size}, "
                 f"such as {batch.keys[0]}"
             )
-        savings = "; ".join(_savings(run, batch))
-        raise UserError(f"Out of memory {where}. Try: {savings}.") from error
+        savings = "".join(f"\n  {saving}" for saving in _savings(run, batch))
+        raise UserError(f"Out of memory {where}. Try:{savings}") from error
