@@ -42,6 +42,7 @@ from .evaluate.saved import open_run as open_run
 from .evaluate.scoring.result import Score as Score
 from .evaluate.scoring.score import score as score
 from .evaluate.validate import Validate as Validate
+from .evaluate.watch import watch as watch
 from .models.load import load as load
 from .models.sampling.prompts import read_prompts as read_prompts
 from .models.sampling.video import Video as Video

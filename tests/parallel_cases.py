@@ -35,7 +35,7 @@ FULL = dict(
     log={"gradients": True},
     gradient_checkpointing=True,
 )
-FULL |= dict(validation={"prompts": PROMPTS, "every": 4})
+FULL |= dict(validation={"prompts": PROMPTS, "every": 4, "at_start": True})
 RULES = {"name": "sgd", "lr": 0.05, "momentum": 0.5, "weight_decay": 0.1, "layer_decay": 0.9}
 RULES["rules"] = [("blocks.0.attn", 0.02), {"match": "blocks.3.ff", "freeze": True}]
 ADDONS = ["tread", "sra", "layersync", "dispersive", "contrastive", "repa"]

@@ -185,7 +185,11 @@ def test_the_demo_runs_when_installed_elsewhere(origin, tmp_path):
     assert str(site) in shell(
         tmp_path / "venv/bin/python", "-c", "import diffusion_kit; print(diffusion_kit.__file__)"
     )
-    shell(tmp_path / "venv/bin/diffusion-kit", "demo", "steps=2", "validation.seeds=1", "cpu=true")
+    short = ["steps=2", "schedule.warmup=0", "validation.seeds=1", "cpu=true"]
+    demo = [tmp_path / "venv/bin/diffusion-kit", "demo", *short]
+    said = subprocess.run(demo, cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert [line for line in said.stderr.splitlines() if line and "/2 [" not in line] == []
+    assert len(said.stdout.splitlines()) == 3  # where the samples, the plot and the model are
     assert (tmp_path / "runs/demo/samples/step-000002.png").exists()
     for name in ["py.typed", "__init__.pyi", "data/fashion-mnist.LICENSE", "recipes/speedrun.yaml"]:
         assert (site / "diffusion_kit" / name).exists()

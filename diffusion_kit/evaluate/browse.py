@@ -17,14 +17,18 @@ from PIL import Image
 
 from ..core.errors import UserError
 from ..core.family import Family
-from ..core.io.display import html_image, html_text, is_live
+from ..core.io.display import html_image, html_text
+from ..core.io.privacy import public_address
+from ..core.io.screen import Screen
 from ..core.seeds import seeded
 from ..data.chain import Chain, chain
 from ..data.matching import for_model
+from ..data.names import source_names
 from ..data.selection import Shape, Source, shape_name
 from .comparison import Comparison
 from .saved import SavedRun, open_run
 from .show import picture_of, refuse_raw
+from ..models.checkpoints.storage import read_facts
 
 # %% ../../nbs/api/evaluate/browse.ipynb #e1e743a7
 _PAGE_SIZE = 12
@@ -41,7 +45,8 @@ class _Browser:
         self.text = text
         self.controls = controls
         self.screen = ipywidgets.HTML()
-        self.widget = ipywidgets.VBox([ipywidgets.HBox(list(controls.values())), self.screen])
+        row = ipywidgets.HBox(list(controls.values()), layout={"flex_flow": "wrap"})
+        self.widget = ipywidgets.VBox([row, self.screen])
         for control in controls.values():
             control.observe(self._redraw, "value")
         self._redraw()
@@ -58,12 +63,39 @@ class _Browser:
         style = "display: flex; flex-wrap: wrap; line-height: 1.3"
         self.screen.value = f'<div style="{style}">{figures}</div>'
 
-    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        live = self.widget._repr_mimebundle_() if is_live() else {}
-        return {**live, "text/plain": self.text, "text/html": self.screen.value}
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return {"text/plain": self.text, "text/html": self.screen.value}
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        output = Screen()
+        if output.is_live:
+            output.add_widget(self.widget)
+            output.set_still(self.screen.value, "first view")
+        else:
+            display(self._repr_mimebundle_(), raw=True)
 
     def __repr__(self) -> str:
         return self.text
+
+
+def _why_no_grid(run: SavedRun) -> str:
+    """Why `run` has no grid, and what to do about it."""
+    callbacks = run.config.get("callbacks") or []
+    # A `Validate` is known by its settings, since a subclass has another name.
+    validations = [each for each in callbacks if isinstance(each, dict) and "levels" in each]
+    if not validations:
+        return f"{run.out} has no grids. Train with a `validation`."
+    if read_facts(run.out).get("data", {}).get("raw_shape") is not None:
+        return f"{run.out} trains on raw data, which is never drawn. For its losses, use open_run."
+    if run.finished:
+        return f"The grids are missing from {run.out / 'samples'}. Copy that folder too."
+    every = validations[0].get("every")
+    return (
+        f"{run.out} is at step {run.step}, and has no grid yet. It draws one every {every} steps, "
+        "and at its end. Browse it then, or follow it with `watch`."
+    )
 
 
 class _Runs(_Browser):
@@ -72,7 +104,7 @@ class _Runs(_Browser):
     def __init__(self, runs: list[tuple[str, SavedRun]], notes: list[str]) -> None:
         steps = sorted({step for _, run in runs for step in run.grids})
         if not steps:
-            raise UserError("These runs have no grids. Train with a `validation`.")
+            raise UserError("\n".join(_why_no_grid(run) for _, run in runs))
         self.runs = runs
         self.notes = notes
         slider = ipywidgets.SelectionSlider(options=steps, value=steps[-1], description="Step")
@@ -99,7 +131,9 @@ def _sample_figure(source: Source, index: int) -> str:
     with seeded("browse", index):
         item = source.item(index)
         sample = source.preparation.sample(item, source.preparation.view(item))
-    facts = [Path(sample.key).name, shape_name(item.shape), item.label]
+    names = source.index.names  # a file's has its folders within the source
+    folder = Path(public_address(names[source.rows[index]])).parent if names else Path()
+    facts = [(folder / Path(sample.key).name).as_posix(), shape_name(item.shape), item.label]
     heading = " · ".join(filter(None, facts))
     caption = f"{heading}\n{sample.caption}".strip()
     picture = picture_of(sample)
@@ -113,8 +147,9 @@ class _Data(_Browser):
     def __init__(self, data: Chain) -> None:
         refuse_raw(data)
         self.data = data
-        names = [(f"{index}: {source!r}", index) for index, source in enumerate(data.sources)]
-        source = ipywidgets.Dropdown(options=names, description="Source")
+        self.names = source_names(data)
+        options = [(name, index) for index, name in enumerate(self.names)]
+        source = ipywidgets.Dropdown(options=options, description="Source")
         bucket = ipywidgets.Dropdown(options=self._buckets(0), description="Bucket")
         page = ipywidgets.BoundedIntText(1, min=1, description="Page", layout={"width": "12em"})
 
@@ -131,11 +166,14 @@ class _Data(_Browser):
         return [("all", ()), *buckets]
 
     def _figures(self) -> Iterator[str]:
-        source = self.data.sources[self.controls["source"].value]
+        which = self.controls["source"].value
+        source = self.data.sources[which]
         bucket = self.controls["bucket"].value
         indices = [i for i, shape in enumerate(source.shapes) if not bucket or shape == bucket]
         page = self.controls["page"]
         page.max = max(1, math.ceil(len(indices) / _PAGE_SIZE))
+        heading = f"{self.names[which]}: {source!r}. Page {page.value:,} of {page.max:,}."
+        yield f'<div style="width: 100%; margin: 4px">{html_text(heading)}</div>'
         start = (page.value - 1) * _PAGE_SIZE
         for index in indices[start : start + _PAGE_SIZE]:
             yield _sample_figure(source, index)

@@ -24,7 +24,7 @@ from ..data.chain import Chain
 from ..data.order import Order
 from .drawing import drawn_together, gather_replicas, prompts_like
 from .grid import grid
-from .held_out import level_losses
+from .held_out import HeldOut, error_sums
 from .reconstruct import measure_decoder
 from ..models.sampling.defaults import complete
 from ..models.sampling.guides import load_guides
@@ -144,21 +144,28 @@ class Validate(Callback):
         levels: PositiveInt = 4,  # noise levels of the held-out loss
         # for that loss, whose noise follows it; by default the run's
         batch_size: PositiveInt | None = None,
+        # draw step 0 too; by default if the model was loaded with weights, or has been trained
+        at_start: bool | None = None,
     ) -> None:
         self.prompts = [] if prompts is None else read_prompts(prompts)
         self.every = every
         self.seeds = seeds
         self.levels = levels
         self.batch_size = batch_size
+        self.at_start = at_start
+        self._start: list[_Result] = []  # those of step 0, until the run's folder may be written to
         self._loaded: list[Prompt] = []  # the prompts, with their guides as models
         self._names: list[str] = []  # the columns' headings
         self._for_card: list[dict[str, Any]] = []  # the samples of the run's last step
         self._rows: dict[int, list[NDArray[np.uint8]]] = {}  # those of `samples.png`, by step
 
     def before_fit(self, run: Run) -> None:
-        """Name the columns. A bad prompt stops the run now, and not hours in."""
+        """Name the columns, and draw step 0. A bad prompt stops the run now, and not hours in."""
         model = run.model
         self._for_card = [] if self._suffix(run) else run.drawn
+        at_start = run.plan.fine_tunes if self.at_start is None else self.at_start
+        draws_start = at_start and run.step == 0
+        self._start = []
         if model.raw_shape is not None:
             self._check_raw(run)
             return
@@ -178,11 +185,16 @@ class Validate(Callback):
         else:
             self._loaded = load_guides(self.prompts)
             self._names = [_name(prompt, model.reads_text) for prompt in self._completed(run)]
+            results = self._sample(run) if draws_start else []
+        self._start = results if draws_start else []
         self._rows = {}
 
     def after_step(self, run: Run) -> None:
         """Every `every` updates and after the last, sample and measure the averaged model."""
         self._for_card.clear()  # a finished run may have been made longer
+        if self._start and run.is_main:
+            self._save_and_show(run, 0, self._start)
+        self._start = []
         is_due = run.step % self.every == 0 or run.step >= run.steps
         if not is_due:
             return
@@ -202,7 +214,7 @@ class Validate(Callback):
                 if run.data.held_out:
                     self._log_held_out_loss(run)
         if run.is_main:
-            self._save_and_show(run, results)
+            self._save_and_show(run, run.step, results)
 
     def state_dict(self) -> dict[str, Any]:
         """The headings and small pictures of `samples.png`, for a resumed run to add to."""
@@ -257,19 +269,23 @@ class Validate(Callback):
 
     def _log_held_out_loss(self, run: Run) -> None:
         mesh = run.plan.mesh
-        own_part = level_losses(
+        held_out = run.data.held_out
+        own_sums = error_sums(
             run.model,
-            run.data.held_out,
+            held_out,
             self.levels,
             self.batch_size or run.settings.batch_size,
             run.settings.cache,
             replica=mesh.replica_of(run.rank),
             replicas=mesh.replicas,
         )
-        parts = gather_replicas(run, own_part)
-        losses = {t: sum(part[t] for part in parts) for t in own_part}
-        by_level = {f"held_out_loss/t={t:.3g}": loss for t, loss in losses.items()}
-        run.log(held_out_loss=sum(losses.values()) / len(losses), **by_level)
+        sums = np.sum(gather_replicas(run, own_sums), axis=0)
+        losses = HeldOut(sums, run.data, held_out)
+        parts = {f"t={t:.3g}": loss for t, loss in losses.by_level.items()}
+        if len(losses.by_source) > 1:
+            parts |= losses.by_source
+        run.log(held_out_loss=losses.mean)
+        run.log(**{f"held_out_loss/{name}": loss for name, loss in parts.items()})
 
     def _add_row(self, step: int, stills: list[Image.Image]) -> None:
         """Add a row to `samples.png`. If it is full, drop the one whose neighbours are closest."""
@@ -292,18 +308,18 @@ class Validate(Callback):
         index = validations.index(self)
         return f"-{index + 1}" if index else ""
 
-    def _save_and_show(self, run: Run, results: list[_Result]) -> None:
+    def _save_and_show(self, run: Run, step: int, results: list[_Result]) -> None:
         stills = [_still(result) for result in results]
         clips = {i: sample for i, (_, sample) in enumerate(results) if isinstance(sample, Video)}
         columns = len(self._names) if self.seeds > 1 else _COLUMNS
-        sheet = grid(stills, self._names, columns, title=f"step {run.step}")
-        self._add_row(run.step, stills)
+        sheet = grid(stills, self._names, columns, title=f"step {step}")
+        self._add_row(step, stills)
         by_step = self._by_step()
 
         suffix = self._suffix(run)
         if run.out:
             folder = run.out / "samples"
-            stem = f"step-{run.step:06}{suffix}"
+            stem = f"step-{step:06}{suffix}"
             with writing(folder):
                 folder.mkdir(exist_ok=True)
                 sheet.save(folder / f"{stem}.png")

@@ -14,6 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.encoders import Dtype
 from ..core.errors import UserError
+from ..core.io.cell import refuse_stopped_cell
 from ..core.provenance import update_record
 from ..core.settings import checked
 from ..models.detect import adapt
@@ -88,6 +89,7 @@ def fit(
     arguments = dict(locals())
     del arguments["model"], arguments["data"]
     settings = settings_of(arguments)
+    refuse_stopped_cell()
     if checkpoint and not out:
         raise UserError("`checkpoint` needs a run folder. Give the run an `out`.")
     model = adapt(model)

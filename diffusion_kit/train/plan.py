@@ -35,5 +35,6 @@ class RunPlan:
     mesh: Division  # how the processes share the work
     span: int  # micro-batches per update, over all processes
     continues: bool  # whether it goes on from a checkpoint in its own folder
+    fine_tunes: bool  # whether the model has learnt something before
     origin: Origin | None = None  # in the main process, if there is a folder to write or to read
     spawned: bool = False  # whether this process was started for the run, and so has no caller

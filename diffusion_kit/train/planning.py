@@ -28,6 +28,7 @@ from ..data.selection import Source
 from ..models.adapters.base import has_base, is_quantized
 from ..models.checkpoints.listing import checkpoints_in
 from ..models.checkpoints.storage import read_facts
+from ..models.sit import PRESETS
 from ..parallel.mesh import Division
 from ..parallel.process_group import on_cpu
 from .checkpoint.identity import has_objective
@@ -97,6 +98,18 @@ def _rank_and_world_size(settings: Settings) -> tuple[int, int]:
     return 0, devices
 
 
+def _has_learnt(model: Family) -> bool:
+    """Whether `model` is known to have been trained, here or elsewhere."""
+    provenance = model.provenance
+    if provenance.seeds or has_base(model.denoiser):
+        return True
+    if provenance.loaded:
+        arguments = provenance.loaded.arguments
+        return arguments["name"] not in PRESETS and not arguments.get("from_scratch")
+    config = getattr(model.denoiser, "config", None)
+    return bool(getattr(config, "_name_or_path", None))  # which `from_pretrained` sets
+
+
 def _new_run(model: Family, data: Any, settings: Settings) -> Run:
     rank, world_size = _rank_and_world_size(settings)
     chain = _match(model, data)
@@ -113,6 +126,7 @@ def _new_run(model: Family, data: Any, settings: Settings) -> Run:
         mesh=mesh,
         span=settings.accumulate * mesh.replicas,
         continues=bool(settings.resume and settings.out and checkpoints_in(settings.out)),
+        fine_tunes=_has_learnt(model),
     )
     steps = settings.steps or math.ceil(plan.order.length(settings.epochs or 0) / plan.span)
     if settings.ema and settings.ema.get("every", 1) > steps:

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from ..core.errors import log
+from ..core.io.cell import halt_after_cell
 from .run import Run
 
 # %% ../../nbs/api/train/signals.ipynb #07615ebd
@@ -32,6 +33,7 @@ def stoppable(run: _Stoppable) -> Iterator[None]:
 
     def note(number: int, frame: Any) -> None:
         nonlocal first_at
+        halt_after_cell()
         if not run.interrupted:
             run.interrupted = number
             first_at = time.monotonic()

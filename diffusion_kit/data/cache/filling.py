@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ...core.errors import UserError, log
+from ...core.io.bars import progress_bar
 from ...core.seeds import seeded
 from ...core.types import Sample
 from diffusion_kit.data.cache.feed import (
@@ -297,7 +298,7 @@ def fill(
 
     total = sum(map(len, pictures.values())) + len(captions)
     show = progress and rank == 0 and total > 0
-    bar = tqdm(total=total, desc="Encoding", delay=2, mininterval=2, disable=not show)
+    bar = progress_bar(total=total, desc="Encoding", delay=2, mininterval=2, disable=not show)
     with closing(feed), bar:
         _encode_captions(feed, captions, device, bar)
         _encode_pictures(feed, pictures, device, workers, bar)

@@ -149,7 +149,7 @@ class Job:
         arguments = self._arguments()
         callbacks = arguments.get("callbacks", ())
         arguments["callbacks"] = [PeakMemory(), *callbacks, KeepWeights(self.every), Offscreen()]
-        validation = {"every": self.every, "batch_size": _HELD_OUT_BATCH}
+        validation = {"every": self.every, "batch_size": _HELD_OUT_BATCH, "at_start": False}
         arguments["validation"] = validation | (arguments.get("validation") or {})
         # A row for every update, so that a resume loses none of the time.
         arguments["log"] = unpacked(arguments.get("log") or {}) | {"every": 1}

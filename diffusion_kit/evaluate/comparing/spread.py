@@ -15,8 +15,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from tqdm.auto import tqdm
 
+from ...core.io.bars import progress_bar
 from ...parallel.launch import Send, launch
 from ...train.signals import stoppable
 
@@ -58,7 +58,9 @@ class Spread:
         """Do all of `tasks`, in about their order, under a bar with this `title`."""
         if not tasks:
             return
-        with tqdm(desc=title, total=len(tasks), unit="run", disable=not self.progress) as bar:
+        with progress_bar(
+            desc=title, total=len(tasks), unit="run", disable=not self.progress
+        ) as bar:
             if self.at_once > 1:
                 self._in_processes(tasks, bar.update)
                 return

@@ -16,11 +16,11 @@ from PIL import Image
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from ...core.errors import UserError, writing
 from ...core.family import Family
 from ...core.identity import digest_of
+from ...core.io.bars import progress_bar
 from ...core.io.files import own_folder, whole_file
 from ...core.types import Prompt
 from ...core.user_code.digest import code_id, module_id
@@ -130,7 +130,9 @@ class Samples:
     ) -> "Samples":
         """Draw `shards`, or else all that are missing, on the device where the model is."""
         shards = self.missing() if shards is None else shards
-        for start in tqdm(shards, "Sampling", unit="shard", disable=not (progress and shards)):
+        for start in progress_bar(
+            shards, "Sampling", unit="shard", disable=not (progress and shards)
+        ):
             drawn = self.model.sample(self.prompts[start : start + _SHARD], batch_size=batch_size)
             pictures = {str(index): as_levels(sample) for index, sample in enumerate(drawn)}
             with writing(self.folder), whole_file(self.shards[start]) as temporary:

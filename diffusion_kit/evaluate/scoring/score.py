@@ -14,10 +14,10 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
-from tqdm.auto import tqdm
 
 from ...core.errors import UserError, listing, log
 from ...core.family import Family
+from ...core.io.bars import progress_bar
 from ...core.io.privacy import public_address
 from ...core.settings import checked
 from ...core.types import Prompt
@@ -101,7 +101,9 @@ def _captions_of(samples: PictureSet) -> list[str]:
 def _summary_of(
     judge: Judge, device: torch.device, progress: bool, pictures: PictureSet, words: str
 ) -> Summary:
-    with tqdm(pictures, f"Judging {words}", unit="picture", delay=2, disable=not progress) as bar:
+    with progress_bar(
+        pictures, f"Judging {words}", unit="picture", delay=2, disable=not progress
+    ) as bar:
         return summarise(judge.stream(bar, device))
 
 

@@ -13,10 +13,10 @@ from itertools import islice
 
 import torch
 import torch.distributed as dist
-from tqdm.auto import tqdm
 
 from ...core.encoders import visiting
 from ...core.errors import UserError
+from ...core.io.bars import progress_bar
 from .judge import Judge, in_chunks
 from .real import PictureSet
 from .samples import Samples
@@ -81,7 +81,7 @@ def spread(
             encoder.module.cpu()
 
         is_shown = progress and bool(shards)
-        bar = tqdm(total=len(shards), desc="Sampling", unit="shard", disable=not is_shown)
+        bar = progress_bar(total=len(shards), desc="Sampling", unit="shard", disable=not is_shown)
         stack.enter_context(bar)
 
         def advance(drawn: int) -> None:

@@ -246,6 +246,7 @@ def _new_facts(run: Run, config: dict[str, Any]) -> _Facts:
         "format": RUN_FORMAT,
         "id": uuid.uuid4().hex,
         "identity": identity,
+        "steps": run.steps,
         "settings": flat(config),
         "checkpoint": unpacked(run.settings.checkpoint),
         "learnt": {name: getattr(run.model, name) for name in ("guided", "shift", "distilled")},

@@ -6,6 +6,7 @@
 __all__ = ['Plot', 'log_if_wide', 'plot_history']
 
 # %% ../../../nbs/api/train/monitor/plot.ipynb #93bbbbaa
+import math
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 
@@ -16,6 +17,9 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from numpy.typing import NDArray
 
 # %% ../../../nbs/api/train/monitor/plot.ipynb #bd9ddc98
+_LEGEND_ROWS = 13
+
+
 class Plot(Figure):
     """Shows itself in a notebook without pyplot, which would keep it alive and draw it twice."""
 
@@ -43,6 +47,19 @@ def _running_mean(values: NDArray[np.float64], window: int) -> NDArray[np.float6
     return sums[is_finite] / counts[is_finite]
 
 
+def _legend_beside(figure: Figure, axes: Axes) -> None:
+    """Widen `figure` for a legend right of `axes`. A layout engine would draw half as fast."""
+    names = axes.get_legend_handles_labels()[1]
+    columns = math.ceil(len(names) / _LEGEND_ROWS)
+    legend = axes.legend(loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    left, curves = 0.85, 5.5  # inches
+    width = left + curves + legend.get_window_extent().width / figure.dpi + 0.15
+    figure.set_figwidth(width)
+    figure.subplots_adjust(left / width, 0.14, (left + curves) / width, 0.96)
+
+
 def plot_history(history: Sequence[Mapping[str, float]]) -> Figure:
     """A figure of the losses in the rows of `history`, each as a running mean."""
 
@@ -57,7 +74,8 @@ def plot_history(history: Sequence[Mapping[str, float]]) -> Figure:
     window = max(1, len(steps) // 30)
     marker = "o" if len(steps) == 1 else ""
 
-    figure = Plot(figsize=(7, 3.5), layout="constrained")
+    figure = Plot(figsize=(7, 3.5))
+    figure.set_layout_engine("none")  # whatever the user's matplotlibrc says
     axes = figure.subplots()
     axes.plot(steps, column("loss"), color="C0", alpha=0.25, linewidth=1)
     for number, name in enumerate(curves):
@@ -65,11 +83,18 @@ def plot_history(history: Sequence[Mapping[str, float]]) -> Figure:
         logged = np.isfinite(values)  # a phase may have no turn in some updates
         mean = _running_mean(values, window)
         axes.plot(steps[logged], mean, color=f"C{number}", label=name, marker=marker)
-    if "held_out_loss" in names:
-        held_out = column("held_out_loss")
-        measured = np.isfinite(held_out)
+    held_out = [name for name in names if name.startswith("held_out_loss") and "/t=" not in name]
+    for number, name in enumerate(held_out, len(curves) - 1):
+        values = column(name)
+        measured = np.isfinite(values)
+        source = name.partition("/")[2]
         axes.plot(
-            steps[measured], held_out[measured], "o-", color="black", markersize=4, label="held out"
+            steps[measured],
+            values[measured],
+            "o--" if source else "o-",
+            color=f"C{number}" if source else "black",
+            markersize=4,
+            label=f"held out: {source}" if source else "held out",
         )
 
     axes.set(xlabel="step", ylabel="loss")
@@ -79,6 +104,5 @@ def plot_history(history: Sequence[Mapping[str, float]]) -> Figure:
     if losses.size:
         log_if_wide(axes, losses.min(), losses.max())
     axes.grid(alpha=0.3)
-    for text in axes.legend().get_texts():
-        text.set_parse_math(False)
+    _legend_beside(figure, axes)
     return figure
