@@ -36,26 +36,27 @@ LOGS = ("metrics.jsonl", "timing.jsonl")
 class Run:
     """A training run, in progress or finished."""
 
-    model: Family
-    data: Chain
-    settings: Settings
+    model: Family  # which is trained in place
+    data: Chain  # matched to the model's sizes and classes
+    settings: Settings  # the arguments of `fit`, checked
     steps: int  # updates to do
     step: int = 0  # updates done
+    # a dict of losses and rates for each logged update
     history: list[Row] = field(default_factory=list)
-    timing: list[Row] = field(default_factory=list)
+    timing: list[Row] = field(default_factory=list)  # and one of its time and memory
     skipped: int = 0  # updates that were not finite
     samples: int = 0  # seen so far
     interrupted: int = 0  # the signal that stopped the run, if one did
     optimizer: Optimizer | None = None  # the model's; only in the processes that train
-    ema: Ema | None = None
-    rank: int = 0
-    world_size: int = 1
+    ema: Ema | None = None  # the average of the weights, if the run keeps one
+    rank: int = 0  # this process's number, from 0
+    world_size: int = 1  # how many processes train
     # With a cache, how much each encoder has "encoded" and "reused".
     encoded: dict[str, dict[str, int]] = field(default_factory=dict)
     seconds: float = 0.0  # that this process has spent on updates
     waited: float = 0.0  # and of those, on getting batches
 
-    plan: RunPlan = field(init=False)
+    plan: RunPlan = field(init=False)  # what was settled before training
     # The denoiser, objective and add-ons as one module.
     learner: Learner = field(init=False)
     # Whether the model holds a schedule-free optimizer's training weights.
@@ -66,8 +67,8 @@ class Run:
     drawn: list[dict[str, Any]] = field(init=False, default_factory=list)
     # Where `on_exit`, `log` and `show` send what they get, while there is such a place.
     exits: ExitStack | None = field(init=False, default=None)
-    row: Row | None = field(init=False, default=None)
-    screen: Callable[[Any, str], None] | None = field(init=False, default=None)
+    row: Row | None = field(init=False, default=None)  # for `log`
+    screen: Callable[[Any, str], None] | None = field(init=False, default=None)  # for `show`
     strategy: Strategy | None = field(init=False, default=None)  # while it trains
 
     @property
