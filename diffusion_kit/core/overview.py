@@ -83,7 +83,11 @@ def _row(alike: list[_Layer]) -> list[str]:
 
 def layer_table(denoiser: nn.Module, blocks: Sequence[nn.Module], rates: Rates) -> list[list[str]]:
     """A row of headings, and then a row for each layer of `denoiser` or run of like `blocks`."""
-    layers = _measured(denoiser, blocks, rates)
+    measured = list(_measured(denoiser, blocks, rates))
+    # A UNet defines its middle block last.
+    numbered = [layer for layer in measured if layer.block is not None]
+    in_order = iter(sorted(numbered, key=lambda layer: layer.block or 0))
+    layers = [layer if layer.block is None else next(in_order) for layer in measured]
     rows = [_row(list(alike)) for _, alike in groupby(layers, _likeness)]
     if not rows:
         return []

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from PIL import Image
+
 from .cell import answering_pages
 from .display import html_image, is_live, kernel
 
@@ -32,7 +34,7 @@ class Html(str):
 
 def _as_html(thing: Any) -> str | None:
     """HTML that shows `thing` inside a widget, where no script runs, if there is such HTML."""
-    if hasattr(thing, "_repr_png_"):
+    if isinstance(thing, Image.Image) and thing.mode in ("L", "RGB", "RGBA"):
         return html_image(thing, "A picture from the run")
     html = thing._repr_html_() if hasattr(thing, "_repr_html_") else None
     return html if isinstance(html, str) and "<script" not in html else None
