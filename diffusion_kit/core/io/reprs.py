@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .privacy import without_secrets
 from ..settings import unpacked
+from ..user_code.secrets import is_secret
 
 # %% ../../../nbs/api/core/io/reprs.ipynb #a149f91d
 Quote = Callable[[str, str | PurePath], str]  # how a text is printed, given the name of its setting
@@ -104,6 +105,11 @@ def kept_arguments(thing: object) -> dict[str, Any]:
     }
 
 
+def _quoted_setting(name: str, text: str | PurePath) -> str:
+    """A user's own class may keep a secret under any name, so the text is looked at too."""
+    return "<secret>" if is_secret(name, str(text)) else quoted(name, text)
+
+
 def settings_repr(thing: object) -> str:
     """A `__repr__` for a class that keeps each argument in an attribute of the same name."""
-    return as_call(thing, kept_arguments(thing))
+    return as_call(thing, kept_arguments(thing), _quoted_setting)

@@ -17,7 +17,6 @@ from torch import nn
 
 from ..parts import Part
 from ..registry import BUILT_FROM
-from .excerpts import Unsaveable
 from .ownership import is_own
 from diffusion_kit.core.user_code.reading import (
     Reader,
@@ -25,6 +24,7 @@ from diffusion_kit.core.user_code.reading import (
     functions_in,
     is_own_function,
 )
+from .syntax import Unsaveable
 
 # %% ../../../nbs/api/core/user_code/arguments.ipynb #54579407
 def _constructor(kind: type) -> ast.AST | None:

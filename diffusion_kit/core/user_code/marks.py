@@ -17,9 +17,9 @@ from ..errors import UserError
 from ..parts import Part
 from ..settings import check
 from .arguments import arguments_of
-from .excerpts import Unsaveable
 from .ownership import SAVED, is_local, package_of
 from .secrets import hide_home, is_secret
+from .syntax import Unsaveable
 
 # %% ../../../nbs/api/core/user_code/marks.ipynb #94dc5b82
 @dataclass(eq=False)

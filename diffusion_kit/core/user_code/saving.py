@@ -14,10 +14,11 @@ from typing import Any
 
 from ..seeds import seeded
 from .digest import code_id
-from .excerpts import Unsaveable, scope_of
+from .excerpts import scope_of
 from .marks import Code
 from .opening import dotted_path, on_trial
 from .reading import keep
+from .syntax import Unsaveable
 from .writer import Writer
 
 # %% ../../../nbs/api/core/user_code/saving.ipynb #732c1881

@@ -12,8 +12,7 @@ import re
 import sys
 from pathlib import Path
 
-from .excerpts import Unsaveable
-from .syntax import plain_syntax
+from .syntax import Unsaveable, plain_syntax
 
 # %% ../../../nbs/api/core/user_code/secrets.ipynb #e3a71b91
 _SURE_NAME = re.compile(

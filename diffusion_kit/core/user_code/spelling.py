@@ -28,10 +28,10 @@ import torch
 from torch import Tensor, nn
 
 from ..registry import BUILT_FROM
-from .excerpts import Unsaveable
 from .opening import restored
 from .ownership import is_local
 from .secrets import hide_home, is_secret, secret_variables
+from .syntax import Unsaveable
 from .uses import MISSING
 
 # %% ../../../nbs/api/core/user_code/spelling.ipynb #6ac344d5

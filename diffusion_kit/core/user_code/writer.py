@@ -19,7 +19,6 @@ from typing import Any
 from .copies import Copy
 from diffusion_kit.core.user_code.excerpts import (
     Excerpt,
-    Unsaveable,
     excerpt_of,
     indented,
     is_definition,
@@ -27,6 +26,7 @@ from diffusion_kit.core.user_code.excerpts import (
 from .ownership import SAVED, imported_if_own, is_local
 from .secrets import publishable
 from .spelling import Speller, import_path, is_mutable, listed
+from .syntax import Unsaveable
 from .uses import MISSING, uses_in_syntax
 
 # %% ../../../nbs/api/core/user_code/writer.ipynb #c2048ef4
