@@ -51,6 +51,8 @@ def keep_examples(model: Family, examples: Sequence[Example]) -> None:
 
 
 def _drawn(model: Family, prompts: Sequence[Prompt], has_own_text: bool) -> list[Example]:
+    if not prompts:  # `sample` would draw one
+        return []
     with seeded("model card", device=model.device):  # a user's network may draw numbers
         samples = model.sample(list(prompts))
     return [example_of(*pair, has_own_text) for pair in zip(samples, prompts, strict=True)]
@@ -63,7 +65,7 @@ def examples_for(model: Family, prompts: Any = None) -> list[Example]:
     """
     if prompts is False:
         return []
-    if prompts is not None:
+    if prompts is not None and prompts is not True:
         if model.raw_shape is not None:
             raise UserError("This model draws raw data, and no pictures. Leave the prompts out.")
         return _drawn(model, read_prompts(prompts), has_own_text=True)
