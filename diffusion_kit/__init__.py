@@ -5,6 +5,7 @@ This file is written by hand; the modules are exported from `nbs/`. The public n
 """
 
 import gc
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -12,6 +13,12 @@ from importlib import import_module
 import lazy_loader
 
 _load, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+# diffusers imports bitsandbytes if it is installed. On some CPUs, that then warns that it lacks an
+# optional kernel for 4-bit weights, which would be the first line of every command.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(
+    lambda record: "Failed to load CPU gemm_4bit_forward" not in record.getMessage()
+)
 
 
 @contextmanager

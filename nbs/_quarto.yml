@@ -68,6 +68,7 @@ website:
             - gpu.qmd
             - scaling.qmd
             - coming_from.qmd
+            - api/models/sharing/readme.ipynb
         - section: Public API
           href: api/index.qmd
           contents:
@@ -115,6 +116,7 @@ website:
               contents:
                 - api/evaluate/validate.ipynb
                 - api/evaluate/grid.ipynb
+                - api/evaluate/watch.ipynb
                 - api/evaluate/browse.ipynb
                 - api/evaluate/held_out.ipynb
                 - api/evaluate/quality.ipynb

@@ -150,7 +150,7 @@ def only(name, trick, **options):
         (NotFinite, "trains", "not finite at step 2", None),
         (Detached, "acts", "It logs loss/size, and the model ends as it does without", None),
         (GlobalGenerator, "repeats", "At step 1, loss is", None),
-        (CountsEveryPass, "validates", "At step 3, loss is", None),
+        (CountsEveryPass, "validates", "At step 1, loss is", None),  # step 0 is drawn
         (UnsavedCounter, "resumes", "At step 3.*changes UnsavedCounter.updates", SavedCounter),
         (UnexportedHook, "reopens", "(?s)from those of the live.*needed_to_sample", ExportedHook),
         (NeedsATarget, "compares", "It raises TypeError", None),

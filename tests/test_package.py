@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import logging
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from PIL import Image
 
 import diffusion_kit as dk
 from diffusion_kit.core.parts import Part
+from diffusion_kit.docs.entries import entry
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "diffusion_kit"
@@ -91,6 +93,14 @@ def test_public_names_and_signatures_are_pinned():
     assert list(public_api()) == (ROOT / "tests/api.txt").read_text().splitlines()
 
 
+def test_every_pinned_name_has_an_anchor_in_its_entry():
+    """The site's check sees only the pages that are built, and CI builds a sample."""
+    pinned = (ROOT / "tests/api.txt").read_text().replace("(...)", "").splitlines()
+    names = [line.partition("(")[0] for line in pinned]
+    entries = "".join(map(entry, dk.__all__))
+    assert [name for name in names if f"{{#dk.{name}}}" not in entries] == []
+
+
 def imports():
     """Each import within the package: the importer, the imported, and whether it is at the top."""
     files = [file for file in PACKAGE.rglob("*.py") if file.stem not in ("__init__", "_modidx")]
@@ -137,6 +147,13 @@ def test_importing_and_help_leave_torch_alone():
 
 
 @pytest.mark.slow
+def test_only_the_warning_of_an_optional_cpu_kernel_is_dropped(caplog):
+    library = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    library.warning("Failed to load CPU gemm_4bit_forward from kernels-community: %s.", "offline")
+    library.warning("Anything else")
+    assert caplog.messages == ["Anything else"]
+
+
 def test_validation_and_comparison_need_neither_pyav_nor_widgets():
     program = (
         "import sys; sys.modules.update(av=None, ipywidgets=None); "

@@ -144,7 +144,8 @@ def _function(title: str, function: Any) -> Iterator[str]:
     yield folded("Source", inspect.getsource(function))
     if title in ("dk.source", "dk.chain"):
         result = inspect.signature(function).return_annotation
-        fields = [value for value in attributes(result) if value.name in _OF_DATA]
+        declared = attributes(result, with_arguments=True)  # its constructor is not shown
+        fields = [value for value in declared if value.name in _OF_DATA]
         members = {name: member for name, member in vars(result).items() if name in _OF_DATA}
         yield "The result is a torch dataset, with these attributes and methods."
         yield from _members(title, "data", members, fields)

@@ -117,8 +117,11 @@ def _class_default(cls: type, name: str) -> str:
     return repr(defaults[name]) if name in defaults else ""
 
 
-def attributes(cls: type) -> list[Value]:
-    """What the body of `cls` declares, and what its `__init__` sets besides its arguments."""
+def attributes(cls: type, with_arguments: bool = False) -> list[Value]:
+    """What the body of `cls` declares, and what its `__init__` sets.
+
+    Those that are named like its arguments are left out, unless asked for.
+    """
     code = _Code(cls)
     annotations = inspect.get_annotations(cls)
     values = {}
@@ -131,6 +134,6 @@ def attributes(cls: type) -> list[Value]:
             arguments = inspect.signature(vars(cls)["__init__"]).parameters
             for name, node in _assignments(method.body, "self."):
                 kind = ast.unparse(node.annotation) if isinstance(node, ast.AnnAssign) else ""
-                if name not in arguments:
+                if with_arguments or name not in arguments:
                     values.setdefault(name, Value(name, kind, "", code.meaning(node.lineno)))
     return list(values.values())
