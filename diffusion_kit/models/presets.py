@@ -73,7 +73,8 @@ def preset(
     mixture: NonNegativeInt = 0,
     two_times: bool = False,  # also read the time at which a jump ends, as meanflow needs
     spectral: bool = False,  # start from the flow of Gaussian pictures, and learn the rest
-    conv_width: NonNegativeInt = 0,  # of convolutions around the tokens; 32 suits patches of 8
+    conv_width: NonNegativeInt = 0,  # of convolutions around the tokens
+    conv_depth: Annotated[int, Field(gt=0, le=256)] = 3,  # their blocks, on each side of the tokens
     vae: Any = None,  # to train on its latents
     text_encoder: Any = None,  # to train on captions
 ) -> tuple[Family, dict[str, Any]]:
@@ -105,6 +106,8 @@ def preset(
     }
     if_set = {"two_times": two_times, "spectral": spectral, "conv_width": conv_width}
     architecture |= {key: value for key, value in if_set.items() if value}
+    if conv_width:
+        architecture["conv_depth"] = conv_depth
     if vae:
         channels = vae.channels
     elif not channels:

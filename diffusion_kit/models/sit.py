@@ -271,6 +271,7 @@ class SiT(ModelMixin, ConfigMixin):
         two_times: bool = False,  # also read the time at which a jump ends
         spectral: bool = False,  # correct the flow of Gaussian pictures
         conv_width: int = 0,  # of convolutions before and after the tokens
+        conv_depth: int = 3,  # their blocks, on each side
     ) -> None:
         super().__init__()
         if width % heads or width % 4:
@@ -309,7 +310,7 @@ class SiT(ModelMixin, ConfigMixin):
         self.out_proj = nn.Linear(width, (conv_width or channels) * patch**2 * outputs_per_value)
         _initialise(self)
         self.spectrum = Spectrum(channels) if spectral else None
-        self.convs = Convs(inputs, channels, conv_width, width) if conv_width else None
+        self.convs = Convs(inputs, channels, conv_width, conv_depth, width) if conv_width else None
         if conv_width:  # their last layer is zero, and a second zero would stall the blocks
             self.out_proj.reset_parameters()
         if two_times:

@@ -1,15 +1,15 @@
-# A SiT of 1.4M weights from scratch, for small pictures in classes: the quickest start that we have found.
+# A SiT of 0.6M weights from scratch, for small pictures in classes: the quickest start that we have found.
 # It is tuned on CIFAR-10, for a few minutes on two cores and for sampling without guidance. For better pictures, raise steps.
 #
 #     diffusion-kit train nano data.0.path=pictures data.0.resolution=[32,32]
 model:
   name: sit-nano
   spectral: true
-  conv_width: 32
-  patch_size: 8  # 16 tokens at 32 px
-  depth: 4
-  width: 124  # for as many weights as sit-nano has
-  heads: 4
+  conv_width: 48
+  conv_depth: 3
+  patch_size: 4  # 64 tokens at 32 px
+  depth: 2
+  rope: true
 data:
   - {path: "demo:fashion-mnist"}
 objective:
@@ -22,6 +22,7 @@ optimizer:
   betas: [0.9, 0.95]
   weight_decay: 0.05
   ns_steps: 3  # at this size, the usual five are a large part of an update
+  convolutions: true
   rules:
     - {match: convs|patch_embed|time_embed|out_proj, muon: true}
     - {match: class_embed, lr: 6e-2}
@@ -29,4 +30,4 @@ optimizer:
 schedule: {name: wsd, warmup: 30, decay: 0.8}
 clip_norm: 0.5
 batch_size: 16
-steps: 2500
+steps: 1500

@@ -31,6 +31,7 @@ JUDGES = {
     "ResNet-50": ("microsoft/resnet-50", 64),
     "ViT-B": ("google/vit-base-patch16-224", 64),
 }
+VAE = {"name": "stabilityai/sd-vae-ft-ema", "dtype": "bf16"}  # of the flowers
 SAMPLING = {"num_inference_steps": 1 if QUICK else 16}  # of Euler's, unguided
 
 RECIPE = {key: value for key, value in read_config(Path("nano"), []).items() if key != "data"}
@@ -53,10 +54,15 @@ def split(task: str, name: str) -> Any:
     """A task's test split, or its first 20,000 training pictures with a tenth held out.
 
     They come from `DATA/task/name.parquet` if `DATA` is set, and otherwise from the Hub.
+    The flowers are in the folder `FLOWERS`, and their held-out pictures are their test split.
     """
     holdout = 0.1 if name == "train" else 0
     if QUICK:
         return dk.source(tiny_table(80, mode="RGB"), holdout=holdout)
+    if task == "flowers":
+        photos = os.environ.get("FLOWERS", "flower_photos")
+        flowers = dk.source(photos, resolution=(64, 64), holdout=0.1)
+        return flowers if name == "train" else flowers.held_out
     if folder := os.environ.get("DATA"):
         return dk.source(Path(folder, task, f"{name}.parquet"), holdout=holdout)
     table = datasets.load_dataset(ON_THE_HUB[task], split=f"{name}[:20000]")
@@ -69,7 +75,11 @@ def fit(task: str, settings: Settings, seed: int, **more: Any) -> Any:
     arguments = {**settings, "seed": seed, "workers": 0, "log": {"level": "error"}, **more}
     if QUICK:
         arguments["steps"] = 3
-    model = dk.load(data=data, seed=seed, **arguments.pop("model"))
+    options = dict(arguments.pop("model"))
+    if task == "flowers":
+        options["vae"] = VAE
+        arguments["cache"] = {"path": OUT / task / "cache"}
+    model = dk.load(data=data, seed=seed, **options)
     return dk.fit(model, data, progress=False, **arguments)
 
 

@@ -11,55 +11,53 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 # %% ../../../nbs/api/models/layers/convs.ipynb #3d17d6de
-class _Conv(nn.Module):
-    """A padded convolution whose `weight` is (outputs, kernel rows * kernel columns * inputs)."""
-
-    def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> None:
-        super().__init__()
-        self.kernel = kernel
-        self.stride = stride
-        bound = (kernel**2 * inputs) ** -0.5  # as for torch's own
-        self.weight = nn.Parameter(torch.empty(outputs, kernel**2 * inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.zeros(outputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        # This order is channels-last, for which convolutions are quickest.
-        kernels = self.weight.unflatten(1, (self.kernel, self.kernel, -1)).permute(0, 3, 1, 2)
-        return F.conv2d(x, kernels, self.bias, self.stride, padding=1)
-
-
-class _Residual(nn.Module):
-    """Two convolutions, modulated by the time and class. It starts as an identity."""
+class _GatedBlock(nn.Module):
+    """One convolution, modulated by the time and class, and gated. It starts as an identity."""
 
     def __init__(self, width: int, context_width: int) -> None:
         super().__init__()
-        self.first = _Conv(width, width)
-        self.second = _Conv(width, width)
+        self.conv = nn.Conv2d(width, width, kernel_size=3, padding=1)
+        self.gate = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
         self.modulation = nn.Linear(context_width, 2 * width)
-        for weight in (self.second.weight, *self.modulation.parameters()):
+        for weight in (*self.out.parameters(), *self.modulation.parameters()):
             nn.init.zeros_(weight)
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
-        shift, scale = self.modulation(context)[:, :, None, None].chunk(2, dim=1)
-        normed = F.layer_norm(x.movedim(1, -1), x.shape[1:2]).movedim(-1, 1)
-        return x + self.second(F.silu(torch.addcmul(shift, self.first(normed), 1 + scale)))
+        """New features for `x` of (batch, rows, columns, width)."""
+        shift, scale = self.modulation(context)[:, None, None].chunk(2, dim=-1)
+        normed = F.layer_norm(x, x.shape[-1:])
+        local = self.conv(normed.movedim(-1, 1)).movedim(1, -1)
+        return x + self.out(F.silu(torch.addcmul(shift, local, 1 + scale)) * self.gate(normed))
+
+
+def _through(blocks: nn.ModuleList, features: Tensor, context: Tensor) -> Tensor:
+    """`features` of (batch, width, rows, columns), after all the `blocks`."""
+    x = features.movedim(1, -1).contiguous()  # convolutions are quickest with channels last
+    for block in blocks:
+        x = block(x, context)
+    return x.movedim(-1, 1)
 
 
 class Convs(nn.Module):
     """The convolutions before and after the tokens. A `context` is (batch, context_width)."""
 
-    def __init__(self, inputs: int, outputs: int, width: int, context_width: int) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, width: int, depth: int, context_width: int
+    ) -> None:
         super().__init__()
-        self.down = _Conv(inputs, width, kernel=4, stride=2)
-        self.before = _Residual(width, context_width)
-        self.after = _Residual(width, context_width)
-        self.up = _Conv(width, 4 * outputs)
-        nn.init.zeros_(self.up.weight)
+        self.down = nn.Conv2d(inputs, width, kernel_size=4, stride=2, padding=1)
+        self.before = nn.ModuleList(_GatedBlock(width, context_width) for _ in range(depth))
+        self.after = nn.ModuleList(_GatedBlock(width, context_width) for _ in range(depth))
+        self.up = nn.Conv2d(width, 4 * outputs, kernel_size=3, padding=1)
+        for weight in self.up.parameters():
+            nn.init.zeros_(weight)
 
     def encode(self, x: Tensor, context: Tensor) -> Tensor:
         """Features of half the height and width of `x`, which is (batch, inputs, height, width)."""
-        return self.before(self.down(x.contiguous(memory_format=torch.channels_last)), context)
+        features = self.down(x.contiguous(memory_format=torch.channels_last))
+        return _through(self.before, features, context)
 
     def decode(self, features: Tensor, context: Tensor) -> Tensor:
         """The prediction, at full size, from the `features` with the tokens' result added."""
-        return F.pixel_shuffle(self.up(self.after(features, context)), 2) / 2
+        return F.pixel_shuffle(self.up(_through(self.after, features, context)), 2) / 2
