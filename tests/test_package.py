@@ -146,7 +146,6 @@ def test_importing_and_help_leave_torch_alone():
     )
 
 
-@pytest.mark.slow
 def test_only_the_warning_of_an_optional_cpu_kernel_is_dropped(caplog):
     library = logging.getLogger("bitsandbytes.backends.cpu.ops")
     library.warning("Failed to load CPU gemm_4bit_forward from kernels-community: %s.", "offline")
@@ -154,6 +153,7 @@ def test_only_the_warning_of_an_optional_cpu_kernel_is_dropped(caplog):
     assert caplog.messages == ["Anything else"]
 
 
+@pytest.mark.slow
 def test_validation_and_comparison_need_neither_pyav_nor_widgets():
     program = (
         "import sys; sys.modules.update(av=None, ipywidgets=None); "
