@@ -12,7 +12,7 @@ BUILD_SITE := rm -rf _proc && $(WITH_QUARTO) $(BIN)/nbdev-docs
 
 # gpu-check builds nothing: it takes .venv if that is there, and otherwise the machine's own Python.
 GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/ready)),$(BIN)/python,$(PYTHON))
-SAMPLED := parts|text|digest|source|layouts|pictures|cache|load|convs|flux|vae|lora|sample|groups|denoise|tread|strategy|trainer|fit|resume|plot|compare|config|reopen|judge|verdicts|trick|entries|readme
+SAMPLED := parts|mapped|text|digest|source|layouts|pictures|cache|load|convs|flux|vae|lora|sample|groups|denoise|tread|strategy|trainer|fit|resume|plot|compare|config|reopen|judge|verdicts|trick|entries|readme
 OUT ?= runs/gpu-check
 WHEELS ?= wheels
 

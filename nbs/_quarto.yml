@@ -155,6 +155,7 @@ website:
             - auto: "api/core/*.ipynb"
             - {section: Files and text, contents: "api/core/io/*"}
             - {section: "Users' code", contents: "api/core/user_code/*"}
+            - {section: Memory, contents: "api/core/memory/*"}
         - section: Data
           contents:
             - auto: "api/data/*.ipynb"

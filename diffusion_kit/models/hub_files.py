@@ -19,8 +19,8 @@ from safetensors import SafetensorError
 
 from ..core.errors import UserError
 from ..core.identity import digest_of
-from ..core.io.files import file_id
 from ..core.io.text import read_json
+from ..core.memory.digests import remembered_file_id
 
 # %% ../../nbs/api/models/hub_files.ipynb #2c3d1929
 def is_stored(name: str | Path) -> bool:
@@ -93,7 +93,7 @@ def files_id(name: str) -> str | None:
         files += sorted(Path(name, part).glob("diffusion_pytorch_model*"))
     if not files:
         return None
-    return digest_of([file_id(file) for file in files])
+    return digest_of([remembered_file_id(file) for file in files])
 
 
 @contextmanager

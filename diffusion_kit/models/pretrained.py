@@ -24,7 +24,7 @@ from torch import nn
 from ..core.encoders import DTYPES
 from ..core.errors import UserError, suggest
 from ..core.family import Family
-from ..core.identity import weights_id
+from ..core.memory.digests import digest_in_fp32, joined
 from ..core.provenance import FRESH
 from .adapters.base import base_id, base_weights
 from .adapters.controlnet import add_controlnet
@@ -189,8 +189,12 @@ def _is_same_base(model: Family, name: str, base: dict[str, Any]) -> bool:
     """Whether the base of `model`, read from `name`, is the one that a card's `base` describes."""
     # The digest is of the weights as they were rounded for training.
     dtypes = dtypes_for(model, base["dtype"]) if "dtype" in base else {}
-    weights = (rounded(p, dtypes.get(p, p.dtype)).float() for p in base_weights(model.denoiser))
-    if weights_id(weights) != base["weights"]:
+    if all(p.dtype == dtype for p, dtype in dtypes.items()):
+        found = base_id(model.denoiser)
+    else:
+        weights = (rounded(p, dtypes.get(p, p.dtype)) for p in base_weights(model.denoiser))
+        found = joined(map(digest_in_fp32, weights))
+    if found != base["weights"]:
         return False
     return "files" not in base or files_id(name) == base["files"]
 
@@ -228,13 +232,15 @@ def _read_with_base(
             load_lora(model, weights)
     else:
         add_controlnet(model, init=weights)
+    if wanted == trained and "dtype" in base:  # so that the base is rounded once
+        store_as(model, trained)
     if not _is_same_base(model, name, base):
         raise UserError(
             f"{name} has changed since the {what} in {folder} was trained on it. "
             "Restore it, or point `base` in that folder's diffusion_kit.json to the original."
         )
 
-    if dtype or "dtype" in base:
+    if wanted != trained:
         store_as(model, wanted)
     if not is_copy:
         if wanted != trained:

@@ -14,7 +14,7 @@ from diffusers import ModelMixin, SD3Transformer2DModel, UNet2DConditionModel
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from ...core.identity import weights_id
+from ...core.identity import values_id
 from ...core.passes import replaced
 
 # %% ../../../nbs/api/models/adapters/base.ipynb #dc693f65
@@ -55,7 +55,7 @@ def base_weights(denoiser: nn.Module) -> list[nn.Parameter]:
 
 def base_id(denoiser: nn.Module) -> str:
     """A digest of the base's values, whatever their dtype."""
-    return weights_id(p.float() for p in base_weights(denoiser))
+    return values_id(base_weights(denoiser))
 
 # %% ../../../nbs/api/models/adapters/base.ipynb #09a890ec
 Switches = list[tuple[LoraLayer, bool, list[str]]]
