@@ -8,6 +8,7 @@ __all__ = ['LORA_FILE', 'lora_layers', 'inject', 'lora_settings', 'save_lora', '
 # %% ../../../nbs/api/models/adapters/lora_files.ipynb #a2f4e1ad
 import json
 import re
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,12 @@ from ...core.errors import UserError, listing
 from ...core.family import Family
 from ...core.io.text import read_json
 from .base import has_lora
+from diffusion_kit.models.adapters.lora_names import (
+    DORA_HEADER,
+    norm_ratio,
+    plain_layers,
+    stacks_of,
+)
 from ..hub_files import is_stored
 
 # %% ../../../nbs/api/models/adapters/lora_files.ipynb #81f2180a
@@ -205,6 +212,7 @@ _DOWN_KEY = re.compile(r"(?P<layer>.*?)\.(?P<down>lora_A|lora_down|lora\.down|do
 class _Keys(NamedTuple):
     """Where a file keeps one layer's adapter."""
 
+    layer: str
     down: str
     up: str
     alpha: str
@@ -242,13 +250,15 @@ def _adapters_in(tensors: dict[str, Tensor], header: dict[str, str]) -> dict[_Ke
         if not match:
             continue
         layer = match["layer"]
-        keys = _Keys(key, f"{layer}.{_UP_NAMES[match['down']]}.weight", f"{layer}.alpha")
+        keys = _Keys(layer, key, f"{layer}.{_UP_NAMES[match['down']]}.weight", f"{layer}.alpha")
         rank = len(down)
         alpha = float(tensors.get(keys.alpha, config.get("lora_alpha", rank)))
         scale = alpha / rank**0.5 if config.get("use_rslora") else alpha / rank
         adapters[keys] = _Adapter(down, tensors[keys.up], scale)
 
     used = {key for keys in adapters for key in keys}
+    if DORA_HEADER.items() <= header.items():
+        used |= {f"{keys.layer}.dora_scale" for keys in adapters}
     others = tensors.keys() - used - _dora_magnitudes(tensors).keys()
     if others:
         raise ValueError(f"it is no plain LoRA, since it has {listing(sorted(others), 2)}")
@@ -285,6 +295,51 @@ def _load_peft(model: Family, file: Path) -> None:
     report = set_peft_model_state_dict(model.denoiser, weights)
     if report.unexpected_keys:
         raise ValueError("it has layers that this model lacks")
+
+
+@torch.no_grad()
+def _load_comfyui(denoiser: nn.Module, file: Path, header: dict[str, str]) -> None:
+    """Give each of diffusers' layers its rows of the adapter on the original's layer."""
+    tensors = load_file(file)
+    is_dora = DORA_HEADER.items() <= header.items()
+    adapters = _adapters_in(tensors, header)
+    stacks = stacks_of(denoiser, [keys.layer for keys in adapters])
+    plain = plain_layers(denoiser)
+    downs, ups, dora_scales = {}, {}, {}
+    for keys, adapter in adapters.items():
+        stack = stacks[keys.layer]
+        if stack is None:
+            raise ValueError(f"it has layers that this model lacks, such as {keys.layer}")
+        sizes = [getattr(plain[p], "out_features", 0) or plain[p].out_channels for p in stack.parts]
+        downs |= dict.fromkeys(stack.parts, adapter.down)
+        ups |= stack.split(adapter.up.float() * adapter.scale, sizes)
+        if is_dora:
+            dora_scales |= stack.split(tensors[f"{keys.layer}.dora_scale"].flatten(), sizes)
+
+    ranks = {f"^{name}": len(down) for name, down in downs.items()}
+    usual = statistics.mode(ranks.values())
+    ranks = {name: rank for name, rank in ranks.items() if rank != usual}
+    settings = {"r": usual, "lora_alpha": usual, "rank_pattern": ranks, "alpha_pattern": ranks}
+    inject(denoiser, list(downs), use_dora=is_dora, **settings)
+    for name, layer in lora_layers(denoiser).items():
+        layer.lora_A["default"].load_state_dict({"weight": downs[name]})
+        layer.lora_B["default"].load_state_dict({"weight": ups[name]})
+        if is_dora:
+            magnitude = layer.lora_magnitude_vector["default"].weight
+            magnitude.copy_((dora_scales[name] / norm_ratio(layer, "default")).view_as(magnitude))
+
+
+def _is_for_comfyui(denoiser: nn.Module, file: Path, header: dict[str, str]) -> bool:
+    """Whether `file` is our DoRA, or has original names that are all this model's."""
+    with safe_open(file, "pt") as opened:
+        keys = opened.keys()
+    layers = [match["layer"] for match in map(_DOWN_KEY.fullmatch, keys) if match]
+    if DORA_HEADER.items() <= header.items():
+        return True
+    if _HEADER in header or any(".lora_magnitude_vector" in key for key in keys):
+        return False
+    has_originals = any(layer.startswith("diffusion_model.") for layer in layers)
+    return has_originals and all(stacks_of(denoiser, layers).values())
 
 
 def _load_through_diffusers(model: Family, file: Path, header: dict[str, str]) -> None:
@@ -335,6 +390,8 @@ def take_over(model: Family, name: str) -> None:
         header = _header_of(file)
         if file.name == _PEFT_FILE and file.with_name(_PEFT_CONFIG).exists():
             _load_peft(model, file)
+        elif _is_for_comfyui(model.denoiser, file, header):
+            _load_comfyui(model.denoiser, file, header)
         elif hasattr(model.pipeline, "load_lora_weights"):
             _load_through_diffusers(model, file, header)
         else:

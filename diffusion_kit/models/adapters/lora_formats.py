@@ -7,12 +7,10 @@ __all__ = ['save_lora_as']
 
 # %% ../../../nbs/api/models/adapters/lora_formats.ipynb #d5a4a558
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import ModelMixin
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -20,104 +18,68 @@ from torch import Tensor, nn
 from ...core.errors import UserError, listing, writing
 from ...core.family import Family
 from ...core.io.files import whole_file
-from .lora_files import lora_layers, lora_settings
+from .lora_files import lora_settings
+from diffusion_kit.models.adapters.lora_names import (
+    DORA_HEADER,
+    base_norms,
+    norm_ratio,
+    plain_layers,
+)
+from ..files.names import Stack, architecture, original_names
 
 # %% ../../../nbs/api/models/adapters/lora_formats.ipynb #7e8d8e52
-# Each layer of the original model by name, and the layers of diffusers' model that make it up.
-_Names = dict[str, list[str]]
+_UNET = "UNet2DConditionModel"
+_FLUX = "FluxTransformer2DModel"
+_WAN = "WanTransformer3DModel"
 
-_FLUX_DOUBLE_BLOCK = {
-    "img_attn.qkv": ["attn.to_q", "attn.to_k", "attn.to_v"],
-    "txt_attn.qkv": ["attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"],
-    "img_attn.proj": ["attn.to_out.0"],
-    "txt_attn.proj": ["attn.to_add_out"],
-    "img_mlp.0": ["ff.net.0.proj"],
-    "img_mlp.2": ["ff.net.2"],
-    "img_mod.lin": ["norm1.linear"],
-    "txt_mlp.0": ["ff_context.net.0.proj"],
-    "txt_mlp.2": ["ff_context.net.2"],
-    "txt_mod.lin": ["norm1_context.linear"],
+# The layers that kohya's scripts adapt, by diffusers' names.
+_KOHYA_LAYERS = {
+    _UNET: r".*\.attentions\.",
+    _FLUX: r"(single_)?transformer_blocks\.",
+    _WAN: r"blocks\.",
 }
-_FLUX_SINGLE_BLOCK = {
-    "linear1": ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"],
-    "linear2": ["proj_out"],
-    "modulation.lin": ["norm.linear"],
+# ComfyUI knows diffusers' name for every layer of these, which saves joining any.
+_NEED_NO_RENAMING = (
+    "SD3Transformer2DModel",
+    "QwenImageTransformer2DModel",
+    "ZImageTransformer2DModel",
+)
+# ComfyUI takes these spellings too, and diffusers knows a HunyuanVideo LoRA by them.
+_TO_TENCENT = {
+    r"_attn\.(qkv|proj)$": r"_attn_\1",
+    r"\.lin$": ".linear",
+    r"mlp\.0$": "mlp.fc1",
+    r"mlp\.2$": "mlp.fc2",
 }
-_WAN_BLOCK = {
-    "ffn.0": ["ffn.net.0.proj"],
-    "ffn.2": ["ffn.net.2"],
-    "self_attn.q": ["attn1.to_q"],
-    "self_attn.k": ["attn1.to_k"],
-    "self_attn.v": ["attn1.to_v"],
-    "self_attn.o": ["attn1.to_out.0"],
-    "cross_attn.q": ["attn2.to_q"],
-    "cross_attn.k": ["attn2.to_k"],
-    "cross_attn.v": ["attn2.to_v"],
-    "cross_attn.o": ["attn2.to_out.0"],
-}
-_UNET_LAYER = re.compile(r"(\w+?)_blocks?\.(?:(\d+)\.)?attentions\.(\d+)\.(.*)")
 
 
-def _sd(unet: ModelMixin) -> _Names:
-    """kohya's SD 1.5 has diffusers' names."""
-    return {name: [name] for name in lora_layers(unet) if ".attentions." in name}
+def _kohya_keys(denoiser: Any) -> dict[str, Stack]:
+    """The layers that a kohya file can hold, by their keys without the endings."""
+    kind = str(architecture(denoiser))
+    layers = [name for name in plain_layers(denoiser) if re.match(_KOHYA_LAYERS[kind], name)]
+    if kind == _UNET and denoiser.config.addition_embed_type != "text_time":
+        stacks = {name: Stack([name]) for name in layers}  # SD 1.5's are diffusers' names
+    else:
+        stacks = original_names(denoiser, layers)
+    return {f"lora_unet_{name.replace('.', '_')}": stack for name, stack in stacks.items()}
 
 
-def _sdxl(unet: ModelMixin) -> _Names:
-    """The original numbers its blocks straight through the levels of each side."""
-    names = {}
-    for name in _sd(unet):
-        side, level, index, layer = _UNET_LAYER.findall(name)[0]
-        number = int(level or 0) * (unet.config.layers_per_block + 1) + int(index)
-        blocks = {
-            "down": f"input_blocks.{number + 1}",
-            "mid": "middle_block",
-            "up": f"output_blocks.{number}",
-        }
-        names[f"{blocks[side]}.1.{layer}"] = [name]
-    return names
-
-
-def _in_blocks(transformer: ModelMixin, blocks: str, original: str, layers: _Names) -> _Names:
-    """`layers` in each block of the list that diffusers calls `blocks`, and others `original`."""
-    names = {}
-    for number in range(len(getattr(transformer, blocks))):
-        for name, parts in layers.items():
-            names[f"{original}.{number}.{name}"] = [f"{blocks}.{number}.{part}" for part in parts]
-    return names
-
-
-def _flux(flux: ModelMixin) -> _Names:
-    double = _in_blocks(flux, "transformer_blocks", "double_blocks", _FLUX_DOUBLE_BLOCK)
-    single = _in_blocks(flux, "single_transformer_blocks", "single_blocks", _FLUX_SINGLE_BLOCK)
-    return double | single
-
-
-def _wan(wan: ModelMixin) -> _Names:
-    return _in_blocks(wan, "blocks", "blocks", _WAN_BLOCK)
-
-
-def _ltx(ltx: ModelMixin) -> _Names:
-    return {name: [name] for name in lora_layers(ltx) if name.startswith("transformer_blocks.")}
-
-
-def _unchanged(transformer: ModelMixin) -> _Names:
-    return {name: [name] for name in lora_layers(transformer)}
-
-
-_KOHYA_NAMES: dict[str, Callable[[ModelMixin], _Names]] = {
-    "StableDiffusionPipeline": _sd,
-    "StableDiffusionXLPipeline": _sdxl,
-    "FluxPipeline": _flux,
-    "WanPipeline": _wan,
-}
-_COMFYUI_NAMES = _KOHYA_NAMES | {
-    "LTXPipeline": _ltx,
-    "StableDiffusion3Pipeline": _unchanged,
-    "Flux2Pipeline": _unchanged,
-    "QwenImagePipeline": _unchanged,
-    "ZImagePipeline": _unchanged,
-}
+def _comfyui_keys(denoiser: nn.Module) -> dict[str, Stack]:
+    """The layers that ComfyUI can adapt, by their keys without the endings."""
+    kind = architecture(denoiser)
+    keys = _kohya_keys(denoiser) if kind == _UNET else {}
+    named = {part for stack in keys.values() for part in stack.parts}
+    layers = [name for name in plain_layers(denoiser) if name not in named]
+    for name, stack in original_names(denoiser, layers).items():
+        # Under diffusers' name, ComfyUI would swap a change's rows, and not a DoRA's scales.
+        if kind in _NEED_NO_RENAMING and not stack.swapped:
+            keys |= {f"transformer.{part}": Stack([part]) for part in stack.parts}
+            continue
+        if kind == "HunyuanVideoTransformer3DModel":
+            for pattern, spelling in _TO_TENCENT.items():
+                name = re.sub(pattern, spelling, name)
+        keys[f"diffusion_model.{name}"] = stack
+    return keys
 
 # %% ../../../nbs/api/models/adapters/lora_formats.ipynb #4b92893c
 def _joined(layers: list[LoraLayer | nn.Linear], adapter: str, rank: int) -> tuple[Tensor, Tensor]:
@@ -142,46 +104,69 @@ def _joined(layers: list[LoraLayer | nn.Linear], adapter: str, rank: int) -> tup
     return down, up
 
 
-def _entries(name: str, down: Tensor, up: Tensor, pipeline: str, format: str) -> dict[str, Tensor]:
-    """What a file in `format` holds for the layer `name`, in a model of this `pipeline`."""
-    if pipeline not in _KOHYA_NAMES:
-        prefix = "diffusion_model" if pipeline == "LTXPipeline" else "transformer"
-        return {f"{prefix}.{name}.lora_A.weight": down, f"{prefix}.{name}.lora_B.weight": up}
-    if format == "comfyui" and pipeline in ("FluxPipeline", "WanPipeline"):
-        key = f"diffusion_model.{name}"
-        return {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up}
-    key = f"lora_unet_{name.replace('.', '_')}"
-    alpha = torch.tensor(float(len(down)))
-    return {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up, f"{key}.alpha": alpha}
+def _dora_scale(layer: LoraLayer | nn.Linear, adapter: str) -> Tensor:
+    """ComfyUI's scale for each row. A layer with no adapter gets the one that changes nothing."""
+    if not isinstance(layer, LoraLayer):
+        return base_norms(layer)
+    magnitude = layer.lora_magnitude_vector[adapter].weight
+    return magnitude.float().cpu().flatten() * norm_ratio(layer, adapter)
+
+
+def _entries(key: str, down: Tensor, up: Tensor, kind: str | None) -> dict[str, Tensor]:
+    """What a file holds under `key`, with the endings that are usual for this kind of model."""
+    if kind not in _KOHYA_LAYERS:
+        return {f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up}
+    entries = {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up}
+    if key.startswith("lora_unet_"):
+        entries[f"{key}.alpha"] = torch.tensor(float(len(down)))
+    return entries
+
+
+def _check_format(kind: str | None, format: str, is_dora: bool) -> None:
+    if kind is None:
+        raise UserError(
+            f"The {format} format is not for this model, which neither ComfyUI nor kohya's scripts "
+            "run. Use format merged."
+        )
+    if format == "kohya" and (kind not in _KOHYA_LAYERS or is_dora):
+        raise UserError(
+            "We write the kohya format for SD 1.5, SDXL, Flux and Wan, with no DoRA. "
+            "Use format comfyui or merged."
+        )
 
 
 @torch.no_grad()
 def save_lora_as(model: Family, file: Path, format: str) -> None:
-    """Write the model's LoRA to one safetensors `file`, in the format kohya or comfyui."""
-    adapter, settings = lora_settings(model.denoiser)
-    pipeline = getattr(model, "pipeline_name", "")
-    supported = _COMFYUI_NAMES if format == "comfyui" else _KOHYA_NAMES
-    if pipeline not in supported or settings["use_dora"]:
-        raise UserError(
-            "We write the kohya format for SD 1.5, SDXL, Flux and Wan, and comfyui for SD3, "
-            "Flux 2, Qwen-Image, Z-Image and LTX-Video too, with no DoRA. Use format merged."
-        )
+    """Write the model's LoRA to one safetensors `file`, in the format kohya or comfyui.
+
+    Only a DoRA needs the base's weights. For any other, they may be on the meta device.
+    """
+    denoiser = model.denoiser
+    adapter, settings = lora_settings(denoiser)
+    kind = architecture(denoiser)
+    _check_format(kind, format, settings["use_dora"])
     # diffusers misreads a UNet's file whose ranks differ.
     rank = max([settings["r"], *settings["rank_pattern"].values()])
     # Nor can it read a kohya file for Wan that lacks a layer.
-    needs_every_layer = pipeline == "WanPipeline" and format == "kohya"
+    needs_every_layer = kind == _WAN and format == "kohya"
 
     tensors: dict[str, Tensor] = {}
     unwritten = set(settings["target_modules"])
-    for name, parts in supported[pipeline](model.denoiser).items():
-        if needs_every_layer or unwritten.intersection(parts):
-            layers: list[Any] = [model.denoiser.get_submodule(part) for part in parts]
-            down, up = _joined(layers, adapter, rank)
-            tensors |= _entries(name, down, up, pipeline, format)
-            unwritten -= set(parts)
+    stacks = _kohya_keys(denoiser) if format == "kohya" else _comfyui_keys(denoiser)
+    for key, stack in stacks.items():
+        if not needs_every_layer and unwritten.isdisjoint(stack.parts):
+            continue
+        layers: list[Any] = [denoiser.get_submodule(part) for part in stack.parts]
+        down, up = _joined(layers, adapter, rank)
+        tensors |= _entries(key, down, stack.join([up]), kind)
+        if settings["use_dora"]:
+            scale = stack.join([_dora_scale(layer, adapter) for layer in layers])
+            tensors[f"{key}.dora_scale"] = scale.view(-1, *[1] * (up.ndim - 1))
+        unwritten -= set(stack.parts)
     if unwritten:
+        others = "comfyui or merged" if format == "kohya" else "merged"
         raise UserError(
-            f"We have no {format} name for {listing(sorted(unwritten), 3)}. Use format merged."
+            f"We have no {format} name for {listing(sorted(unwritten), 3)}. Use format {others}."
         )
     with writing(file), whole_file(file) as partial:
-        save_file(tensors, partial)
+        save_file(tensors, partial, DORA_HEADER if settings["use_dora"] else None)
