@@ -143,30 +143,27 @@ def watch(run: Path) -> None:
     watch(run)
 
 
-def _print_memory(sizes: dict[str, float]) -> None:
-    for name, size in (sizes | {"in all": sum(sizes.values())}).items():
-        click.echo(f"{name:<18}{size / 1e9:8.2f} GB")
-    click.echo(
-        "That is for each of the config's `devices`, before activations, encoders and add-ons."
-    )
-
-
 @main.command()
 @_config_argument
 @_overrides_argument
 @click.option("--memory", is_flag=True, help="Only estimate the memory, with no weights loaded.")
+@click.option(
+    "--card",
+    type=click.FloatRange(0, min_open=True),
+    metavar="GB",
+    help="As --memory, and name the settings that fit a card of this size.",
+)
 @_trust_option
-def check(config: Path, overrides: tuple[str, ...], memory: bool, trust_code: bool) -> None:
+def check(
+    config: Path, overrides: tuple[str, ...], memory: bool, card: float | None, trust_code: bool
+) -> None:
     """Report data faults, buckets and parameter groups, without training."""
-    from diffusion_kit.estimate import estimate
+    from diffusion_kit.estimate import memory_report
     from diffusion_kit.report import check_config
 
     settings = _read(config, overrides, trust_code)
-    if memory:
-        _print_memory(estimate(settings))
-    else:
-        for line in check_config(settings):
-            click.echo(line)
+    for line in memory_report(settings, card) if memory or card else check_config(settings):
+        click.echo(line)
 
 # %% ../nbs/api/cli.ipynb #f74dc4d5
 def _report_cache_size(folder: "Cache", prune: float | None, as_json: bool) -> None:

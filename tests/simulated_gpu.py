@@ -3,12 +3,13 @@
 It refuses what CUDA refuses, such as an operation on tensors of two devices, and notes each line at
 which the host would wait for the GPU. It sees torch's Python API, and so not the backward pass,
 kernels, other processes, or a tensor that is given where a number belongs. Autocast follows the
-CPU's rules.
+CPU's rules. A copy on a side stream arrives only when something waits for it.
 """
 
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 from weakref import WeakSet
 
@@ -46,15 +47,70 @@ def storage_of(tensor):
         return tensor.untyped_storage()
 
 
+def poison(tensor):
+    """Make every value NaN, or -1 if it is whole, unseen by autograd."""
+    storage_of(tensor).fill_(255)
+
+
+class SideStream:
+    def __init__(self, device):
+        self.device = device
+        self.queued = []  # the target and the source of each copy since the last event
+        self.is_behind = True  # whether it could still write to memory that the main stream reads
+
+    def wait_stream(self, stream):
+        self.is_behind = False
+
+    def record_event(self):
+        event, self.queued, self.is_behind = self.queued, [], True
+        return event
+
+
+def wait_event(event):
+    with torch._C.DisableTorchFunction():
+        while event:
+            target, source = event.pop()
+            target.data.copy_(source.data)
+
+
 class SimulatedGpu(TorchFunctionMode):
-    def __init__(self):
+    def __init__(self, sees_reruns=False):
         super().__init__()
+        self.sees_reruns = sees_reruns  # of checkpointed blocks, in the backward pass
+        self.stream = None  # the side stream that is in use
         self.memory, self.pinned = WeakSet(), WeakSet()
         self.waits = []  # "package/.../file.py:function" for each
         self.sent = []  # the dtype and the number of values of each copy from the host
 
     def holds(self, tensor):
         return storage_of(tensor) in self.memory
+
+    @property
+    def bytes(self):
+        """How much the device holds now."""
+        return sum(storage.nbytes() for storage in self.memory)
+
+    @contextmanager
+    def on_stream(self, stream):
+        self.stream = stream
+        try:
+            yield
+        finally:
+            self.stream = None
+
+    def _queue(self, target, source):
+        if self.stream.is_behind:
+            raise RuntimeError("A side stream writes to memory that the main one may still read.")
+        poison(target)
+        self.stream.queued.append((target, source))
+        return target
+
+    def _backward(self, loss, retain_graph=False, **_):
+        seed = torch.ones_like(loss)
+        with self:  # `loss.backward()` would come back here
+            torch.autograd.graph._engine_run_backward(
+                (loss,), (seed,), bool(retain_graph), False, (), True, accumulate_grad=True
+            )
 
     def _place(self, result):
         self.memory.update(map(storage_of, tensors_in(result)))
@@ -140,6 +196,8 @@ class SimulatedGpu(TorchFunctionMode):
             labels = {"device": CUDA, "is_cuda": True, "is_cpu": False}
             attribute = getattr(function.__self__, "__name__", "")
             return labels[attribute] if attribute in labels else self._place(function(*args))
+        if name == "backward" and self.sees_reruns:
+            return self._backward(*args, **kwargs)
         if name in MOVES:
             return self._move(name, args[0], args[1:], kwargs)
         if name == "pin_memory":
@@ -158,15 +216,18 @@ class SimulatedGpu(TorchFunctionMode):
             return self._place(result) if self.holds(args[0]) else result
         if name == "copy_" and self.holds(args[0]) != self.holds(args[1]):
             self._note_copy(args[1], self.holds(args[0]), kwargs.get("non_blocking"))
+            if self.stream:
+                return self._queue(*args[:2])
         if name in LENIENT or name in ("copy_", "_parse_to"):
             return function(*args, **kwargs)
         return self._compute(function, args, kwargs)
 
 
 @contextmanager
-def simulated_gpu():
+def simulated_gpu(sees_reruns=False):
     """For the length of a block, `fit` trains on the simulated device."""
     autocast, scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
+    gpu = SimulatedGpu(sees_reruns)
     with ExitStack() as stack:
         for owner, name, value in [
             (
@@ -184,10 +245,16 @@ def simulated_gpu():
                 "__init__",
                 lambda self, device, *args, **kw: scaler(self, "cpu", *args, **kw),
             ),
+            (torch.cuda, "Stream", SideStream),
+            (torch.cuda, "stream", gpu.on_stream),
+            (torch.cuda, "current_stream", lambda device: SimpleNamespace(wait_event=wait_event)),
             (torch.cuda, "get_rng_state", lambda device: None),
             (torch.cuda, "set_rng_state", lambda state, device: None),
             (torch.accelerator, "reset_peak_memory_stats", lambda device: None),
             (torch.accelerator, "max_memory_allocated", lambda device: 0),
         ]:
             stack.enter_context(patch.object(owner, name, value))
-        yield stack.enter_context(SimulatedGpu())
+        if sees_reruns:  # a tensor is first saved out of our sight, where its device is the CPU
+            checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+            stack.enter_context(patch.dict(checks, default=lambda x: {"shape": x.shape}))
+        yield stack.enter_context(gpu)

@@ -90,6 +90,7 @@ class Family:
         self.vae: Any = None
         self.text_encoder: Encoder | None = None  # for a model that reads text
         self.addons: list[Addon] = list(record_of(denoiser).addons)  # those that sampling needs
+        self.precision: str | None = None  # of the run that is training it, for its validation
         self.pipeline: Any = None  # the stock pipeline that its encoders belong to
         self.provenance = Provenance()  # where it came from, for its exports and configs
         self._said: set[str] = set()

@@ -8,11 +8,13 @@ __all__ = ['load', 'check_load']
 # %% ../../nbs/api/models/load.ipynb #6bfaadac
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from diffusers import SchedulerMixin
+from pydantic import NonNegativeInt
 
 from ..core.errors import UserError, listing
 from ..core.family import Family
@@ -23,6 +25,7 @@ from ..core.seeds import seeded
 from ..core.settings import check, checked
 from ..data.chain import chain
 from .adapters.base import base_id, is_quantized
+from .adapters.block_swap import swap_blocks
 from .adapters.controlnet import add_controlnet
 from .adapters.lora import add_lora
 from diffusion_kit.models.card import (
@@ -35,6 +38,7 @@ from diffusion_kit.models.card import (
     weights_folder,
 )
 from .checkpoints.reopen import checked_choice, is_checkpoint, reopen
+from .checkpoints.storage import read_facts
 from .detect import adapt
 from .families.sit import SiTFamily, add_time, check_predicts_flow
 from .hub_files import commit_of, downloaded, files_id, located
@@ -146,6 +150,14 @@ def _train_only(model: Family, patterns: list[str]) -> None:
         p.requires_grad_(name in chosen)
 
 
+def _swapped_in_training(folder: Path) -> int | None:
+    """The `block_swap` of the run that wrote the export or the checkpoint in `folder`."""
+    run = folder.parent if folder.name in ("final", "raw") else folder
+    with suppress(UserError):  # no run wrote it
+        return read_facts(run)["settings"].get("model.block_swap")
+    return None
+
+
 def _remember_base(model: Family, stored: dict[str, Any]) -> None:
     """Note where a frozen base is stored, so that an export can name it and need not copy it."""
     commit = commit_of(stored["name"], stored.get("revision"))
@@ -171,6 +183,8 @@ def load(
     prediction: PredictionSpec | None = None,
     # of the weights, but for a LoRA's and a VAE's; those that train get trainable_dtype
     dtype: Storage | None = None,
+    # frozen blocks to keep on the host, and fetch as they run; for a run, by default as it trained
+    block_swap: NonNegativeInt | None = None,
     # a diffusers class with the model's settings, or `name` and its own
     scheduler: str | dict[str, Any] | None = None,
     train_only: list[str] | None = None,  # patterns; all other weights are frozen
@@ -201,6 +215,8 @@ def load(
             reading = options | {"dtype": dtype, "trust_code": trust_code}
             model, found = reopen(name, ema, reading, load)
             source = found | options
+            if block_swap is None:
+                block_swap = _swapped_in_training(Path(found["name"]))
         else:
             model = adapt(name)
 
@@ -226,6 +242,8 @@ def load(
         )
     if dtype:
         store_as(model, dtype)
+    if block_swap is not None:
+        swap_blocks(model, block_swap)
     if not source:
         return model
 
@@ -237,6 +255,8 @@ def load(
     trained_for = prediction_settings(model)
     recipe = source | {"seed": seed, "prediction": trained_for, "lora": None, "dtype": dtype}
     recipe |= adapters
+    if block_swap is not None:  # even 0, which overrides that of the run that `name` may be
+        recipe["block_swap"] = block_swap
     optional = {
         "temporal": temporal,
         "scheduler": scheduler,

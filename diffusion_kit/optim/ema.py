@@ -44,6 +44,11 @@ def _lerp_in_fp32(average: Tensor, weight: Tensor, share: float) -> None:
     average.copy_(exact)
 
 
+def _overwrite(weight: Tensor, value: Tensor) -> None:
+    """Copy `value` into this process's piece of `weight`, unseen by autograd."""
+    local(weight).data.copy_(value)
+
+
 def _check_device(device: str | None) -> None:
     try:
         torch.empty(0, device=device)
@@ -139,12 +144,13 @@ class Ema:
         with ExitStack() as restore:
             for name, average in self.weights.items():
                 p = self._live[name]
-                if mesh_of(p) is None:
+                is_alike = (average.device, average.dtype) == (p.device, p.dtype)
+                if is_alike and mesh_of(p) is None:  # FSDP keeps its own view of a shard's memory
                     restore.callback(setattr, p, "data", p.data)
-                    p.data = average.to(p.data)
-                else:  # FSDP keeps its own view of a shard's memory
-                    restore.callback(local(p).copy_, local(p).clone())
-                    local(p).copy_(local(average))
+                    p.data = average
+                else:  # the weight waits on the host, so the device holds no second model
+                    restore.callback(_overwrite, p, local(p).detach().to("cpu", copy=True))
+                    _overwrite(p, local(average))
             yield
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ..core.encoders import half_precision
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.hooks import uncopied
@@ -30,6 +31,7 @@ class Learner(nn.Module):
         super().__init__()
         self.model = model
         self.denoiser = model.denoiser
+        self.came_in = half_precision(model.denoiser)  # before the weights that train are widened
         self.objective = objective
         self.addons = nn.ModuleList(addons)
         # A checkpoint leaves out the weights that were frozen from the start, unless they belong

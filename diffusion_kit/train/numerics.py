@@ -22,7 +22,8 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..core.passes import replaced
 from ..models.adapters.base import Switches, switched_to, switches_of
-from ..models.precision import stored_as
+from ..models.adapters.block_swap import swapped_blocks
+from ..models.precision import saving_fp8, stored_as
 from .run import Run
 
 # %% ../../nbs/api/train/numerics.ipynb #ab4ef58e
@@ -35,7 +36,10 @@ _KERNELS = {
 
 
 def precision_of(run: Run) -> str:
-    """The precision of the forward pass, once the weights have their dtypes."""
+    """The precision of the forward pass, once the weights have their dtypes.
+
+    Weights that came in 16 bits choose it, even if they have been widened to train.
+    """
     asked = run.settings.precision
     half = half_precision(run.model.denoiser)
     if half and asked not in (None, half):
@@ -43,7 +47,7 @@ def precision_of(run: Run) -> str:
             f"Some weights are {half}, so precision cannot be {asked}. "
             "Leave it out, or change their dtype."
         )
-    return asked or half or "fp32"
+    return asked or half or run.learner.came_in or "fp32"
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
@@ -186,10 +190,16 @@ def blockwise(
             call = _compiled({"dynamic": dynamic, **given})
             # Each shape and kind of block counts as a recompilation.
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=256))  # noqa: SLF001
+        if not checkpointing:
+            stack.enter_context(saving_fp8(model))
         if checkpointing or compile is not False:
+            swapped = {each.block: each for each in swapped_blocks(model)}
             for block in dict.fromkeys(model.all_blocks or [model.denoiser]):
+                # A swapped block checkpoints itself, and fetches outside what is compiled.
+                owner: Any = swapped.get(block, block)
+                runs_again = checkpointing and block not in swapped
                 adapted = [layer for layer in block.modules() if isinstance(layer, LoraLayer)]
                 # A partial, because a deep copy rebinds that to the copied block.
-                wrapped = partial(_wrapped, block.forward, call, checkpointing, adapted)
-                stack.enter_context(replaced(block, "forward", wrapped))
+                wrapped = partial(_wrapped, owner.forward, call, runs_again, adapted)
+                stack.enter_context(replaced(owner, "forward", wrapped))
         yield

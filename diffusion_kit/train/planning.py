@@ -33,7 +33,7 @@ from ..parallel.mesh import Division
 from ..parallel.process_group import on_cpu
 from .checkpoint.identity import has_objective
 from .learner import Learner
-from .limits import check_plan
+from .limits import check_plan, check_swap
 from .monitor.advice import advise
 from .optimizers import named_optimizers
 from .plan import RunPlan
@@ -278,6 +278,7 @@ def plan_run(model: Family, data: Any, settings: Settings) -> Run:
     run.learner = Learner(model, settings.objective, settings.addons)
     _check_copies(run)
     _check_pairs(run)
+    check_swap(run)
     check_plan(run)
     advise(run)
     return run
