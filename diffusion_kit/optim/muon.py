@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -44,13 +45,17 @@ def hidden_matrices(module: nn.Module, convolutions: bool = False) -> set[Tensor
     return {layer.weight for layer in layers if convolutions or layer.weight.ndim == 2}
 
 
+def _working_dtype(matrices: Tensor) -> torch.dtype:
+    return torch.float32 if matrices.is_cpu else torch.bfloat16
+
+
 def _orthogonalise(matrices: Tensor, group: dict[str, Any]) -> Tensor:
     """Take the singular values of wide `matrices`, (count, rows, columns), towards 1.
 
     Each Newton-Schulz step is x <- a x + (b G + c G²) x, where G is x times its transpose.
     """
     a, b, c = group["ns_coefficients"]
-    x = matrices.float() if matrices.is_cpu else matrices.bfloat16()
+    x = matrices.to(_working_dtype(matrices))
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=group["eps"])
     for _ in range(group["ns_steps"]):
         gram = x @ x.mT
@@ -76,8 +81,26 @@ def _lr_scale(weight: Tensor, adjust_lr_fn: str) -> float:
     return math.sqrt(max(1, rows / columns))
 
 
+def _in_lists_of(count: int, items: list[Any]) -> list[list[Any]]:
+    return [items[start : start + count] for start in range(0, len(items), count)]
+
+
+def _stacks(weights: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Those of `weights` that have a gradient, in lists of one device, dtype and shape."""
+    alike = defaultdict(list)
+    for p in weights:
+        if p.grad is not None:
+            alike[p.device, p.dtype, *sorted(_sides(p))].append(p)
+    stacks = []
+    for same in alike.values():
+        stacks += _in_lists_of(max(1, _MAX_STACK_VALUES // same[0].numel()), same)
+    return stacks
+
+
 class _StackedMuon(torch.optim.Muon):
     """torch's Muon, with matrices of one shape orthogonalised together."""
+
+    is_shared = False  # whether all processes divide that work
 
     def _direction(self, p: Tensor, group: dict[str, Any]) -> Tensor:
         """Update the momentum of `p`, and return the wide, unsharded matrix to orthogonalise."""
@@ -90,8 +113,22 @@ class _StackedMuon(torch.optim.Muon):
             direction = p.grad.lerp(direction, group["momentum"])
         return _transpose_if_tall(whole(direction).flatten(1), p)
 
-    def _step_together(self, weights: list[Tensor], group: dict[str, Any]) -> None:
-        updates = _orthogonalise(torch.stack([self._direction(p, group) for p in weights]), group)
+    def _updates(self, stacks: list[list[Tensor]], group: dict[str, Any]) -> list[Tensor]:
+        """The orthogonal update of each of `stacks`. Process n works out that of stack n."""
+        rank = dist.get_rank() if self.is_shared else 0
+        updates = []
+        for owner, weights in enumerate(stacks):
+            directions = torch.stack([self._direction(p, group) for p in weights])
+            dtype = directions.dtype if owner == rank else _working_dtype(directions)
+            updates.append(directions.to(dtype))  # the others' only make room
+        if rank < len(stacks):
+            updates[rank] = _orthogonalise(updates[rank], group)
+        if self.is_shared:
+            for owner, update in enumerate(updates):
+                dist.broadcast(update, src=owner)
+        return updates
+
+    def _apply(self, weights: list[Tensor], updates: Tensor, group: dict[str, Any]) -> None:
         for p, update in zip(weights, updates, strict=True):
             if group["weight_decay"]:
                 p.mul_(1 - group["lr"] * group["weight_decay"])
@@ -102,15 +139,11 @@ class _StackedMuon(torch.optim.Muon):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Step each group's matrices, in stacks of one device, dtype and shape."""
+        processes = dist.get_world_size() if self.is_shared else 1
         for group in self.param_groups:
-            stackable = defaultdict(list)
-            for p in group["params"]:
-                if p.grad is not None:
-                    stackable[p.device, p.dtype, *sorted(_sides(p))].append(p)
-            for weights in stackable.values():
-                count = max(1, _MAX_STACK_VALUES // weights[0].numel())
-                for start in range(0, len(weights), count):
-                    self._step_together(weights[start : start + count], group)
+            for stacks in _in_lists_of(processes, _stacks(group["params"])):
+                for weights, updates in zip(stacks, self._updates(stacks, group), strict=True):
+                    self._apply(weights, updates, group)
 
 # %% ../../nbs/api/optim/muon.ipynb #b86c39e4
 def _for_muon(group: dict[str, Any], hidden: Collection[Tensor], convolutions: bool) -> set[Tensor]:
@@ -197,6 +230,7 @@ class Muon(Optimizer):
         muon = _StackedMuon([{"params": []}], lr, weight_decay, momentum, **muon_options)
         for group in muon_groups:
             muon.add_param_group(group)
+        self._muon = muon
         self._parts: dict[bool, Optimizer] = {True: muon}  # by the groups' `muon` setting
         if adamw_groups:
             adamw = torch.optim.AdamW(adamw_groups, lr, betas, eps, weight_decay, fused=fused)
@@ -211,6 +245,10 @@ class Muon(Optimizer):
             "muon": None,
         }
         super().__init__(muon_groups + adamw_groups, defaults)
+
+    def share_work(self) -> None:
+        """Divide the orthogonalising among all processes, which must have the same gradients."""
+        self._muon.is_shared = True
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Step the matrices with Muon, and then the rest with AdamW."""
