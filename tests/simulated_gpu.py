@@ -252,6 +252,9 @@ def simulated_gpu(sees_reruns=False):
             (torch.cuda, "set_rng_state", lambda state, device: None),
             (torch.accelerator, "reset_peak_memory_stats", lambda device: None),
             (torch.accelerator, "max_memory_allocated", lambda device: 0),
+            (torch.accelerator, "get_memory_info", lambda device: (2**40, 2**40)),
+            (torch.accelerator, "memory_allocated", lambda device: 2**40),
+            (torch.accelerator, "memory_reserved", lambda device: 2**40),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         if sees_reruns:  # a tensor is first saved out of our sight, where its device is the CPU

@@ -1,0 +1,162 @@
+"""`check --memory` against the allocator's own count in real runs, and `--card` against itself."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from click.testing import CliRunner
+from torch.profiler import profile
+
+import diffusion_kit as dk
+from diffusion_kit.cli import main
+from diffusion_kit.config import override
+from diffusion_kit.estimate import estimate, memory_report
+from diffusion_kit.parallel.mesh import Division
+from diffusion_kit.parallel.ranks import DataParallel
+from diffusion_kit.sizing import activations
+from diffusion_kit.sizing.needs import needs_of
+from diffusion_kit.tiny_pipelines import PIPELINES, tiny_clips, tiny_pipeline
+
+FRAMES = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3}
+SIT = {"name": "sit-nano", "depth": 8, "width": 64, "heads": 2, "patch_size": 2, "classes": 0}
+sweep = pytest.mark.sweep
+
+
+def allocated(profiler):
+    """The most bytes that were allocated and not freed while `profiler` ran, and the last.
+
+    The moments within a convolution or attention are left out, for the CPU's own workspaces.
+    """
+    everything = profiler.profiler.kineto_results.events()
+    events = sorted((e.start_ns(), e.nbytes()) for e in everything if e.name() == "[memory]")
+    times, sizes = torch.tensor(events).T
+    totals = sizes.cumsum(0)
+    for event in everything:
+        if event.name().startswith(("aten::convolution", "aten::_scaled_dot_product")):
+            within = ((event.start_ns() <= times) & (times <= event.end_ns())).nonzero()[:, 0]
+            totals[within[:-1]] = 0
+    return totals.max().item(), totals[-1].item()
+
+
+class Profiled(dk.Trainer):
+    """Counts what the second micro-batch of an update allocates, when the gradients exist."""
+
+    def accumulate(self, phase, micro_batches):
+        super().accumulate(phase, micro_batches[:1])
+        with profile(profile_memory=True) as profiler:
+            super().accumulate(phase, micro_batches[1:])
+        Profiled.peak, _ = allocated(profiler)
+
+
+def estimated_and_counted(model, size, frames=None, **options):
+    options = {"batch_size": 4, "accumulate": 2, "steps": 1, "cpu": True} | options
+    source = {"resolution": [size, size], "frames": frames}
+    sizes = estimate({"model": model, "data": {"path": "unread"} | source} | options)
+    rows = [row | {"caption": "a red fox " * 200} for row in tiny_clips(4, size, frames)]
+    data = dk.source(rows, **source)  # whose captions are as long as any can be
+    dk.fit(dk.load(**model), data, trainer=Profiled, progress=False, **options)
+    return sizes["activations"], Profiled.peak
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_activations_of_a_sit(checkpointing):
+    estimated, counted = estimated_and_counted(SIT, 32, gradient_checkpointing=checkpointing)
+    assert estimated == pytest.approx(counted, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[] if name == "flux" else sweep) for name in PIPELINES]
+)
+def test_the_activations_of_a_lora(family, tmp_path):
+    tiny_pipeline(family).save_pretrained(tmp_path / "base")
+    model = {"name": str(tmp_path / "base"), "lora": {"rank": 2}}
+    options = {"gradient_checkpointing": True, "cache": str(tmp_path / "cache")}
+    size = 16 if family == "latte" else 64
+    estimated, counted = estimated_and_counted(model, size, FRAMES.get(family), **options)
+    assert estimated == pytest.approx(counted, rel=0.1)
+
+
+def test_in_fp8_the_estimate_is_the_cpus_and_what_cuda_widens(monkeypatch, tmp_path):
+    tiny_pipeline("flux").save_pretrained(tmp_path / "base")
+    model = {"name": str(tmp_path / "base"), "lora": {"rank": 2}, "dtype": "fp8", "max_length": 8}
+    config = {"model": model, "data": {"path": "unread", "resolution": 64}, "batch_size": 4}
+    as_on_cuda = estimate(config)["activations"]
+    for name in activations._FP32_ON_CUDA:
+        overload = {"pow": ".Tensor_Scalar", "softmax": ".int"}.get(name, "")
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(
+            f"aten::{name}{overload}", "AutocastCUDA"
+        )
+    monkeypatch.setattr(activations, "_FP32_ON_CUDA", set())
+    estimated, counted = estimated_and_counted(model, 64, cache=str(tmp_path / "cache"))
+    assert estimated == pytest.approx(counted, rel=0.05) and as_on_cuda > 1.1 * estimated
+
+
+def test_the_encoders_turn(tmp_path):
+    tiny_pipeline("wan").save_pretrained(tmp_path)
+    source = {"path": "unread", "resolution": 64, "frames": 9}
+    sizes = estimate({"model": str(tmp_path), "data": source, "batch_size": 2})
+    model = dk.load(tmp_path)
+    with profile(profile_memory=True) as profiler:
+        model.vae(torch.zeros(2, 3, 9, 64, 64), model.device)
+    weights = [
+        sum(p.nbytes for p in e.module.parameters()) for e in (model.vae, model.text_encoder)
+    ]
+    assert sizes["VAE"] == pytest.approx(weights[0] + allocated(profiler)[0], rel=0.1)
+    assert sizes["text encoders"] == weights[1]
+
+
+def test_the_buffers_of_ddp(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    config = {"model": SIT, "data": "unread"}
+    assert "DDP's buffers" not in estimate(config) | estimate(
+        config | {"devices": 2, "parallel": "fsdp"}
+    )
+    denoiser = dk.load(**SIT).denoiser
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        strategy = DataParallel(torch.device("cpu"), Division(1, 1, 1, 1))
+        with profile(profile_memory=True) as profiler, strategy.wrapping(denoiser):
+            pass
+    finally:
+        dist.destroy_process_group()
+    buffers = estimate(config | {"devices": 2})["DDP's buffers"]
+    assert buffers == pytest.approx(allocated(profiler)[1], rel=0.01)
+
+
+def test_swapped_blocks_leave_the_estimate_but_for_two():
+    model = SIT | {"lora": {"rank": 2}}
+    block = dk.load(**model).blocks[0]
+    size = sum(p.nbytes for p in block.parameters() if p.ndim == 2 and not p.requires_grad)
+    plain, swapped = (
+        estimate({"model": model | {"block_swap": count}, "data": "unread"}) for count in (0, 5)
+    )
+    assert plain["frozen weights"] - swapped["frozen weights"] == 3 * size
+
+
+def test_the_settings_for_a_card_fit_it_and_one_block_fewer_would_not():
+    model = {"name": "sit-xl", "channels": 4, "patch_size": 2, "lora": {"rank": 4}, "depth": 8}
+    config = {"model": model, "data": {"path": "unread", "resolution": 32}, "batch_size": 2}
+    *_, verdict, settings = memory_report(config, card=0.18)
+    *others, swap = settings.split()
+    assert verdict.startswith("To fit") and set(others) == {
+        "gradient_checkpointing=true",
+        "model.dtype=fp8",
+        "batch_size=1",
+        "accumulate=2",
+    }
+    fewer = f"model.block_swap={int(swap.removeprefix('model.block_swap=')) - 1}"
+    fitting, failing = (
+        sum(needs_of(override(config, [*others, last])).training.values()) for last in (swap, fewer)
+    )
+    assert fitting <= 0.9 * 0.18e9 < failing
+
+
+def test_the_command(tmp_path):
+    (file := tmp_path / "run.yaml").write_text("{model: sit-nano, data: unread, batch_size: 1}")
+
+    def said(*arguments):
+        return CliRunner().invoke(main, ["check", str(file), *arguments]).output
+
+    assert "leaves out the activations" in said("--memory")
+    assert "Give each source a `resolution`" in said("--card", "24")
+    assert "as it is" in said("data.0.resolution=32", "--card", "24")
+    assert "No settings were found" in said("data.0.resolution=32", "--card", "0.001")
