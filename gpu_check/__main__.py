@@ -24,8 +24,9 @@ STAGES = {
     "b": ("throughput", 7),
     "c": ("large_models", 4),
     "d": ("quality", 4),
+    "e": ("one_card", 7),
 }
-LONGEST_SHARE = 0.39  # of the whole time, for any one stage: under 8 of 20 minutes
+LONGEST_SHARE = 0.29  # of the whole time, for any one stage: under 8 of 27 minutes
 SPARE_SHARE = 0.01  # for stopping a stage and writing the report
 MARK = "diffusion_kit gpu-check"
 
@@ -45,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--wheels", type=Path, default=ROOT / "wheels", help="for packages that the machine lacks"
     )
-    parser.add_argument("--minutes", type=float, default=20, help="for all stages together")
+    parser.add_argument("--minutes", type=float, default=27, help="for all stages together")
     parser.add_argument("--rehearse", action="store_true", help="run at a tiny size, on the CPU")
     return parser.parse_args()
 

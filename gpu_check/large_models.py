@@ -10,6 +10,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from accelerate import init_empty_weights
 from torch import nn
 
 import diffusion_kit as dk
@@ -29,12 +30,11 @@ def random_denoiser(kind: Any, **config: Any) -> nn.Module:
 
     One block of random values is repeated, since drawing 12 billion would take minutes.
     """
-    with torch.device("meta"):
+    with init_empty_weights(include_buffers=False):  # so rotary tables keep their values
         denoiser = kind(**config)
-    denoiser = nn.Module.to(denoiser, torch.bfloat16).to_empty(device="cpu")
-    require(
-        not list(denoiser.buffers()), f"{kind.__name__} has buffers, which would be left empty."
-    )
+    shapes = {name: weight.shape for name, weight in denoiser.named_parameters()}
+    empty = {name: torch.empty(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    denoiser.load_state_dict(empty, assign=True)
     block = torch.randn(2**22, dtype=torch.bfloat16)
     for name, weight in denoiser.named_parameters():
         if weight.ndim == 1:
@@ -70,6 +70,20 @@ def thin_encoders(name: str) -> dict[str, Any]:
             "text_encoder": resized(tiny.text_encoder, hidden_size=768),
             "text_encoder_2": resized(tiny.text_encoder_2, d_model=4096),
         }
+    if name == "wan":
+        return tiny.components | {
+            "vae": diffusers.AutoencoderKLWan(base_dim=4, num_res_blocks=1),
+            "text_encoder": resized(tiny.text_encoder, d_model=4096),
+        }
+    if name == "qwen_image":
+        text = tiny.text_encoder.config.text_config.to_dict() | {"hidden_size": 3584}
+        text["rope_parameters"] |= {
+            "mrope_section": [3584 // text["num_attention_heads"] // 2, 0, 0]
+        }
+        return tiny.components | {
+            "vae": diffusers.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1),
+            "text_encoder": resized(tiny.text_encoder, text_config=text),
+        }
     return tiny.components | {
         "vae": diffusers.AutoencoderKLHunyuanVideo(block_out_channels=(8,) * 4, **thin),
         "text_encoder": resized(tiny.text_encoder, hidden_size=4096),
@@ -86,6 +100,14 @@ def pipeline_of(name: str, tiny: bool) -> Any:
     if name == "flux":
         denoiser = random_denoiser(diffusers.FluxTransformer2DModel, guidance_embeds=True, **sizes)
         return diffusers.FluxPipeline(**thin_encoders(name) | {"transformer": denoiser})
+    one_list = {"num_layers": 6, "num_attention_heads": 1} if tiny else {}
+    if name == "wan":
+        narrow = {"ffn_dim": 32} if tiny else {}
+        denoiser = random_denoiser(diffusers.WanTransformer3DModel, **one_list, **narrow)
+        return diffusers.WanPipeline(**thin_encoders(name) | {"transformer": denoiser})
+    if name == "qwen_image":
+        denoiser = random_denoiser(diffusers.QwenImageTransformer2DModel, **one_list)
+        return diffusers.QwenImagePipeline(**thin_encoders(name) | {"transformer": denoiser})
     denoiser = random_denoiser(diffusers.HunyuanVideoTransformer3DModel, **sizes)
     return diffusers.HunyuanVideoPipeline(**thin_encoders(name) | {"transformer": denoiser})
 
@@ -127,12 +149,16 @@ def train(stage: Stage, name: str, side: int | None = None, addons: Any = ()) ->
     return figures
 
 
+def cap_memory(size: float) -> None:
+    """Beyond `size` bytes, torch will raise as it would on a smaller card."""
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, size / total))
+
+
 def run(stage: Stage) -> None:
     transformers.logging.set_verbosity_error()
-    if not stage.tiny:  # beyond the cap, torch raises as a smaller card would
-        torch.cuda.set_per_process_memory_fraction(
-            min(1.0, CAP / torch.cuda.get_device_properties().total_memory)
-        )
+    if not stage.tiny:
+        cap_memory(CAP)
     stage.check("flux", train, "flux")
     plain = stage.check("flux at 1024 px", train, "flux", 1024)
     routed = stage.check(

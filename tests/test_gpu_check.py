@@ -48,11 +48,11 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["[1]"]
 
 
-def test_each_stage_has_under_eight_minutes_and_all_have_twenty():
-    for chosen in (some for count in range(1, 5) for some in combinations(STAGES, count)):
-        shares, left = [STAGES[stage][1] for stage in chosen], 20 * 60
+def test_each_stage_has_under_eight_minutes_and_all_have_twenty_seven():
+    for chosen in (some for count in range(1, 6) for some in combinations(STAGES, count)):
+        shares, left = [STAGES[stage][1] for stage in chosen], 27 * 60
         for place in range(len(shares)):  # even if every one hangs
-            limit = seconds_for(shares[place:], left, 20)
+            limit = seconds_for(shares[place:], left, 27)
             assert 60 * shares[place] - 1 < limit < 8 * 60
             left -= limit
         assert left > -1e-6
@@ -129,6 +129,12 @@ def test_stage_c(tmp_path):
     assert [len(check["size"]) for check in stage["checks"].values()] == [2, 2, 2, 3] and len(
         stage["targets"]
     ) == 1
+
+
+@pytest.mark.sweep
+def test_stage_e(tmp_path):
+    stage = rehearsed("e", tmp_path)
+    assert len(stage["checks"]) == 5 and len(stage["targets"]) == 4
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 # A LoRA on pictures with captions. Meant for a 24 GB card.
+# For 16 GB at 1024 px, add data.0.resolution=1024 model.block_swap=22.
 # These are starting values: the recipe has run only on a tiny model.
 model:
   name: black-forest-labs/FLUX.1-dev

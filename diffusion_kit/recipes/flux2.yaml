@@ -1,4 +1,5 @@
-# A LoRA on pictures with captions. Its 32 billion weights do not fit a 24 GB card, even in fp8.
+# A LoRA on pictures with captions. Its 32 billion weights fit a 24 GB card only with model.block_swap.
+# For the number, run: diffusion-kit check flux2 --card 24
 # These are starting values: the recipe has run only on a tiny model.
 model: {name: black-forest-labs/FLUX.2-dev, dtype: fp8, lora: {rank: 16}}
 data:

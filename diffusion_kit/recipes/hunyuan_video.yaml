@@ -1,4 +1,5 @@
 # A LoRA on clips with captions. Meant for a 24 GB card.
+# At 49x480x832, add model.block_swap=32.
 # These are starting values: the recipe has run only on a tiny model.
 model: {name: hunyuanvideo-community/HunyuanVideo, dtype: fp8, lora: {rank: 16}}
 data:

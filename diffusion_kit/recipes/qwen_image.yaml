@@ -1,4 +1,5 @@
-# A LoRA on pictures with captions. Its 20 billion weights nearly fill a 24 GB card in fp8, so plan on a larger one.
+# A LoRA on pictures with captions. Its 20 billion weights nearly fill a 24 GB card in fp8.
+# On such a card, add model.block_swap=11.
 # These are starting values: the recipe has run only on a tiny model.
 model: {name: Qwen/Qwen-Image, dtype: fp8, lora: {rank: 16}}
 data:

@@ -1,4 +1,5 @@
 # A LoRA on clips with captions. Meant for a 24 GB card.
+# Wan 14B at 49x480x832 needs model.dtype=fp8 model.block_swap=32 there.
 # These are starting values: the recipe has run only on a tiny model.
 model: {name: Wan-AI/Wan2.1-T2V-1.3B-Diffusers, dtype: bf16, lora: {rank: 16}}
 data:

@@ -15,6 +15,7 @@ from ...core.errors import UserError, setting
 from ...core.family import Family
 from ...core.types import Batch
 from ...models.adapters.base import has_base, has_lora, is_quantized
+from ...models.adapters.block_swap import swapped_blocks
 from ...models.precision import stored_as
 from ..run import Run
 
@@ -26,6 +27,8 @@ def _savings(run: Run, batch: Batch | None) -> list[str]:
     has_frozen_base = has_base(model.denoiser)
     has_encoders = model.vae or model.text_encoder
     can_quantize = has_lora(model.denoiser) and not is_quantized(model.denoiser)
+    swapped = swapped_blocks(model)
+    can_swap = has_frozen_base and len(swapped) < len(model.blocks) and not run.plan.mesh.plans
     has_large_state = not has_frozen_base and not settings.optimizer.offload
     is_worth_trying = {
         "a lower batch_size with a higher accumulate": batch and len(batch) > 1,
@@ -34,7 +37,8 @@ def _savings(run: Run, batch: Batch | None) -> list[str]:
         setting("precision", "bf16"): not (settings.precision or stored_as(model)),
         setting("model.dtype", "bf16"): has_frozen_base and not stored_as(model),
         setting("model.dtype", "fp8"): has_frozen_base and stored_as(model) != "fp8",
-        setting("model.quantize", "nf4"): can_quantize,
+        "a higher model.block_swap, which keeps frozen blocks on the host": can_swap,
+        setting("model.quantize", "nf4"): can_quantize and not swapped,
         setting("model.lora.rank", 16): not has_frozen_base,
         setting("optimizer.name", "adamw8bit"): has_large_state,
         setting("optimizer.offload", True): has_large_state,
