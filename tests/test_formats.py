@@ -99,6 +99,19 @@ def test_a_stored_checkpoint_still_resumes(tmp_path):
     assert_close(resumed.ema.weights, unbroken.ema.weights, atol=1e-3, rtol=0)
 
 
+def test_a_stored_run_on_a_stream_goes_on_with_the_samples_that_it_would_have_had(tmp_path):
+    """Its checkpoint holds no place in the stream, for which a new run would take four lanes."""
+    out = shutil.copytree(FORMATS / "stream-2", tmp_path / "run")
+    options = {"batch_size": 3, "optimizer": {"name": "sgd", "lr": 0.1}, "cpu": True}
+    for steps in (5, 10):  # the second goes on from a checkpoint that does hold a place
+        model = dk.load(FORMATS / "shards-1-model")
+        data = dk.source(FORMATS / "stream-2-shards", buffer=4)
+        run = dk.fit(model, data, steps=steps, out=out, resume=True, progress=False, **options)
+    # Updates 3 to 10, by the release that stored it. The second pass begins at 8.
+    released = [2.226050, 1.959370, 1.492280, 2.092528, 1.612443, 2.268756, 1.914567, 1.853860]
+    assert [row["loss"] for row in run.history[2:]] == pytest.approx(released, rel=1e-4)
+
+
 def train_methods(*addons, **options):
     model = dk.load(FORMATS / "methods-1-model")
     data = dk.source(FORMATS / "cache-1-pictures", resolution=8)

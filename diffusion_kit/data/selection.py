@@ -8,7 +8,7 @@ __all__ = ['Shape', 'shape_name', 'Pick', 'Source']
 # %% ../../nbs/api/data/selection.ipynb #1d36ecf4
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,7 +24,7 @@ from ..core.types import Sample
 from .captions import TRIGGER
 from .media.probe import Facts
 from .preparation import Preparation
-from .readers.index import EXTRA, PAIRED, Index, Item, extra_roles
+from .readers.index import EXTRA, PAIRED, Index, Item, Row, extra_roles
 from .readers.scan_cache import hashed
 from .readers.streams import Flow
 from .readers.values import Kind
@@ -237,7 +237,12 @@ class Source:
         return self.index.item(int(self.rows[position]), shapes[shape_of_sample[position]])
 
     def streamed(self, seed: int | None, needs_captions: bool = False) -> Iterator[Item]:
-        """One pass over a stream's rows, each with its shape, not yet decoded.
+        """One pass over a stream's rows, as `items_of` gives them."""
+        assert self.flow
+        return self.items_of(self.flow.rows(seed), needs_captions)
+
+    def items_of(self, rows: Iterable[tuple[str, Row]], needs_captions: bool) -> Iterator[Item]:
+        """Some of a stream's keys and `rows` as items, each with its shape, not yet decoded.
 
         A broken row is refused, as is one without a caption if `needs_captions`, unless the
         settings say to skip it.
@@ -247,7 +252,7 @@ class Source:
         has_default = self.preparation.captions.default_caption is not None
         warned = False
         roles = list(self.index.facts)
-        for item, fault in self.flow.items(seed, roles, skip_broken, self.index.kinds):
+        for item, fault in self.flow.items(rows, roles, skip_broken, self.index.kinds):
             if fault and not skip_broken:
                 raise UserError(
                     f"Cannot read {item.key}: {fault}. "

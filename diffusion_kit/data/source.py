@@ -97,6 +97,8 @@ def _check_settings(index: Index, settings: _Settings) -> None:
             "A stream has no `repeats` or `holdout`. "
             "Give it a `share`, and hold out from another source."
         )
+    if index.layout != "stream" and settings["lanes"]:
+        raise UserError("Only a stream has `lanes`, and this data is read by index. Leave it out.")
 
 
 def _default_channels(index: Index) -> int:
@@ -262,7 +264,9 @@ def source(
     split: str | None = None,  # of data that has several; "all" takes them together
     revision: str | None = None,  # a Hub data set's branch, tag or commit
     stream: bool = False,  # read in order, without listing it first
-    buffer: PositiveInt = 1000,  # how many samples a stream holds back
+    buffer: PositiveInt = 1000,  # how many samples a stream holds back, in each lane
+    # how many of a stream's shards are read side by side; by default up to 8
+    lanes: PositiveInt | None = None,
 ) -> Source:
     """Read pictures, videos, latents or raw arrays, with their captions and labels.
 

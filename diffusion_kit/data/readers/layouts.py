@@ -11,7 +11,6 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -247,6 +246,8 @@ def _read_hub(repository: str, name: str, options: _Options) -> Index | Flow:
     from diffusion_kit.data.readers.tables import load_hub
 
     table = load_hub(repository, options.config, options.split, options.revision, options.stream)
+    if options.stream:
+        return flow_of(table, name, options.columns, files=[None] * table.num_shards)
     return _read_object(table, name, options)
 
 
@@ -276,7 +277,7 @@ def _read_files(folder: Path, paths: list[str], name: str, options: _Options) ->
         if can_seek and not options.stream:
             return read_shards(paths, name, columns)
         shards = [path if is_remote(path) else os.path.abspath(path) for path in paths]
-        return Flow(partial(stream_shards, shards, columns))
+        return stream_shards(shards, columns)
     if is_remote(paths[0]):
         address = public_address(paths[0])
         raise UserError(
@@ -291,7 +292,8 @@ def _read_files(folder: Path, paths: list[str], name: str, options: _Options) ->
         from diffusion_kit.data.readers.tables import read_parquets, stream_parquets
 
         if options.stream:
-            return flow_of(stream_parquets(paths), name, columns)
+            files = [os.path.abspath(path) for path in paths]
+            return flow_of(stream_parquets(files), name, columns, files)
         return read_parquets(paths, name, columns)
 
     if not with_suffix(paths, MEDIA + LATENTS):
@@ -529,8 +531,7 @@ def read(
     found, split_taken = _open(path, name, options)
 
     if isinstance(found, Flow):
-        rows = partial(in_split, found.rows, split)
-        return replace(found, rows=rows, value_roles=value_roles(columns))
+        return replace(found.through(in_split, split, set()), value_roles=value_roles(columns))
     if stream:
         raise UserError(
             f"Data in the layout {found.layout!r} is always read by index. Leave `stream` out."

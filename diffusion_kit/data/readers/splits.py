@@ -171,14 +171,16 @@ def take_split(index: Index, split: str | None, where: object) -> set[str]:
     return present
 
 
-def in_split(rows: Rows, split: str | None, seed: int | None) -> Iterator[tuple[str, Row]]:
-    """Yield one pass of a stream's keys and rows, without those of other splits than `split`.
+def in_split(
+    rows: Rows, split: str | None, seen: set[str], argument: int | None
+) -> Iterator[tuple[str, Row]]:
+    """Yield the keys and rows of `rows(argument)`, without those of other splits than `split`.
 
-    With no `split`, the stream is refused as soon as it shows a second one.
+    With no `split`, the stream is refused as soon as it shows a second one. All its shards share
+    one set of the splits that were `seen`.
     """
     wanted = split_name(split)
-    seen = set()
-    for key, row in rows(seed):
+    for key, row in rows(argument):
         cell = row.get("split")
         row_split = _split_of_cell(cell)
         if row_split is None and cell and column_name(cell[0]).endswith("split"):

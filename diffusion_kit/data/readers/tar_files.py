@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from http.client import HTTPException, InvalidURL
 from io import BytesIO
-from itertools import groupby
+from itertools import groupby, islice
 from typing import IO, Any
 from urllib.request import urlopen
 
@@ -45,6 +45,7 @@ from .labels import number_labels
 from .partners import beside
 from .scan_cache import Watch, hashed, recall
 from .splits import BY_FOLDER, plain_split
+from .streams import Flow, Shard
 from .values import Column, Written
 
 # %% ../../../nbs/api/data/readers/tar_files.ipynb #14d1b9a9
@@ -87,10 +88,11 @@ def _text_cells(archive: tarfile.TarFile, member: tarfile.TarInfo, column: str) 
     return {column: value}
 
 
-def _samples(archive: tarfile.TarFile, in_place: bool) -> Iterator[_Sample]:
+def _samples(archive: tarfile.TarFile, in_place: bool, start: int = 0) -> Iterator[_Sample]:
     """Each sample's texts, and its other members as bytes or, `in_place`, as offset and size."""
     members = filter(_is_data, archive)
-    for key, group in groupby(members, lambda member: _key_and_column(member)[0]):
+    groups = groupby(members, lambda member: _key_and_column(member)[0])
+    for key, group in islice(groups, start, None):
         sample: _Sample = {"__key__": key}
         for member in group:
             _, column = _key_and_column(member)
@@ -315,12 +317,16 @@ def _folder_split(key: str) -> str | None:
     return None
 
 
-def _stream_shard(file: str, name: str, columns: Columns) -> Iterator[tuple[str, Row]]:
-    with _open_shard(file) as raw, tarfile.open(fileobj=raw, mode="r|*") as archive:
-        for sample in _samples(archive, in_place=False):
+def _rows_from(file: str, name: str, columns: Columns, start: int) -> Iterator[tuple[str, Row]]:
+    # Only a plain local file lets us pass over the samples before `start` without reading them.
+    can_seek = start > 0 and not is_remote(file) and file.lower().endswith(".tar")
+    mode: Any = "r:*" if can_seek else "r|*"
+    with _open_shard(file) as raw, tarfile.open(fileobj=raw, mode=mode) as archive:
+        for number, sample in enumerate(_samples(archive, in_place=False, start=start), start):
             key = sample["__key__"]
             roles = _roles_of(sample, columns)
             defaults = {
+                "number": number,
                 "unused": unused_columns(sample, roles.values()),
                 "split": (BY_FOLDER, _folder_split(key)),
             }
@@ -329,20 +335,42 @@ def _stream_shard(file: str, name: str, columns: Columns) -> Iterator[tuple[str,
             raise EOFError("it is cut short")
 
 
-def stream_shards(
-    files: Sequence[str], columns: Columns, seed: int | None
-) -> Iterator[tuple[str, Row]]:
-    """Yield the key and row of each sample, shard by shard. A `seed` shuffles the shards.
-
-    A shard that cannot be read to its end yields a last row that has only a "fault".
-    """
-    if seed is not None:
-        files = random.Random(seed).sample(files, len(files))
-    for file in files:
-        name = public_address(file)  # keys reach logs and messages
+def _shard_rows(file: str, columns: Columns, start: int) -> Iterator[tuple[str, Row]]:
+    """A shard's keys and rows. If it cannot be read to its end, the last row has a "fault"."""
+    name = public_address(file)  # keys reach logs and messages
+    following = start
+    while True:
         try:
-            yield from _stream_shard(file, name, columns)
+            for key, row in _rows_from(file, name, columns, start):
+                following += 1
+                yield key, row
+            return
         except InvalidURL:  # whose message would repeat the address
-            yield name, {"fault": "its address has a space or a password in it"}
+            fault = "its address has a space or a password in it"
         except (tarfile.TarError, OSError, EOFError, HTTPException) as error:
-            yield name, {"fault": f"the shard cannot be read: {error}"}
+            fault = f"the shard cannot be read: {error}"
+        # A server drops a connection that has waited, so ask again for as long as that helps.
+        if not is_remote(file) or following == start:
+            yield name, {"number": following, "fault": fault}
+            return
+        start = following
+
+
+def _one_pass(shards: Sequence[Shard], seed: int | None) -> Iterator[tuple[str, Row]]:
+    if seed is not None:
+        shards = random.Random(seed).sample(shards, len(shards))
+    for shard in shards:
+        yield from shard.rows(0)
+
+
+def stream_shards(files: Sequence[str], columns: Columns) -> Flow:
+    """Make a stream of tar files or their addresses. A pass with a seed shuffles the shards."""
+    shards = [
+        Shard(
+            name=os.path.basename(public_address(file)),
+            rows=partial(_shard_rows, file, columns),
+            file=None if is_remote(file) else file,
+        )
+        for file in files
+    ]
+    return Flow(partial(_one_pass, shards), shards=shards)

@@ -1,0 +1,191 @@
+"""Streams of shards: who reads what, and where a run goes on. Reads are counted by a server."""
+
+import shutil
+import threading
+from collections import Counter
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.testing import assert_close
+
+import diffusion_kit as dk
+from diffusion_kit.testing import write_shard
+
+SHARDS, ROWS = 32, 8
+
+
+def picture(number):
+    """One in five has another size, so that some batches are short."""
+    return Image.new("L", (4, 4 if number % 5 else 6), number % 256)
+
+
+def write(folder, shard, shift=0):
+    numbers = range(ROWS * shard, ROWS * shard + ROWS)
+    write_shard(folder / f"{shard:02}.tar", {f"{n}.png": picture(n + shift) for n in numbers})
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for shard in range(SHARDS):
+        write(tmp_path / "shards", shard)
+    return tmp_path / "shards"
+
+
+class Handler(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(Path(self.path).name)
+        super().do_GET()
+
+    def copyfile(self, source, outputfile):
+        outputfile.write(source.read(self.server.cuts.pop() if self.server.cuts else -1))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(folder):
+    """Serves the shards. `asked` has each request's file, and `cuts` the next replies' lengths."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        server.asked, server.cuts = [], []
+        server.address = f"http://127.0.0.1:{server.server_port}/{{00..{SHARDS - 1}}}.tar"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def keys(data, count, **options):
+    return [batch.keys for batch in islice(dk.batches(data, 2, **options), count)]
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factor = nn.Parameter(torch.ones(()))
+
+    def forward(self, x, t, condition):
+        return self.factor * x
+
+
+def train(data, steps, **options):
+    usual = {"batch_size": 2, "optimizer": {"name": "sgd", "lr": 0.1}, "cpu": True}
+    return dk.fit(Scaled(), data, steps=steps, progress=False, **usual | options)
+
+
+@pytest.mark.parametrize(("world_size", "workers"), [(8, 0), (2, 2), (4, 3)])
+def test_no_two_ranks_or_workers_fetch_the_same_shard(server, world_size, workers):
+    data = dk.source(server.address, buffer=4, lanes=8)
+    alone = keys(data, 48)
+    server.asked.clear()
+    for rank in range(world_size):
+        options = {"rank": rank, "world_size": world_size, "workers": workers, "prefetch": 1}
+        assert keys(data, 48 // world_size, **options) == alone[rank::world_size]
+    assert len(server.asked) >= 16 and set(Counter(server.asked).values()) == {1}
+
+
+def test_ranks_that_do_not_divide_the_lanes_get_the_same_batches_and_a_warning(folder, caplog):
+    data = dk.source(folder, stream=True, buffer=4)
+    assert keys(data, 10, world_size=3) == keys(data, 30)[::3]
+    assert "3 processes share 8 lanes, so each reads 3 times" in caplog.text
+
+
+def test_a_resume_fetches_only_the_shards_at_its_place(server, tmp_path, caplog):
+    data = dk.source(server.address, buffer=2, lanes=2)
+    unbroken = train(data, 102)
+    train(data, 100, out=tmp_path / "run")
+    server.asked.clear()
+    assert train(data, 102, out=tmp_path / "run", resume=True).history == unbroken.history
+    assert len(server.asked) <= 2 * 3  # a stretch of 16 samples lies in at most three shards
+    assert "other batches" not in caplog.text
+
+
+def as_parquet(folder):
+    for shard in range(8):
+        pictures = [picture(ROWS * shard + n) for n in range(ROWS)]
+        datasets.Dataset.from_dict({"image": pictures}).to_parquet(folder / f"{shard}.parquet")
+    return dk.source(f"{folder}/*.parquet", stream=True, buffer=2)
+
+
+def as_mix(folder):
+    indexed = [picture(n) for n in range(7)]
+    return [dk.source(folder, stream=True, buffer=2, share=0.6), dk.source(indexed)]
+
+
+def as_function(folder):
+    return dk.source(lambda: map(picture, range(9)), buffer=4)
+
+
+@pytest.mark.parametrize(("make", "lanes"), [(as_parquet, 8), (as_mix, 8), (as_function, 1)])
+def test_a_resumed_stream_trains_as_an_unbroken_one(make, lanes, folder, tmp_path):
+    data = make(folder)
+    for steps in (1, 23, 30):
+        run = train(data, steps, accumulate=3, out=tmp_path / "run", resume=True)
+    assert run.plan.order.lanes.count == lanes
+    assert run.history == train(data, 30, accumulate=3).history
+
+
+@pytest.mark.slow
+def test_two_ranks_equal_one_and_each_goes_on_from_the_other(folder, tmp_path, quick_ranks):
+    data = dk.source(folder, stream=True, buffer=2)
+    train(data, 5, accumulate=2, out=tmp_path / "run")
+    train(data, 19, devices=2, out=tmp_path / "run", resume=True)
+    run = train(data, 30, accumulate=2, out=tmp_path / "run", resume=True)
+    alone = train(data, 30, accumulate=2)
+    assert run.samples == alone.samples < 120  # as some batches were short
+    assert_close(run.history, alone.history, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        partial(write, shard=SHARDS),
+        partial(write, shard=20, shift=5),
+        lambda folder: (folder / "20.tar").unlink(),
+    ],
+    ids=["added", "rewritten", "removed"],
+)
+def test_a_resume_refuses_changed_shards_and_takes_moved_ones(change, folder, tmp_path, caplog):
+    def resume(folder, steps, **options):
+        data = dk.source(folder, stream=True, buffer=2)
+        return train(data, steps, out=tmp_path / "run", resume=True, **options)
+
+    resume(folder, 2)
+    moved = shutil.copytree(folder, tmp_path / "moved/shards", copy_function=shutil.copyfile)
+    resume(moved, 3)
+    assert "from its beginning" not in caplog.text
+    change(moved)
+    with pytest.raises(dk.UserError, match=r"data\.0\.shards changed"):
+        resume(moved, 4)
+    assert resume(moved, 4, accept_changes=True).step == 4
+    assert "from its beginning" in caplog.text
+
+
+def test_a_resume_warns_of_a_remote_shard_that_changed_at_its_place(
+    server, folder, tmp_path, caplog
+):
+    data = dk.source(server.address, buffer=2, lanes=2)
+    train(data, 3, out=tmp_path / "run")
+    for shard in range(SHARDS):
+        write(folder, shard, shift=5)
+    train(data, 5, out=tmp_path / "run", resume=True)
+    assert "other batches than it gave before the checkpoint" in caplog.text
+
+
+def test_a_dropped_connection_loses_no_sample(server):
+    data = dk.source(server.address, buffer=4, lanes=2)
+    whole = keys(data, 12)
+    server.cuts += [6000, 3000]
+    assert keys(data, 12) == whole and not server.cuts
+
+
+def test_a_second_split_is_refused_though_another_lane_reads_it(folder):
+    write_shard(folder / "20.tar", {f"test/{n}.png": picture(n) for n in range(ROWS)})
+    with pytest.raises(dk.UserError, match="has the splits test, train"):
+        keys(dk.source(folder, stream=True, buffer=2), 200)
