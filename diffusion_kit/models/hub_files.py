@@ -21,6 +21,7 @@ from ..core.errors import UserError
 from ..core.identity import digest_of
 from ..core.io.text import read_json
 from ..core.memory.digests import remembered_file_id
+from .files.parts import FromFiles, fetched
 
 # %% ../../nbs/api/models/hub_files.ipynb #2c3d1929
 def is_stored(name: str | Path) -> bool:
@@ -84,8 +85,15 @@ def commit_of(name: str, revision: str | None) -> str | None:
     return revision
 
 
-def files_id(name: str) -> str | None:
-    """A digest of the denoiser's files in a folder. A Hub repository has its commit instead."""
+def files_id(name: str, from_files: FromFiles | None = None) -> str | None:
+    """A digest of the denoiser's files in a folder. A Hub repository has its commit instead.
+
+    With `from_files`, it is of the file that the denoiser may come from.
+    """
+    if isinstance(from_files, dict):
+        from_files = from_files.get("transformer") or from_files.get("unet")
+    if from_files:
+        return digest_of([remembered_file_id(fetched(from_files))])
     if not Path(name).is_dir():
         return None
     files: list[Path] = []

@@ -7,12 +7,12 @@ __all__ = ['pretrained', 'skeleton']
 
 # %% ../../nbs/api/models/pretrained.ipynb #13919cb3
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from diffusers import ModelMixin, SchedulerMixin
@@ -41,7 +41,10 @@ from diffusion_kit.models.card import (
     weights_folder,
 )
 from .detect import FAMILY_OF_PIPELINE, adapt, family_of_config, unknown_model
+from .encoders.quantized import TextBits, quantize_encoder
+from .encoders.tiles import tile
 from .families.pipelines import PipelineFamily
+from .files.parts import FromFiles, marked_scheduler, parts_in
 from diffusion_kit.models.hub_files import (
     downloaded,
     files_id,
@@ -51,11 +54,11 @@ from diffusion_kit.models.hub_files import (
     read_config,
 )
 from .precision import dtypes_for, rounded, store_as, widened
-from .quantize import quantization, quantizing
+from .quantize import on_own_device, quantization, quantized, quantizing
 from .recipe import custom_family
 from .sharing.public import hub_id
 from .sit import PRESETS
-from .stock import read_model, read_pipeline
+from .stock import read_from_file, read_model, read_pipeline
 
 # %% ../../nbs/api/models/pretrained.ipynb #307e3c93
 def _family_of(name: str, config: dict[str, Any] | None) -> type[Family]:
@@ -95,6 +98,7 @@ def _read_stock(
     subfolder: str | None,
     quantize: Any,
     from_scratch: bool,
+    from_files: FromFiles | None,
 ) -> Family:
     """A pipeline, or a lone denoiser, as diffusers wrote it.
 
@@ -121,6 +125,10 @@ def _read_stock(
         denoiser_folder = ""
         config = read_config(name, "config.json", revision)
     family = _family_of(name, config)
+    in_files = parts_in(from_files, index, family.part) if from_files else {}
+    tensors = in_files.get(family.part)
+    if tensors and from_scratch:
+        raise UserError("`from_scratch` reads no denoiser. Leave it, or that file, out.")
 
     # A large model is cast as it is read, or it might not fit.
     read_as = torch.float32
@@ -133,7 +141,17 @@ def _read_stock(
         if from_scratch:
             kind: Any = family.built_as
             return kind.from_config(config).eval()
-        with quantizing() if quantize else nullcontext():
+        with ExitStack() as stack:
+            if quantize:
+                stack.enter_context(quantizing())
+                stack.enter_context(on_own_device())
+            if tensors:
+                exact = read_from_file(
+                    family.built_as, tensors, name, denoiser_folder, revision, read_as
+                )
+                return (
+                    quantized(exact, quantization_config, read_as) if quantization_config else exact
+                )
             return read_model(
                 family.built_as,
                 source,
@@ -146,9 +164,15 @@ def _read_stock(
             )
 
     if pipeline_family:
-        return adapt(read_pipeline(name, index, part, read_denoiser, read_as, revision, variant))
-    denoiser = read_denoiser(name)
-    return adapt(denoiser, _read_scheduler(name, revision, is_listed="scheduler" in index))
+        model = adapt(
+            read_pipeline(name, index, part, read_denoiser, read_as, revision, variant, in_files)
+        )
+    else:
+        denoiser = read_denoiser(name)
+        model = adapt(denoiser, _read_scheduler(name, revision, is_listed="scheduler" in index))
+    if tensors:
+        model.scheduler = marked_scheduler(model.scheduler, tensors.file)
+    return model
 
 # %% ../../nbs/api/models/pretrained.ipynb #e8b590ab
 def _read_into_own(folder: Path, into: object) -> Family:
@@ -185,6 +209,18 @@ def _read_into_family(name: str, into: Family, revision: str | None, variant: st
     return into
 
 # %% ../../nbs/api/models/pretrained.ipynb #12e665d3
+# The arguments of `pretrained` that a card notes for its base.
+_BASE_OPTIONS = (
+    "revision",
+    "variant",
+    "subfolder",
+    "quantize",
+    "from_files",
+    "quantize_text",
+    "tile_vae",
+)
+
+
 def _is_same_base(model: Family, name: str, base: dict[str, Any]) -> bool:
     """Whether the base of `model`, read from `name`, is the one that a card's `base` describes."""
     # The digest is of the weights as they were rounded for training.
@@ -196,7 +232,7 @@ def _is_same_base(model: Family, name: str, base: dict[str, Any]) -> bool:
         found = joined(map(digest_in_fp32, weights))
     if found != base["weights"]:
         return False
-    return "files" not in base or files_id(name) == base["files"]
+    return "files" not in base or files_id(name, base.get("from_files")) == base["files"]
 
 
 def _read_with_base(
@@ -218,7 +254,7 @@ def _read_with_base(
     trained = base.get("dtype", "fp32")
     wanted = dtype or trained
     read_as = widened(trained) if widened(trained) == widened(wanted) else "fp32"
-    options = {key: base.get(key) for key in ("revision", "variant", "subfolder", "quantize")}
+    options = {key: base.get(key) for key in _BASE_OPTIONS}
     try:
         model = pretrained(name, into=into, dtype=read_as, trust_code=trust_code, **options)
     except UserError as error:
@@ -235,8 +271,9 @@ def _read_with_base(
     if wanted == trained and "dtype" in base:  # so that the base is rounded once
         store_as(model, trained)
     if not _is_same_base(model, name, base):
+        source = f"{name}, with {base['from_files']}," if base.get("from_files") else name
         raise UserError(
-            f"{name} has changed since the {what} in {folder} was trained on it. "
+            f"{source} has changed since the {what} in {folder} was trained on it. "
             "Restore it, or point `base` in that folder's diffusion_kit.json to the original."
         )
 
@@ -264,6 +301,32 @@ def _check_card(name: str, card: Card, into: object, quantize: object) -> None:
             )
 
 
+def _check_stored(name: str) -> None:
+    if name.endswith((".safetensors", ".gguf", ".ckpt", ".sft")) and not Path(name).is_dir():
+        raise UserError(
+            f"{name} is a single file, which holds no configs or tokenizers. Name the model that "
+            f"it was made from too, as in load('owner/name', from_files={name!r}), or set "
+            "model.name and model.from_files. If it is a LoRA, give it as lora.init."
+        )
+    if not is_stored(name):
+        raise UserError(
+            f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}"
+        )
+
+
+def _lighten_encoders(
+    model: Family, name: str, quantize_text: TextBits | Literal[False] | None, tile_vae: Any
+) -> None:
+    if quantize_text:
+        if not isinstance(model, PipelineFamily) or not model.text_encoder:
+            raise UserError(f"{name} has no pipeline's text encoders. Leave `quantize_text` out.")
+        quantize_encoder(model.text_encoder.module, quantize_text)
+    if tile_vae not in (None, False):
+        if not model.vae or model.is_decoder:
+            raise UserError(f"{name} has no frozen VAE. Leave `tile_vae` out.")
+        tile(model.vae, {} if tile_vae is True else tile_vae)
+
+
 def pretrained(
     name: str,
     revision: str | None = None,  # of a Hub repository
@@ -276,16 +339,18 @@ def pretrained(
     into: Any = None,
     dtype: str | None = None,
     trust_code: bool = False,
+    # a checkpoint, or a file for each of some parts, whose weights replace those of `name`
+    from_files: FromFiles | None = None,
+    quantize_text: TextBits | Literal[False] | None = None,  # of a pipeline's text encoders
+    # encode and decode in tiles; settings are `size` and `overlap`, in pixels
+    tile_vae: bool | dict[str, Any] | None = None,
 ) -> Family:
     """The model in the folder or Hub repository `name`.
 
     `into` is a network or `Family` of your own, or a function that builds one, to read the weights
     into. `dtype` and `trust_code` are as for `load`.
     """
-    if not is_stored(name):
-        raise UserError(
-            f"{name!r} is no preset, folder or Hub id (owner/name). {suggest(name, PRESETS)}"
-        )
+    _check_stored(name)
     origin = FRESH if from_scratch else hub_id(name)
     if not subfolder:  # without its card, an export of ours would open as another model
         name = downloaded(name, CARD_FILE, revision)
@@ -307,7 +372,14 @@ def pretrained(
         weights = str(weights_folder(folder, card))
 
     if card and "base" in card:
-        model = _read_with_base(folder, card, into, dtype, trust_code)
+        given = {"from_files": from_files, "quantize_text": quantize_text, "tile_vae": tile_vae}
+        base = card["base"] | {key: value for key, value in given.items() if value is not None}
+        model = _read_with_base(folder, card | {"base": base}, into, dtype, trust_code)
+    elif from_files and (card or into is not None):
+        raise UserError(
+            "`from_files` replaces the weights of a stock model. Name one that is no run or export "
+            "of ours, and leave `into` out."
+        )
     elif card and card["layout"] == "own":
         model = _read_into_own(Path(weights), into)
     elif isinstance(into, Family):
@@ -317,7 +389,7 @@ def pretrained(
     else:
         with loading(weights, "a model"):
             model = _read_stock(
-                weights, revision, variant, dtype, subfolder, quantize, from_scratch
+                weights, revision, variant, dtype, subfolder, quantize, from_scratch, from_files
             )
 
     if from_scratch and model.is_decoder:
@@ -328,6 +400,8 @@ def pretrained(
         apply_card(model, card, folder, trust_code)
     if origin and not (card and "base" in card):  # an adapter's origin is that of its base
         note_origin(model, origin)
+    if not (card and "base" in card):  # or else its base was read with these
+        _lighten_encoders(model, name, quantize_text, tile_vae)
     if max_length:
         if not isinstance(model, PipelineFamily) or not model.text_encoder or model.fixed_length:
             raise UserError(

@@ -153,6 +153,9 @@ def load_lora(model: Family, path: Path) -> None:
     settings = {key.partition(".")[2]: value for key, value in json.loads(header[_HEADER]).items()}
     weights = {key.partition(".")[2]: weight for key, weight in load_file(file).items()}
     inject(model.denoiser, **settings)
+    for name, layer in model.denoiser.named_modules():
+        if ".lora_" in name and any(p.is_meta for p in layer.parameters()):
+            layer.to_empty(device="cpu")  # the base has no weights, and peft followed it
     missing = get_peft_model_state_dict(model.denoiser).keys() - weights.keys()
     if missing:
         raise ValueError(f"{file.name} lacks {listing(sorted(missing), 2)}")
@@ -305,7 +308,9 @@ def _load_comfyui(denoiser: nn.Module, file: Path, header: dict[str, str]) -> No
     adapters = _adapters_in(tensors, header)
     stacks = stacks_of(denoiser, [keys.layer for keys in adapters])
     plain = plain_layers(denoiser)
-    downs, ups, dora_scales = {}, {}, {}
+    downs: dict[str, Tensor] = {}
+    ups: dict[str, Tensor] = {}
+    dora_scales: dict[str, Tensor] = {}
     for keys, adapter in adapters.items():
         stack = stacks[keys.layer]
         if stack is None:

@@ -42,12 +42,14 @@ class ClipVae(Vae):
         self.scale = module.spatial_compression_ratio
 
     def settings(self) -> dict[str, Any]:
-        """The class and architecture, and the tiles' height if it encodes in tiles."""
+        """The class and architecture, and the tiles' size and stride if it encodes in tiles."""
         layers = [self.module.config.get(key) for key in _ARCHITECTURE]
-        return {
-            "clips": json.dumps([type(self.module).__name__, *layers]),
-            "tiles": self.module.tile_sample_min_height if self.module.use_tiling else False,
-        }
+        name = type(self.module).__name__
+        tiles = self.module.tile_sample_min_height if self.module.use_tiling else False
+        stride = self.module.tile_sample_stride_height
+        if tiles and stride != (448 if name == "AutoencoderKLLTXVideo" else 192):
+            tiles = (tiles, stride)  # diffusers' own stride is no part of a cache's key
+        return {"clips": json.dumps([name, *layers]), "tiles": tiles}
 
     def encode(self, pixels: Tensor) -> Fields:
         """The `mean` and `std` of clips or stills, as (batch, channels, frames, height, width)."""

@@ -22,6 +22,7 @@ from ...core.errors import UserError, log
 from ...core.family import Family
 from ...core.types import Framing
 from ..adapters.base import controlnet_of
+from ..encoders.quantized import dequantized
 from ..encoders.text import tokenizer_facts, whole_characters
 from ..encoders.vae import Vae
 from ..encoders.vocabulary import check_tokenizer
@@ -227,5 +228,12 @@ class PipelineFamily(Family):
             return
         pipeline = copy.copy(self.pipeline)
         modules = {self.part: self.denoiser, "scheduler": self.scheduler, "vae": self.vae.module}
+        for name, encoder in _components(pipeline, "text_encoder").items():
+            modules[name] = dequantized(encoder)  # diffusers cannot read our quantised layers
+            if modules[name] is not encoder:
+                self.say_once(
+                    "The export's text encoders keep the rounding of `quantize_text`. "
+                    "For exact ones, export a model that was loaded without it."
+                )
         pipeline.register_modules(**modules)
         pipeline.save_pretrained(folder)
