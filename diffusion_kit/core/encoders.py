@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .errors import UserError
 from .identity import cache_key, weights_id
+from .memory.turns import block_by_block, has_room, returning
 from .transfer import to_device
 
 # %% ../../nbs/api/core/encoders.ipynb #5bf19bc1
@@ -108,10 +109,14 @@ class Encoder:
     def _running(self, device: torch.device) -> Iterator[None]:
         """Run on `device`, without gradients, in the module's precision whatever the run's is."""
         indexed_device = torch.empty(0, device=device).device  # a bare "cuda" gets its index
-        if self.device != indexed_device:
-            self.module.to(device)
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield
+        with ExitStack() as stack:
+            if self.device != indexed_device:
+                if self.reads == "text" and not has_room(self.module, device):
+                    stack.enter_context(block_by_block(self.module, device))
+                else:
+                    self.module.to(device)
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                yield
 
     def __call__(self, inputs: Tensor | Sequence[str], device: torch.device) -> list[Fields]:
         """Encode pixels or captions on `device`, and give each input's named tensors."""
@@ -200,5 +205,5 @@ def visiting(encoders: Iterable[Encoder]) -> Iterator[None]:
     """After the block, send each encoder back to the device that it was on."""
     with ExitStack() as stack:
         for encoder in encoders:
-            stack.callback(encoder.module.to, encoder.device)
+            stack.enter_context(returning(encoder.module, encoder.device))
         yield
