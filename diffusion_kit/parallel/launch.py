@@ -28,6 +28,7 @@ import torch
 import torch.distributed as dist
 
 from ..core.errors import Diverged, UserError
+from ..core.memory.packing import IN_MEMORY, pack, spill_file, unpack
 from .process_group import PATIENCE, usual_device
 
 # %% ../../nbs/api/parallel/launch.ipynb #74beadb1
@@ -79,8 +80,7 @@ def _work(folder: Path) -> None:
             with (folder / "events").open("ab") as file:
                 file.write(base64.b64encode(cloudpickle.dumps(event)) + b"\n")
 
-    # Our own parent has just written this pickle.
-    job, cpu = torch.load(folder / "job", "cpu" if apart else None, weights_only=False, mmap=True)
+    job, cpu, spill = unpack((folder / "job").read_bytes(), "cpu" if apart else None)
     _register_transformers()
     device = _take_device(rank, cpu)
     if apart:
@@ -90,7 +90,9 @@ def _work(folder: Path) -> None:
         _join(folder, rank, device)
     result = job(rank, send)
     if rank == 0:
-        torch.save(result, folder / "result")
+        del job
+        gc.collect()  # so that each tensor's memory is freed as it moves into the spill
+        (folder / "result").write_bytes(pack(result, spill, as_result=True))
     if not apart:
         dist.destroy_process_group()
 
@@ -217,8 +219,10 @@ def launch(
     """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="diffusion-kit-")))
+        job_spill = stack.enter_context(spill_file())
+        result_spill = stack.enter_context(spill_file())
         try:
-            torch.save((job, cpu), folder / "job", pickle_module=cloudpickle)
+            (folder / "job").write_bytes(pack((job, cpu, result_spill), job_spill))
         except (pickle.PicklingError, TypeError) as error:
             raise UserError(
                 f"Cannot send this run to other processes: {error}. Open files, locks and "
@@ -233,4 +237,5 @@ def launch(
             stack.callback(process.kill)
             ranks.append(process)
         _follow(folder, ranks, receive, stopping)
-        return torch.load(folder / "result", map_location="cpu", weights_only=True)
+        result = unpack((folder / "result").read_bytes(), "cpu")
+        return result if IN_MEMORY else copy.deepcopy(result)  # Windows deletes no mapped file

@@ -63,4 +63,5 @@ def process_group(world_size: int, cpu: bool) -> Iterator[torch.device]:
                 f"{accelerator.num_processes} under {kind}. Use devices=N or plain torchrun, "
                 "and choose the plan with `parallel`."
             )
-        yield accelerator.device
+        # accelerate calls the CPU "cpu:0", and moving a tensor there would copy it.
+        yield torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device

@@ -7,14 +7,14 @@ __all__ = ['Distributed', 'DataParallel']
 
 # %% ../../nbs/api/parallel/ranks.ipynb #f203d5de
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import compress
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -84,8 +84,10 @@ class Distributed(Strategy):
         return list(compress(parameters, used.tolist()))
 
     def gather(self, items: list[_T]) -> list[_T]:
-        """Every process's `items`. This waits for the device, so it is no part of an update."""
-        return gather_object(items)
+        """Every process's `items`. On one machine, this waits for no GPU."""
+        everyones: list[list[_T]] = [[] for _ in range(self.world_size)]
+        dist.all_gather_object(everyones, items, group=self._hosts)
+        return [item for own in everyones for item in own]
 
     def gather_from_replicas(self, items: list[_T]) -> list[_T]:
         """The `items` of the process that speaks for each replica."""
@@ -111,21 +113,31 @@ class DataParallel(Distributed):
     """The `ddp` plan. Gradients are averaged `in_backward`, or else by `reduce_gradients`.
 
     The first is quicker, but is right only for one backward pass to each forward pass.
+    Every process is known to have the same values for the frozen weights in `alike`.
     """
 
-    def __init__(self, device: torch.device, mesh: Division, in_backward: bool = True) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        mesh: Division,
+        in_backward: bool = True,
+        alike: Iterable[Tensor] = (),
+    ) -> None:
         super().__init__(device, mesh)
+        self._alike = set(alike)
         self._in_backward = in_backward
 
     @contextmanager
     def wrapping(self, learner: nn.Module) -> Iterator[nn.Module]:
         """`learner` in torch's `DistributedDataParallel`, with the main process's weights."""
-        # Quantised and fp8 weights are frozen, and gloo cannot send them.
-        vars(learner)["_ddp_params_and_buffers_to_ignore"] = [
-            name
-            for name, p in learner.named_parameters()
-            if p.itemsize == 1 or type(p) is not nn.Parameter
-        ]
+        left_alone = []
+        for name, p in learner.named_parameters():
+            # Quantised, fp8 and swapped weights are frozen, and cannot be sent.
+            is_narrow = p.itemsize == 1 or type(p) is not nn.Parameter
+            is_swapped = p.device.type != self.device.type
+            if is_narrow or is_swapped or (p in self._alike and not p.requires_grad):
+                left_alone.append(name)
+        vars(learner)["_ddp_params_and_buffers_to_ignore"] = left_alone
         self._ddp = DistributedDataParallel(learner, find_unused_parameters=True)
         with nullcontext() if self._in_backward else self._ddp.no_sync():
             yield self._ddp

@@ -24,6 +24,7 @@ from ..core.encoders import cast
 from ..core.errors import UserError
 from ..core.family import Family
 from ..core.identity import weights_id
+from ..core.memory.packing import neighbourhood, pack, spill_file, unpack
 from ..core.shards import local, local_gradients, mesh_of, whole
 from ..core.transfer import to_device
 from .mesh import Division
@@ -58,6 +59,14 @@ def _shard_root(root: Any, mesh: DeviceMesh, in_bf16: bool) -> None:
         root.set_reduce_scatter_unused_params(True)  # or ranks could send unequal sizes
 
 
+def _piece_id(denoiser: nn.Module, piece: int, count: int) -> str:
+    """A digest of the rows that FSDP gives to one of `count` processes."""
+    rows = []
+    for p in denoiser.parameters():
+        rows += torch.atleast_1d(p.detach()).chunk(count)[piece : piece + 1]
+    return weights_id(rows)
+
+
 def _piece_count(p: Tensor) -> int:
     """Into how many different pieces `p` is cut."""
     if not isinstance(p, DTensor):
@@ -88,11 +97,7 @@ class Sharded(Distributed):
 
     def place(self, model: Family, heads: Iterable[nn.Module]) -> Family:
         """A sharded copy of `model`, which itself goes to the CPU. The `heads` stay whole."""
-        if len(set(self.gather([weights_id(model.denoiser.parameters())]))) > 1:
-            raise UserError(
-                "The processes built different weights. "
-                "Call torch.manual_seed before building the model."
-            )
+        self._check_same_weights(model)
         twin = _twin(model.to("cpu"))
         self._shard(twin)
         for head in heads:  # one that was built before the run may differ between processes
@@ -101,6 +106,19 @@ class Sharded(Distributed):
         self._weights = dict(twin.to(self.device).denoiser.named_parameters())
         self._names: dict[Tensor, str] = {p: name for name, p in self._weights.items()}
         return twin
+
+    def _check_same_weights(self, model: Family) -> None:
+        """Each process hashes what it will keep, and the main one what each should have."""
+        is_cut_by_rows = self.mesh.tensor == self.mesh.pipeline == 1
+        count = self.mesh.shards if is_cut_by_rows else 1
+        own = self.device_mesh.get_local_rank("shards") if is_cut_by_rows else 0
+        pieces = range(count) if self.rank == 0 else [own]
+        digests = [(piece, _piece_id(model.denoiser, piece, count)) for piece in pieces]
+        if len(set(self.gather(digests))) > count:
+            raise UserError(
+                "The processes built different weights. "
+                "Call torch.manual_seed before building the model."
+            )
 
     def _shard(self, model: Family) -> None:
         """A block at a time, so that neither device nor host ever has a second whole model."""
@@ -223,3 +241,18 @@ class Sharded(Distributed):
             return tensor.cpu() if keep else None
 
         return gathered(state, "")
+
+    def unsharded_for_all(self, state: dict[str, Any]) -> dict[str, Any]:
+        """`state` whole in every process. Those of one machine share one copy."""
+        here = neighbourhood()
+        everywhere = self.gather([here])
+        keeper = everywhere.index(here)
+        is_keeper = self.rank == keeper
+        state = self.unsharded(state, keep=is_keeper)
+        with spill_file() as spill:
+            has_neighbours = is_keeper and everywhere.count(here) > 1
+            packed = self.gather([pack(state, spill, as_result=True) if has_neighbours else b""])
+            if not is_keeper:
+                state = unpack(packed[keeper])
+            self.gather([None])  # the keeper waits here until all have opened its spill
+        return state

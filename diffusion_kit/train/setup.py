@@ -27,7 +27,7 @@ from .guard import Guard
 from .learner import Learner
 from .monitor.memory import memory_advice
 from .monitor.tally import Tally
-from .numerics import blockwise, shapes_vary, switches
+from .numerics import blockwise, precision_of, shapes_vary, switches
 from .optimizers import flags_kept, make_optimizers, named_optimizers
 from .pipeline_trainer import PipelineTrainer
 from .results import results_of, take_results
@@ -50,7 +50,8 @@ def _strategy_for(run: Run, device: torch.device) -> Strategy:
     if run.world_size == 1:
         return Strategy(device)
     if not mesh.plans:
-        return DataParallel(device, mesh, in_backward=run.settings.trainer is None)
+        alike = run.model.denoiser.parameters() if run.plan.spawned else ()  # one caller sent them
+        return DataParallel(device, mesh, in_backward=run.settings.trainer is None, alike=alike)
     kind = Staged if mesh.pipeline > 1 else Sharded
     settings = run.settings
     return kind(device, mesh, _trained_names(run), settings.precision, settings.trainable_dtype)
@@ -99,12 +100,15 @@ class Training:
         run = self.run
         strategy = self.trainer.strategy
         self.settle()
-        if strategy.is_sharded:
-            has_a_caller = run.is_main or not run.plan.spawned
-            results = strategy.unsharded(results_of(run), keep=has_a_caller)
-            self.placed.close()
-            if has_a_caller:
-                take_results(run, results)
+        if not isinstance(strategy, Sharded):
+            return
+        if run.plan.spawned:
+            results = strategy.unsharded(results_of(run), keep=run.is_main)
+        else:  # under a launcher, each process has a caller
+            results = strategy.unsharded_for_all(results_of(run))
+        self.placed.close()
+        if run.is_main or not run.plan.spawned:
+            take_results(run, results)
 
 
 @contextmanager
@@ -152,6 +156,7 @@ def set_up(run: Run) -> Iterator[Training]:
 
         run.learner.zero_grad()  # the model may come with gradients from the user's own backward
         optimizers = make_optimizers(run, strategy)
+        enter(replaced(run.model, "precision", precision_of(run)))  # for validation
         guard = Guard(run, optimizers, strategy)
         tally = Tally(strategy, settings.log.gradients)
         state = State(run, optimizers, strategy, guard, tally)

@@ -1,0 +1,139 @@
+"""Starts hash a base once, and the processes of one machine hold one copy of it.
+
+Run as a script, this is each process of the `torchrun` test.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import xxhash
+from parallel_cases import TORCHRUN
+
+import diffusion_kit as dk
+from diffusion_kit.core.memory import digests
+from diffusion_kit.tiny_pipelines import tiny_clips, tiny_pipeline
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is mapped")
+SHORT = {"batch_size": 1, "cpu": True, "progress": False, "optimizer": {"name": "sgd", "lr": 0.1}}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """A Flux whose denoiser has 25 MB in bf16."""
+    pipeline = tiny_pipeline("flux")
+    config = pipeline.transformer.config
+    wider = type(pipeline.transformer).from_config(config, num_attention_heads=44)
+    pipeline.register_modules(transformer=wider)
+    folder = tmp_path_factory.mktemp("base")
+    pipeline.to(torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def size_of(model):
+    return sum(p.nbytes for p in model.denoiser.parameters())
+
+
+def unshared_bytes(tensors):
+    """The memory under `tensors` that no file backs, by the system's count for each mapping."""
+    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
+    total = 0
+    for line in Path("/proc/self/smaps").read_text().splitlines():
+        key, value = line.split()[:2]
+        if not key.endswith(":"):
+            start, end = (int(each, 16) for each in key.split("-"))
+            held = sum(size for address, size in sizes.items() if start <= address < end)
+        elif key == "Anonymous:":  # the heap has other things too
+            total += min(held, 1024 * int(value))
+    return total
+
+
+def test_a_resume_and_its_export_hash_none_of_the_base(base, tmp_path, monkeypatch):
+    hashed = []
+
+    class Counting:
+        def __getattr__(self, name):
+            hashed.append(name)
+            return getattr(xxhash, name)
+
+        def xxh3_128_hexdigest(self, data):
+            hashed.append(memoryview(data).nbytes)
+            return xxhash.xxh3_128_hexdigest(data)
+
+    monkeypatch.setattr(digests, "xxhash", Counting())
+    monkeypatch.setenv("DIFFUSION_KIT_HOME", str(tmp_path / "home"))
+    counts = []
+    for steps in (1, 2):
+        model = dk.load(base, lora={"rank": 1}, dtype="bf16")
+        dk.fit(model, tiny_clips(2), steps=steps, out=tmp_path / "run", resume=True, **SHORT)
+        was_widened = "xxh3_128" in hashed
+        counts.append((sum(n for n in hashed if isinstance(n, int)) / size_of(model), was_widened))
+        hashed.clear()
+    (cold, cold_widened), (warm, warm_widened) = counts
+    assert 1 <= cold < 1.2 and cold_widened
+    assert warm < 0.2 and not warm_widened
+
+
+class Look(dk.Callback):
+    """Writes down what this process holds of the frozen weights, and what is in `temporary`."""
+
+    def __init__(self, report, temporary):
+        self.report, self.temporary = report, temporary
+
+    def after_step(self, run):
+        frozen = [p for p in run.model.denoiser.parameters() if not p.requires_grad]
+        files = [file for file in self.temporary.rglob("*") if file.is_file()]
+        facts = [unshared_bytes(frozen), sum(file.stat().st_size for file in files)]
+        (self.report / f"{run.rank}.json").write_text(json.dumps(facts))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])  # as in the files, and converted
+def test_devices_share_the_callers_weights(dtype, base, tmp_path, monkeypatch, quick_ranks):
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    model = dk.load(base, lora={"rank": 1}, dtype=dtype)
+    look = Look(tmp_path, temporary)
+    dk.fit(model, tiny_clips(2), steps=1, devices=2, callbacks=[look], **SHORT)
+
+    for rank in range(2):
+        own, written = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert own < 0.1 * size_of(model) and written < 0.1 * size_of(model)
+    frozen = [p for p in model.denoiser.parameters() if not p.requires_grad]
+    assert unshared_bytes(frozen) < 0.1 * size_of(model)
+
+
+def in_each_process(base, folder):
+    rank = int(os.environ["RANK"])
+    model = dk.load(base, dtype="bf16")
+    loaded = unshared_bytes(model.denoiser.parameters()) / size_of(model)
+    options = SHORT | {"steps": 1, "parallel": "fsdp"}
+    run = dk.fit(model, tiny_clips(2), ema=0.5, out=folder / "run", **options)
+    results = [*model.denoiser.parameters(), *run.ema.weights.values()]
+    exported = unshared_bytes(results) / size_of(model)
+
+    # The last row is one that only the second process keeps.
+    other = dk.load(tiny_pipeline("flux"))
+    other.denoiser.proj_out.weight.data[-1, 0] += rank
+    with pytest.raises(dk.UserError, match="different weights"):
+        dk.fit(other, tiny_clips(2), **options)
+    (folder / f"{rank}.json").write_text(json.dumps([loaded, exported]))
+
+
+@pytest.mark.slow
+def test_fsdp_under_torchrun_holds_one_copy_on_a_machine(base, tmp_path):
+    command = [*TORCHRUN, "--nproc-per-node=2", __file__, base, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-5000:]
+    for rank in range(2):
+        loaded, exported = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert loaded < 0.1 and exported < 0.1
+
+
+if __name__ == "__main__":
+    in_each_process(*map(Path, sys.argv[1:]))
