@@ -364,7 +364,9 @@ def score(
     help="A folder; for kohya or comfyui, a .safetensors file.",
 )
 @click.option(
-    "--dtype", type=click.Choice(["fp32", "bf16"]), help="Of a folder's weights; fp32 if merged."
+    "--dtype",
+    type=click.Choice(["fp32", "bf16"]),
+    help="Of a folder's weights. If merged, bf16 for a base held in bf16 or fp8, else fp32.",
 )
 @click.option(
     "--prompts",
@@ -384,16 +386,19 @@ def export(
 ) -> None:
     """Write the model of a run or a checkpoint, or its LoRA for another tool."""
     import_for_good("diffusion_kit.models.load")
+    from diffusion_kit.models.checkpoints.converting import opened_to_merge, opened_to_rename
     from diffusion_kit.models.load import load
     from diffusion_kit.models.sampling.guides import load_guides
     from diffusion_kit.models.sampling.prompts import read_prompts
     from diffusion_kit.parallel.process_group import usual_device
 
-    if kind == "merged":
-        dtype = dtype or "fp32"
-    elif kind:  # the file holds no base
-        dtype = None
-    model = load(run, dtype=dtype, ema=ema, trust_code=trust_code)
+    is_one_file = kind in ("kohya", "comfyui")  # which holds no base
+    if is_one_file and not prompts:
+        model = opened_to_rename(run, ema, trust_code)
+    elif kind == "merged" and not dtype:
+        model = opened_to_merge(run, ema, trust_code)
+    else:
+        model = load(run, dtype=None if is_one_file else dtype, ema=ema, trust_code=trust_code)
     samples = None
     if prompts:
         samples = load_guides(read_prompts(prompts, trust_code=trust_code), trust_code)

@@ -26,7 +26,6 @@ from .listing import TEMPLATE, step_of
 from .storage import read_facts
 from .trained import Trained
 from ..predictions import give_numbers
-from ..pretrained import pretrained
 from ..sit import PRESETS
 from ..trust import importing, with_code
 
@@ -51,11 +50,11 @@ def _has_same_model(run: Path, facts: dict[str, Any]) -> bool:
     return all(then.get(key) == now.get(key) for key in then | now if key.startswith(_OF_MODEL))
 
 
-def _from_export(run: Path, options: dict[str, Any]) -> Family | None:
+def _from_export(run: Path, options: dict[str, Any], read: Callable[..., Family]) -> Family | None:
     for export in (run / TEMPLATE, run / "final"):
         try:
             if export.is_dir():
-                return pretrained(str(export), **options)
+                return read(str(export), **options)
         except Exception:
             if export.is_dir():  # or else the run has just finished
                 raise
@@ -157,14 +156,19 @@ def _note_steps(model: Family, about: About | None, checkpoint: Path) -> None:
     model.provenance = replace(model.provenance, about=about, examples=())
 
 
-def model_for(trained: Trained, options: dict[str, Any], load: Callable[..., Family]) -> Family:
+def model_for(
+    trained: Trained,
+    options: dict[str, Any],
+    load: Callable[..., Family],
+    read: Callable[..., Family],
+) -> Family:
     """A model with the weights of `trained`.
 
-    `options` are arguments of `pretrained`, and `load` is the function of that name.
+    `read` opens an export with `options`, and `load` is the function of that name.
     """
     run = trained.folder.parent.parent
     home = run if (run / "run.json").exists() else trained.folder
-    model = _from_export(run, options) if _has_same_model(run, trained.facts) else None
+    model = _from_export(run, options, read) if _has_same_model(run, trained.facts) else None
     about = model.provenance.about if model else None
     if model is None:
         try:

@@ -126,19 +126,23 @@ def _find(name: str | Path, ema: EmaChoice) -> str | Path | Trained:
 
 
 def reopen(
-    name: str | Path, ema: EmaChoice, options: dict[str, Any], load: Callable[..., Family]
+    name: str | Path,
+    ema: EmaChoice,
+    options: dict[str, Any],
+    load: Callable[..., Family],
+    read: Callable[..., Family] = pretrained,
 ) -> tuple[Family, dict[str, Any]]:
     """The model that is stored at `name`, and the `name` and `ema` that will give it again.
 
-    `options` are arguments of `pretrained`, and `load` is the function of that name.
+    `read` opens a stock model or an export with `options`. `load` is the function of that name.
     """
     found = _find(name, ema)
     if not isinstance(found, Trained):
-        return pretrained(str(found), **options), {"name": str(found)}
+        return read(str(found), **options), {"name": str(found)}
     of_stock_models = ("revision", "variant", "subfolder", "quantize", "from_scratch")
     if idle := [key for key in of_stock_models if options.get(key)]:
         raise UserError(
             f"A checkpoint takes no {listing(idle)}. Leave that out, or export it first."
         )
     which = {} if ema is None else {"ema": ema}
-    return model_for(found, options, load), {"name": str(found.folder), **which}
+    return model_for(found, options, load, read), {"name": str(found.folder), **which}

@@ -32,7 +32,8 @@ _MARKED = 4096  # values of each weight
 def _mark(model: Family) -> str:
     """Enough to notice training, without reading gigabytes. It is the same in fp32 and in bf16."""
     plain = [p for p in model.denoiser.parameters() if type(p) is nn.Parameter]  # not quantised
-    return weights_id(p.flatten()[:: p.numel() // _MARKED + 1].bfloat16() for p in plain)
+    held = [p for p in plain if not p.is_meta]
+    return weights_id(p.flatten()[:: p.numel() // _MARKED + 1].bfloat16() for p in held)
 
 
 def example_of(sample: Image.Image | Video, prompt: Prompt, has_own_text: bool = True) -> Example:
