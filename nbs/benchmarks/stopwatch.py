@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 report, seed, program = sys.argv[1:4]
 updates: list[float] = []  # the process's CPU time at the end of each
+clock: list[float] = []  # and the time of day
 first: list[torch.optim.Optimizer] = []
 
 
@@ -25,6 +26,7 @@ def lap(optimizer, args, kwargs):
         first.append(optimizer)
     if optimizer is first[0]:  # one optimizer may be made of several
         updates.append(time.process_time())
+        clock.append(time.time())
 
 
 @atexit.register
@@ -33,7 +35,7 @@ def write_report():
     kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     weights = [p for each in first for group in each.param_groups for p in group["params"]]
     shapes = sorted(p.shape for p in weights)
-    facts = {"updates": updates, "peak": 1024 * int(kilobytes), "shapes": shapes}
+    facts = {"updates": updates, "clock": clock, "peak": 1024 * int(kilobytes), "shapes": shapes}
     Path(report).write_text(json.dumps(facts))
 
 
