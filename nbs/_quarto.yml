@@ -64,7 +64,9 @@ website:
         - section: Guides
           contents:
             - families.qmd
+            - model_files.qmd
             - methods.qmd
+            - one_card.qmd
             - gpu.qmd
             - scaling.qmd
             - coming_from.qmd
@@ -169,6 +171,7 @@ website:
             - {section: Families, contents: "api/models/families/*"}
             - {section: Encoders, contents: "api/models/encoders/*"}
             - {section: Adapters, contents: "api/models/adapters/*"}
+            - {section: Single files, contents: "api/models/files/*"}
             - {section: Sampling, contents: "api/models/sampling/*"}
             - {section: Opening checkpoints, contents: "api/models/checkpoints/*"}
             - {section: Model cards, contents: "api/models/sharing/*"}
@@ -186,6 +189,7 @@ website:
             - auto: "api/evaluate/*.ipynb"
             - {section: Scoring, contents: "api/evaluate/scoring/*"}
             - {section: Comparing, contents: "api/evaluate/comparing/*"}
+        - {section: Sizing a run, contents: "api/sizing/*"}
         - {section: Checking a trick, contents: "api/checking/*"}
         - {section: This site, contents: "api/docs/*"}
         - {section: Files and flags, contents: "api/*.ipynb"}

@@ -235,8 +235,8 @@ def test_a_config_for_a_launcher_can_be_checked_and_cached(tmp_path):
 
 
 def test_check_estimates_memory_with_no_data():
-    said = CliRunner().invoke(main, ["check", "speedrun", "--memory"]).output
-    gigabytes = float(said.partition("in all")[2].split()[0])
+    said = CliRunner().invoke(main, ["check", "speedrun", "model.vae=null", "--memory"]).output
+    gigabytes = sum(float(line.split()[-2]) for line in said.splitlines()[:5])
     assert gigabytes == pytest.approx(
         0.130 * 20, rel=0.01
     )  # SiT-B's weights, gradients, two moments and EMA

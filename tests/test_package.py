@@ -34,6 +34,7 @@ LAYERS = [
     ["train"],
     ["evaluate"],
     ["config"],
+    ["sizing"],
     ["convert_data", "docs", "estimate", "reference", "testing"],
     ["checking", "convert", "report", "tiny_pipelines"],
     ["cli"],

@@ -29,7 +29,7 @@ def blocks_of(encoder):
 
 @contextmanager
 def card(model, is_full):
-    """Yields the most bytes of the text encoder's blocks that are on the card as each layer runs."""
+    """Yields the most bytes of the text encoder's blocks that are on the card as a layer runs."""
     blocks = blocks_of(model.text_encoder.module)
     most = [0]
     with simulated_gpu() as gpu:

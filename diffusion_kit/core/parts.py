@@ -259,8 +259,9 @@ def evaluating(model: Family) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(training_mode(False, model.denoiser, *model.addons))
         stack.enter_context(visiting(filter(None, [model.vae, model.text_encoder])))
-        if half := half_precision(model.denoiser):
-            stack.enter_context(torch.autocast(model.device.type, DTYPES[half]))
+        precision = model.precision or half_precision(model.denoiser) or "fp32"
+        if precision != "fp32":
+            stack.enter_context(torch.autocast(model.device.type, DTYPES[precision]))
         for addon in model.addons:
             stack.enter_context(addon.hooked(model))
         yield

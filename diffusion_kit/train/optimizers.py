@@ -17,6 +17,7 @@ from ..core.errors import UserError, listing
 from ..core.parts import Callback, Objective, overrides
 from ..optim.ema import Ema
 from ..optim.groups import rates_of
+from ..optim.muon import Muon
 from ..optim.optimizers import OptimizerSettings, make_optimizer, optimizer_settings
 from ..optim.schedule import Schedule
 from ..optim.state import has_modes
@@ -128,6 +129,8 @@ def _stepper(
     settings = run.settings
     if own.in_backward:
         _check_in_backward(run)
+    if isinstance(optimizer, Muon) and run.world_size > 1 and run.plan.mesh.pipeline == 1:
+        optimizer.share_work()  # a pipeline's stages have their own matrices already
     return Stepper(
         optimizer,
         Schedule(optimizer, run.steps, settings.schedule, lr),

@@ -1,4 +1,4 @@
-"""The least that trains a Flux LoRA with diffusers and peft: read the pipeline, and make one update.
+"""The least that trains a Flux LoRA with diffusers and peft: read the pipeline, and update once.
 
 python stock_start.py FOLDER SIDE TOKENS RANK
 """

@@ -100,6 +100,8 @@ def _introduction(model: Family, card: Card) -> Iterator[str]:
     yield f"{_prose(headline(model))}."
 
     stored = card.get("base", {}).get("name")
+    if adapter and card["base"].get("from_files"):
+        yield "Some of its base's weights came from single files, which are not included."
     if adapter and hub_id(stored):
         yield f"Its base is {link}, whose licence applies."
     elif adapter:

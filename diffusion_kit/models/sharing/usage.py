@@ -39,6 +39,10 @@ def _base_options(base: Mapping[str, Any]) -> str:
 def _loading_file(model: Family, card: Card) -> list[str]:
     """For a LoRA in one file, which holds only weights, so the code must say the rest."""
     options = _base_options(card["base"])
+    if files := card["base"].get("from_files"):  # whose names may be private
+        yours = "path/to/file.safetensors"
+        shown = dict.fromkeys(files, yours) if isinstance(files, dict) else yours
+        options += f", from_files={shown!r}"
     prediction = prediction_of(model.scheduler)
     if not model.pipeline or prediction != prediction_of(model.pipeline.scheduler):
         options += f", prediction={prediction!r}"
@@ -110,6 +114,8 @@ def _lora_code(model: Family, card: Card) -> list[str]:
     """A LoRA's file does not hold a scheduler, so that must be the base's own."""
     pipeline = model.pipeline
     if not hasattr(pipeline, "load_lora_weights") or model.distilled:
+        return []
+    if card["base"].get("from_files"):
         return []
     same_kind = type(model.scheduler) is type(pipeline.scheduler)
     if not same_kind or _public_config(model.scheduler) != _public_config(pipeline.scheduler):

@@ -185,6 +185,8 @@ def _of_source(part: Source) -> Identity:
     }
     for name, values in part.extra_digests().items():
         facts[f"extras.{name}"] = "#" + digest_of([values])
+    if part.flow and part.flow.shards:
+        facts["shards"] = "#" + part.flow.shards_id
     if part.flow or index.live:
         facts |= _of_live_source(part.settings["path"])
     return facts

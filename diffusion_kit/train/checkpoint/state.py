@@ -26,6 +26,7 @@ from ..guard import Guard
 from ..monitor.logbook import log_until
 from ..monitor.tally import Tally
 from ..run import LOGS, Run
+from ..supply import lanes_state, load_lanes_state
 from ..trainer import Trainer
 
 # %% ../../../nbs/api/train/checkpoint/state.ipynb #48d5ecec
@@ -99,6 +100,7 @@ class State:
             "trainer": {type(each).__name__: each.state_dict() for each in trainers},
             "callbacks": {name: callback.state_dict() for name, callback in callbacks.items()},
             "terms": self.tally.phase_of,
+            "lanes": lanes_state(run),
         }
 
     def load(self, checkpoint: Path) -> None:
@@ -128,6 +130,7 @@ class State:
         run.step = counters["step"]
         run.skipped = counters["skipped"]
         run.samples = counters["samples"]
+        load_lanes_state(run, state.get("lanes"))
         run.history, run.timing = (log_until(checkpoint, name) for name in LOGS)
         terms = state.get("terms", {})
         self.tally.phase_of = {term: by for term, by in terms.items() if by in self.optimizers}
