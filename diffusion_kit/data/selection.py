@@ -31,6 +31,7 @@ from .readers.values import Kind
 
 # %% ../../nbs/api/data/selection.ipynb #91482758
 Shape = tuple[int, ...]
+_CHUNK = 2**18  # rows that are sorted into buckets at a time, which bounds the memory for that
 # A folder that is named for a size, such as 512/, 512px/ or 512x768/.
 _SIZE_FOLDER = re.compile(
     r"(?<![^/])(\d+x\d+|\d+px|64|128|256|384|512|640|768|1024|1280|1536|2048)/"
@@ -142,27 +143,38 @@ class Source:
         return self.index.live or self.preparation.transform is not None
 
     @cached_property
-    def buckets(self) -> tuple[list[Shape], NDArray[np.int64]]:
+    def buckets(self) -> tuple[list[Shape], NDArray[np.int32]]:
         """The distinct shapes, and for each sample the index of its shape among them."""
         if self.raw_shape is not None:
-            return [self.raw_shape] if self else [], np.zeros(len(self.rows), np.int64)
-        facts = self.index.main[self.rows]
+            return [self.raw_shape] if self else [], np.zeros(len(self.rows), np.int32)
+        index_of: dict[Shape, int] = {}
+        shape_of_sample = np.zeros(len(self.rows), np.int32)
+        for start in range(0, len(self.rows), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            shape_of_sample[chunk] = self._shape_numbers(self.rows[chunk], index_of)
+        return list(index_of), shape_of_sample
+
+    def _shape_numbers(
+        self, rows: NDArray[np.int64], index_of: dict[Shape, int]
+    ) -> NDArray[np.int32]:
+        """The index of each row's shape. New shapes are added to `index_of` as they appear."""
+        facts = self.index.main
         # Work a shape out once for each group. Stills of one size form a group. Each clip is its
         # own, since its timing matters too.
-        size_codes = facts["height"].astype(np.int64) << 32 | facts["width"]
-        clip_codes = -1 - np.arange(len(facts))
-        codes = np.where(facts["frames"] > 0, clip_codes, size_codes)
+        size_codes = facts["height"][rows].astype(np.int64) << 32 | facts["width"][rows]
+        clip_codes = -1 - np.arange(len(rows))
+        codes = np.where(facts["frames"][rows] > 0, clip_codes, size_codes)
         _, first_of_group, group_of_sample = np.unique(
             codes, return_index=True, return_inverse=True
         )
 
         groups = first_of_group.argsort()  # in the order in which they appear
-        index_of: dict[Shape, int] = {}
-        shape_of_group = np.zeros(len(groups), np.int64)
-        for group, record in zip(groups, facts[first_of_group[groups]].tolist(), strict=True):
+        records = facts[rows[first_of_group[groups]]].tolist()
+        shape_of_group = np.zeros(len(groups), np.int32)
+        for group, record in zip(groups, records, strict=True):
             shape = self.preparation.shape(Facts(*record), self.precomputed)
             shape_of_group[group] = index_of.setdefault(shape, len(index_of))
-        return list(index_of), shape_of_group[group_of_sample]
+        return shape_of_group[group_of_sample]
 
     @property
     def shapes(self) -> list[Shape]:
@@ -218,7 +230,7 @@ class Source:
             return []
         captions = self.index.captions
         default = rule.default_caption or ""
-        if TRIGGER not in "".join([*captions, default]):  # one search is faster than one per row
+        if TRIGGER not in default and not any(TRIGGER in caption for caption in captions):
             return []
         rows = [row for row in self.rows.tolist() if TRIGGER in (captions[row] or default)]
         return [self.index.keys[row] for row in rows]
@@ -358,7 +370,9 @@ class Source:
         if not self and len(self.held_rows):
             return f"Held out: {self.held_out!r}"
         amount = "A stream of" if self.flow else len(self)
-        sizes = [shape_name(shape) for shape, _ in Counter(self.shapes).most_common()]
+        shapes, shape_of_sample = self.buckets
+        counts = Counter(dict(zip(shapes, np.bincount(shape_of_sample).tolist(), strict=True)))
+        sizes = [shape_name(shape) for shape, _ in counts.most_common()]
         phrases = [f"{amount} {self._kind_of_samples()} of {listing(sizes, 4)}"]
         if self.classes:
             phrases.append(f"{len(self.classes)} classes")

@@ -171,10 +171,15 @@ def check_range(image: Image.Image) -> None:
 
 @pixel_limit
 def flatten(image: Image.Image, channels: int, background: str = "white") -> Image.Image:
-    """`image` upright, 8-bit, in sRGB, blended onto `background`, and with 1 or 3 `channels`."""
+    """`image` upright, 8-bit, in sRGB, blended onto `background`, and with 1 or 3 `channels`.
+
+    An image that is all this already is returned itself.
+    """
     check_range(image)
     transform = to_srgb(image)
-    image = ImageOps.exif_transpose(image)
+    image.load()  # first, since Pillow turns a TIFF itself, and then drops its tag
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or this would only copy it
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         levels = (np.asarray(image) / 257).round().clip(0, 255)
         image = Image.fromarray(levels.astype(np.uint8))
@@ -185,7 +190,8 @@ def flatten(image: Image.Image, channels: int, background: str = "white") -> Ima
         image = image.convert("RGBA")
         image.putalpha(alpha)
         image = Image.alpha_composite(Image.new("RGBA", image.size, background), image)
-    return image.convert("L" if channels == 1 else "RGB")
+    mode = "L" if channels == 1 else "RGB"
+    return image if image.mode == mode else image.convert(mode)
 
 
 def is_animated(image: Image.Image) -> bool:
@@ -260,6 +266,8 @@ def window_for(
 @pixel_limit
 def cut(image: Image.Image, window: Window, size: Size) -> Image.Image:
     """The `window` of `image`, at `size`. It is resampled only if a plain crop will not do."""
+    if window == (0, 0, 1, 1) and (image.height, image.width) == size:
+        return image
     left = round(window[0] * image.width, 6)
     top = round(window[1] * image.height, 6)
     right = round(window[2] * image.width, 6)
@@ -276,8 +284,9 @@ def fitted(
     image: Image.Image, window: Window, size: Size, channels: int, background: str = "white"
 ) -> Image.Image:
     """`flatten` and then `cut` an image, decoding no more of a JPEG than they need."""
-    _, top, _, bottom = window
-    native_height, _ = upright_size(image)
-    zoom = size[0] / (native_height * (bottom - top))
-    image.draft(None, (math.ceil(image.width * zoom), math.ceil(image.height * zoom)))
+    if image.format in ("JPEG", "MPO"):
+        _, top, _, bottom = window
+        native_height, _ = upright_size(image)
+        zoom = size[0] / (native_height * (bottom - top))
+        image.draft(None, (math.ceil(image.width * zoom), math.ceil(image.height * zoom)))
     return cut(flatten(image, channels, background), window, size)

@@ -105,7 +105,7 @@ def opened(media: str | Member | bytes) -> Iterator[IO[bytes]]:
     if isinstance(media, bytes):
         yield BytesIO(media)
     elif isinstance(media, Member):
-        with open(media.archive, "rb") as file:
+        with open(media.archive, "rb", buffering=512) as file:  # read no further than its block
             file.seek(media.offset)
             yield BytesIO(file.read(media.size))
     else:

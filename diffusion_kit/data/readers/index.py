@@ -226,7 +226,10 @@ def unused_columns(present: Iterable[str], used: Iterable[str | None]) -> list[s
 
 def caption_of(value: object, where: object) -> str:
     """Turn a cell into a stripped caption, which is "" if the cell is empty."""
-    if not isinstance(value, str | int | float | None):
+    if isinstance(value, str):
+        # Web pages leave non-breaking spaces, and padded exports leave NULs.
+        return value.replace("\xa0", " ").replace("\0", "").strip()
+    if not isinstance(value, int | float | None):
         raise UserError(
             f"{where} must have one text per row. "
             f"Keep one, or choose with {setting('data.columns.caption')}."
@@ -234,8 +237,7 @@ def caption_of(value: object, where: object) -> str:
     is_nan = isinstance(value, float) and math.isnan(value)  # pandas writes an empty cell so
     if value is None or is_nan:
         return ""
-    # Web pages leave non-breaking spaces, and padded exports leave NULs.
-    return str(value).replace("\xa0", " ").replace("\0", "").strip()
+    return str(value)
 
 # %% ../../../nbs/api/data/readers/index.ipynb #a48dfebc
 @dataclass(frozen=True)
@@ -332,10 +334,10 @@ class Index:
     layout: str
     read: Callable[[int], Mapping[str, Any]]  # a row's media, by role
     facts: dict[str, NDArray[np.void]]  # by role, an array of the dtype `FACTS`
-    keys: list[str]  # what messages call each row
+    keys: Sequence[str]  # what messages call each row
     # Names stay the same wherever the data is moved. With none, a row is known by its content.
-    names: list[str] | None
-    captions: list[str]
+    names: Sequence[str] | None
+    captions: Sequence[str]
     labels: Sequence[int | None] = ()
     classes: list[str] = field(default_factory=list)
     repeats: Sequence[int] = ()  # of each row, where the layout has them
@@ -360,10 +362,14 @@ class Index:
         if not self.labels:
             self.labels = [None] * len(self.keys)
 
-        caption_lengths = np.fromiter(map(len, self.captions), int)
+        caption_lengths = np.fromiter(map(len, self.captions), np.int32, len(self.captions))
         broken = (self.main["fault"] != "") | (caption_lengths > MOST_CHARACTERS)
-        has_pairs = len(self.facts) > 1  # any of which may not fit its picture
-        for row in np.flatnonzero(broken | has_pairs).tolist():
+        doubtful = broken.copy()
+        for pair in list(self.facts.values())[1:]:  # only a still of the same size is sure to fit
+            doubtful |= (pair["fault"] != "") | (pair["frames"] > 0)
+            doubtful |= pair["height"] != self.main["height"]
+            doubtful |= pair["width"] != self.main["width"]
+        for row in np.flatnonzero(doubtful).tolist():
             if fault := fault_of(self._facts(row), self.captions[row]):
                 self.faults[row] = fault
         if "latents" in self.facts:

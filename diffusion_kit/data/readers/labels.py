@@ -9,11 +9,14 @@ __all__ = ['Label', 'label_of', 'number_labels', 'name_of_number']
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, cast
 
+import numpy as np
+
 from ...core.errors import UserError, setting
+from .cells import Coded, mapped
 
 # %% ../../../nbs/api/data/readers/labels.ipynb #43fc35fe
 Label = int | str
@@ -58,7 +61,7 @@ def _minus_one_is_no_label(present: set[Label]) -> bool:
     return True
 
 
-def _classes_of_numbers(labels: list[int | None], names: Sequence[str]) -> list[str]:
+def _classes_of_numbers(labels: Sequence[int | None], names: Sequence[str]) -> list[str]:
     """A class for each number up to the largest label. Those past `names` go by their number."""
     largest = max((label for label in labels if label is not None), default=-1)
     classes = [*names, *map(str, range(len(names), largest + 1))]
@@ -68,11 +71,14 @@ def _classes_of_numbers(labels: list[int | None], names: Sequence[str]) -> list[
     ]
 
 
-def _commonest_spellings(labels: list[Label | None]) -> dict[Label, Label]:
+def _commonest_spellings(labels: Coded[Label | None]) -> dict[Label, Label]:
     """Map each label to the commonest of those that differ from it only in case."""
     commonest: dict[Label, Label] = {}
     spellings = {}
-    for label, _ in Counter(label for label in labels if label is not None).most_common():
+    counts = Counter(dict(zip(labels.values, np.bincount(labels.codes).tolist(), strict=True)))
+    for label, _ in counts.most_common():
+        if label is None:
+            continue
         folded = label
         if isinstance(label, str) and len(label) > 1:  # a and A may be classes in a set of letters
             folded = label.casefold()
@@ -80,33 +86,33 @@ def _commonest_spellings(labels: list[Label | None]) -> dict[Label, Label]:
     return spellings
 
 
-def _number_by_name(labels: list[Label | None]) -> tuple[list[int | None], list[str]]:
+def _number_by_name(labels: Coded[Label | None]) -> tuple[Coded[int | None], list[str]]:
     spellings = _commonest_spellings(labels)
     classes = list(dict.fromkeys(spellings.values()))
     are_numbers = all(isinstance(label, int) for label in classes)
     classes.sort(key=int if are_numbers else str)
     number_of = {label: number for number, label in enumerate(classes)}
-    numbers = [None if label is None else number_of[spellings[label]] for label in labels]
+    numbers = mapped(lambda label: None if label is None else number_of[spellings[label]], labels)
     return numbers, list(map(str, classes))
 
 
 def number_labels(
-    values: Sequence[object],
+    values: Iterable[object],
     names: Sequence[str] | None = None,  # of the classes, if the data set states them
     partial: bool = False,  # whether more labels follow, so that gaps tell nothing
-) -> tuple[list[int | None], list[str]]:
+) -> tuple[Coded[int | None], list[str]]:
     """Give the class number of each cell in `values`, and the names of the classes."""
-    labels = [None if value is None else label_of(value) for value in values]
-    present = {label for label in set(labels) if label is not None}
+    labels = mapped(lambda value: None if value is None else label_of(value), values)
+    present = {label for label in labels.values if label is not None}
     expects_numbers = bool(names) or partial
     if -1 in present and (expects_numbers or _minus_one_is_no_label(present)):
-        labels = [None if label == -1 else label for label in labels]
+        labels = mapped(lambda label: None if label == -1 else label, labels)
         present.remove(-1)
 
     limit = 10**6 if expects_numbers else 10 + 2 * len(present)
     if all(isinstance(label, int) and 0 <= label < limit for label in present):
-        numbers = cast(list[int | None], labels)
-        return numbers, _classes_of_numbers(numbers, names or ())
+        numbers = cast(Coded[int | None], labels)
+        return numbers, _classes_of_numbers(numbers.values, names or ())
     return _number_by_name(labels)
 
 

@@ -54,10 +54,10 @@ from diffusion_kit.data.readers.splits import (
 )
 from .streams import Flow, flow_of
 from .subfolders import read_folder
-from .tar_files import SHARDS, is_remote, read_shards, stream_shards
+from .tar_files import SHARDS, is_remote, stream_shards
 
-# `tables` is imported only where it is needed: `datasets`, Arrow and pandas cost time and memory
-# that a folder of pictures need not pay.
+# `tables` and `shard_index` are imported only where they are needed: `datasets`, Arrow and pandas
+# cost time and memory that a folder of pictures need not pay.
 
 # %% ../../../nbs/api/data/readers/layouts.ipynb #fbf53624
 Layout = Literal[
@@ -275,6 +275,8 @@ def _read_files(folder: Path, paths: list[str], name: str, options: _Options) ->
     if _all_end_in(paths, *SHARDS):
         can_seek = not is_remote(paths[0]) and _all_end_in(paths, ".tar")
         if can_seek and not options.stream:
+            from diffusion_kit.data.readers.shard_index import read_shards
+
             return read_shards(paths, name, columns)
         shards = [path if is_remote(path) else os.path.abspath(path) for path in paths]
         return stream_shards(shards, columns)

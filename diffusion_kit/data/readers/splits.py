@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ...core.errors import UserError, listing, setting, suggest
 from ...core.io.records import column_name
+from .cells import Coded, coded, mapped
 from .index import Index, Row, Rows, SplitCell, unused_columns
 from .labels import label_of
 
@@ -128,24 +129,24 @@ def split_folders(folders: Iterable[str]) -> dict[str, SplitFolder]:
     return {folder: find_split(parts, has_splits) for folder, parts in paths.items()}
 
 
-def _splits_of_rows(index: Index) -> list[str | None]:
+def _split_columns(index: Index) -> list[str]:
+    """The columns that the rows' split cells come from."""
+    columns = mapped(lambda cell: cell[0] if cell else None, index.splits)
+    return [column for column in columns.values if column is not None]
+
+
+def _splits_of_rows(index: Index) -> Coded[str | None]:
     """Each row's split, by its column or else its folder. A column that tells none is unused."""
-    cells = [cell for cell in index.splits if cell]
-    if cells:
-        splits = list(map(_split_of_cell, index.splits))
-        if any(splits):
-            return splits
-        columns = dict.fromkeys(column for column, _ in cells)
-        index.unused += unused_columns(columns, used=[])
+    splits = mapped(_split_of_cell, index.splits)
+    if any(splits.values):
+        return splits
+    index.unused += unused_columns(_split_columns(index), used=[])
 
     if index.layout in ("sidecars", "classes", "kohya"):
-        return []  # the reader of folders has looked already
-    names = index.names or []
-    if "/" not in "".join(names):
-        return []
-    folders = [name.rpartition("/")[0] for name in names]
-    found = split_folders(folders)
-    return [found[folder].split for folder in folders]
+        return coded([])  # the reader of folders has looked already
+    folders = coded(name.rpartition("/")[0] for name in index.names or ())
+    found = split_folders(folders.values)
+    return mapped(lambda folder: found[folder].split, folders)
 
 
 def take_split(index: Index, split: str | None, where: object) -> set[str]:
@@ -154,18 +155,18 @@ def take_split(index: Index, split: str | None, where: object) -> set[str]:
     With no `split`, data that has several is refused. `where` names the data in error messages.
     """
     row_splits = _splits_of_rows(index)
-    if any(row_splits) and "train" not in row_splits:
-        row_splits = [each or "train" for each in row_splits]
-    present = set(filter(None, row_splits))
+    if any(row_splits.values) and "train" not in row_splits.values:
+        row_splits = mapped(lambda each: each or "train", row_splits)
+    present = set(filter(None, row_splits.values))
     wanted = split_name(split)
     if wanted is None:
-        by_column = any(column != BY_FOLDER for column, _ in filter(None, index.splits))
+        by_column = any(column != BY_FOLDER for column in _split_columns(index))
         key, value = ("data.columns.split", None) if by_column else ("data.layout", "classes")
         otherwise = setting(key, value)
         refuse_splits(where, present, f"{_CURE}. If they are no splits, use {otherwise}")
     elif wanted in present:
-        index.leave_out(row for row, each in enumerate(row_splits) if each != wanted)
-        index.unused += [index.keys[row] for row, each in enumerate(row_splits) if each is None]
+        index.leave_out(row_splits.rows_where(lambda each: each != wanted))
+        index.unused += [index.keys[row] for row in row_splits.rows_where(lambda each: not each)]
     elif wanted != "all" and len(present) > 1:
         raise UserError(f"{where} has no split {split!r}. {suggest(split, sorted(present))}")
     return present

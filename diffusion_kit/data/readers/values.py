@@ -8,6 +8,7 @@ __all__ = ['Value', 'Written', 'written_cells', 'value_of', 'value_digest', 'Kin
 # %% ../../../nbs/api/data/readers/values.ipynb #4c7ccf30
 import json
 import re
+from array import array as packed
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -19,6 +20,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
+
+from .cells import Cells
 
 # %% ../../../nbs/api/data/readers/values.ipynb #df8f0933
 _NO_VALUE = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none"}
@@ -167,12 +170,16 @@ class Column:
     def __init__(self, cells: Iterable[object] = (), keep: bool = True) -> None:
         self.keep = keep
         self.cells: Any = []
-        self.digests: list[int] = []
+        self.digests = packed("Q")
         self._kinds: list[Kind | None] = []
         self._faults: dict[int, str] = {}
-        self._written: set[int] = set()  # the rows that can be read as text, whatever they spell
+        self._is_written = bytearray()  # whether each can be read as text, whatever it spells
         if isinstance(cells, np.ndarray) and cells.dtype.kind in _DTYPES:
             self._take_array(cells)
+        elif isinstance(cells, Cells):  # which stay where they are
+            self.cells = cells
+            for cell in cells:
+                self._check(cell)
         else:
             for cell in cells:
                 self.add(cell)
@@ -188,15 +195,17 @@ class Column:
                 rows = chunk.astype(kind.dtype).reshape(len(chunk), -1)
             for row in np.flatnonzero(~np.isfinite(rows).all(1)).tolist():
                 self._faults[len(self.digests) + row] = "is not finite"
-            self.digests += [xxhash.xxh3_64_intdigest(prefix + row.tobytes()) for row in rows]
+            self.digests.extend(xxhash.xxh3_64_intdigest(prefix + row.tobytes()) for row in rows)
 
     def add(self, cell: object) -> None:
         """Take the next row's cell."""
-        row = len(self.digests)
         if self.keep:
             self.cells.append(cell)
-        if isinstance(cell, Written):
-            self._written.add(row)
+        self._check(cell)
+
+    def _check(self, cell: object) -> None:
+        row = len(self.digests)
+        self._is_written.append(isinstance(cell, Written))
         try:
             value = value_of(cell)
         except (ValueError, OSError) as error:
@@ -228,5 +237,5 @@ class Column:
             if kind and kind.shape != usual.shape:
                 faults[row] = _difference(kind, usual)
         if usual.shape is None:
-            return {row: fault for row, fault in faults.items() if row not in self._written}
+            return {row: fault for row, fault in faults.items() if not self._is_written[row]}
         return faults

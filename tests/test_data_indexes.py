@@ -1,0 +1,163 @@
+"""Indexes of shards and parquet files: what a start reads, what it keeps, and what it leaves."""
+
+import gc
+import pickle
+import sys
+from io import BytesIO
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+import diffusion_kit as dk
+from diffusion_kit.data.readers.shard_index import read_shards
+from diffusion_kit.data.readers.tables import read_parquets
+from diffusion_kit.testing import write_shard
+from diffusion_kit.train.checkpoint.identity import _of_source
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("DIFFUSION_KIT_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+def picture(number, side):
+    shape = (side, side + number % 2, 3)
+    return Image.fromarray(np.random.default_rng(number).integers(0, 256, shape, np.uint8))
+
+
+def write_tar(folder, shard, numbers, side=2):
+    members = {}
+    for n in numbers:
+        members |= {f"{n}.png": picture(n, side), f"{n}.txt": f"it's {n}", f"{n}.cls": str(n % 3)}
+    return write_shard(folder / f"{shard}.tar", members)
+
+
+def write_parquet(folder, shard, numbers, side=2):
+    def png(number):
+        picture(number, side).save(file := BytesIO(), "png")
+        return {"bytes": file.getvalue(), "path": None}
+
+    rows = [{"image": png(n), "text": f"it's {n}", "label": n % 3} for n in numbers]
+    folder.mkdir(exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{shard}.parquet")
+    return str(folder / f"{shard}.parquet")
+
+
+def read_mapped(files, name, columns):
+    """As parquet files are read when they are too large to hold."""
+    return read_parquets(files, name, columns, in_memory=0)
+
+
+KINDS = pytest.mark.parametrize(
+    ("write", "read"),
+    [(write_tar, read_shards), (write_parquet, read_mapped)],
+    ids=["tar", "parquet"],
+)
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def stored(home):
+    return {
+        path: (path.stat().st_ino, path.stat().st_size)
+        for path in home.rglob("*.*")
+        if path.is_file()
+    }
+
+
+@KINDS
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of reads")
+def test_an_added_shard_is_the_only_one_that_is_read_and_checked(write, read, tmp_path, home):
+    files = [write(tmp_path / "data", n, range(4 * n, 4 * n + 4), side=96) for n in range(11)]
+    read(files[1:], "data", {})
+    notes = stored(home)
+    before = bytes_read()
+    index = read(files, "data", {})  # in front, so that every other row has a new number
+    assert bytes_read() - before < 4 * Path(files[0]).stat().st_size
+    assert notes.items() < stored(home).items()  # what was checked again would be written again
+    assert index.captions == [f"it's {n}" for n in range(44)]
+    assert index.main["width"].tolist() == [96, 97] * 22
+
+
+@KINDS
+def test_a_changed_shard_is_seen_and_leaves_nothing_of_its_old_self(write, read, tmp_path, home):
+    files = [write(tmp_path / "data", n, range(2), side=32) for n in range(2)]
+    earlier = read(files, "data", {})
+    count = len(stored(home))
+    Path(files[0]).chmod(0o444)
+    read(files, "data", {})
+    write(tmp_path / "data", 1, [7], side=16)
+    index = read(files, "data", {})
+    assert (index.captions[2], index.item(2).main.height) == ("it's 7", 16)
+    assert len(stored(home)) == count
+    assert earlier.captions[2] == "it's 0"  # what is mapped stays as it was
+
+
+@KINDS
+def test_an_index_holds_no_python_object_for_each_row(write, read, tmp_path):
+    files = [write(tmp_path / "data", n, range(500 * n, 500 * n + 500)) for n in range(2)]
+    read(files, "data", {})
+    gc.collect()
+    before = sys.getallocatedblocks()
+    index = read(files, "data", {})
+    gc.collect()
+    assert sys.getallocatedblocks() - before < 500
+    copy = pickle.loads(pickle.dumps(index))
+    assert copy.captions == index.captions and copy.item(999).read() == index.item(999).read()
+
+
+def test_a_broken_picture_is_named_at_every_start(tmp_path):
+    write_shard(tmp_path / "data/0.tar", {"a.png": picture(0, 2)})
+    write_shard(tmp_path / "data/1.tar", {"b.png": picture(0, 2), "c.png": "no picture"})
+    for _ in range(2):
+        with pytest.raises(dk.UserError, match=r"1 sample\(s\) cannot be read.*\n.*1\.tar/c: "):
+            dk.source(tmp_path / "data")
+
+
+def test_shards_are_read_where_no_note_can_be_written(tmp_path, home):
+    home.write_text("a file, where a folder should be")
+    write_tar(tmp_path / "data", 0, range(3))
+    assert [sample.caption for sample in dk.source(tmp_path / "data")] == [
+        "it's 0",
+        "it's 1",
+        "it's 2",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("write", "released"),
+    [
+        (
+            write_tar,
+            [
+                [[1], [8, 4, 12], [6, 10, 2], [13, 3, 5], [12, 8, 10], [3, 13, 5], [6, 2, 4]],
+                "#d416e575bc9a33c3",
+                "#970714f01941451a",
+            ],
+        ),
+        (
+            write_parquet,
+            [
+                [[0, 4, 10], [1], [7, 11, 3], [6, 8], [9, 5, 13], [14, 2, 12], [14, 6, 12]],
+                "#f4a936661f22fa02",
+                "#becd84e4db4a9e12",
+            ],
+        ),
+    ],
+    ids=["tar", "parquet"],
+)
+def test_the_order_and_the_identity_are_those_that_stored_runs_have(write, released, tmp_path):
+    for shard in range(3):
+        write(tmp_path / "data", shard, range(5 * shard, 5 * shard + 5))
+    data = dk.source(tmp_path / "data", holdout=0.2 if write is write_tar else 0)
+    batches = islice(dk.batches(data, 3, seed=5), 7)
+    order = [[int(caption.split()[1]) for caption in batch.captions] for batch in batches]
+    identity = _of_source(data)
+    assert [order, identity["captions"], identity["labels"]] == released
