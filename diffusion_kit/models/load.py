@@ -165,7 +165,7 @@ def _remember_base(model: Family, stored: dict[str, Any]) -> None:
     if commit:
         base["revision"] = commit
     if is_quantized(model.denoiser):  # the digest of the weights leaves out the quantised ones
-        base["files"] = files_id(stored["name"])
+        base["files"] = files_id(stored["name"], stored.get("from_files"))
     model.provenance = replace(model.provenance, base=base)
 
 # %% ../../nbs/api/models/load.ipynb #d9d6ca99
