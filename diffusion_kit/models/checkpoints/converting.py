@@ -14,7 +14,9 @@ from typing import Any
 
 import diffusers
 from diffusers import DiffusionPipeline
+from torch import nn
 
+from ...core.encoders import Encoder
 from ...core.family import Family
 from ..adapters.lora_files import load_lora, lora_settings
 from diffusion_kit.models.card import (
@@ -48,6 +50,8 @@ def _hollow_base(name: str, revision: str | None) -> Family | None:
     if "requires_safety_checker" in parameters:
         parts["requires_safety_checker"] = False
     model.pipeline = kind(**parts)
+    # The model card says whether it has these, and nothing runs them.
+    model.vae = Encoder(nn.Module())
     model.reads_text = "text_encoder" in parameters
     if origin := hub_id(name):
         note_origin(model, origin)
