@@ -191,15 +191,17 @@ class Denoise(Objective):
         noise = to_device(torch.randn(clean.shape, generator=generator), clean.device, clean.dtype)
         if self.coupling:
             noise = paired_noise(clean, noise, _conditions(model, batch, captions, labels))
+        references = model.references(batch, clean, generator)
         step = Step(
             noisy=clean,  # until the noise is applied
             t=t,
-            condition=model.condition(captions, labels),
+            condition=model.condition_with(captions, labels, references),
             generator=generator,
             batch=batch,
             clean=clean,
             noise=noise,
             control=batch.paired.get("control"),
+            references=references,
         )
         model.apply_noise(step)
         return step
@@ -218,7 +220,7 @@ class Denoise(Objective):
         if step.prediction is None:
             raise UserError("This step has no prediction yet. Call model.forward(step) first.")
         assert step.target is not None
-        mask = _paired(step).get("mask")
+        mask = _mask(model, step)
         return _errors(
             step.prediction, step.target, self.loss, self.huber_delta, self.reduction, mask
         )
@@ -268,7 +270,7 @@ class Denoise(Objective):
             loss=self.loss,
             huber_delta=self.huber_delta,
             reduction=self.reduction,
-            mask=_paired(step).get("mask"),
+            mask=_mask(model, step),
             weights=weights,
         )
         return {"denoise": losses.mean()}
@@ -280,9 +282,10 @@ def _check_pairing(model: Family) -> None:
             "coupling is for flows, since a DDPM's sampler needs noise that is independent of the "
             f"pictures. Leave it out, or use {setting('model.prediction', 'flow')}."
         )
-    if model.reads_control:
+    if model.reads_control or model.needs_references:
+        kind = "control" if model.reads_control else "reference"
         raise UserError(
-            "coupling pairs samples with the same condition, and each has a control picture of its "
+            f"coupling pairs samples with the same condition, and each has a {kind} picture of its "
             "own. Leave it out."
         )
 
@@ -292,6 +295,8 @@ def _conditions(
 ) -> list[Hashable]:
     """For each sample, all that the model is told about it. Warns if no two are alike."""
     rates = [framing and framing.frame_rate for framing in batch.framings or [None] * len(batch)]
+    if model.most_references and batch.reference_roles:
+        return list(range(len(batch)))  # each has references of its own
     conditions: list[Hashable] = [
         (
             caption if model.reads_text else None,
@@ -312,10 +317,25 @@ def _paired(step: Step) -> Mapping[str, Tensor]:
     return step.batch.paired if step.batch else {}
 
 
+def _mask(model: Family, step: Step) -> Tensor | None:
+    """The data's loss mask, times the model's own."""
+    mask = _paired(step).get("mask")
+    own = model.loss_mask(step)
+    if mask is None or own is None:
+        return own if mask is None else mask
+    if mask.ndim < own.ndim:
+        mask = mask[:, :, None]
+    return own * F.interpolate(mask, own.shape[2:], mode="area")
+
+
 def _warn_of_unused(model: Family, paired: Mapping[str, Tensor]) -> None:
     """Name the first of a batch's paired pictures that neither the loss nor the model reads."""
     for role in paired:
         is_used = role == "mask" or (role == "control" and model.reads_control)
+        if role == "inpaint_mask":
+            is_used = model.reads_inpaint_mask
+        elif role == "control" or role.startswith("reference"):
+            is_used = is_used or model.most_references > 0
         if not is_used:
             model.say_once(
                 f"The data has a {role} picture for each sample, "

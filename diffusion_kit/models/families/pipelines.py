@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ...core.encoders import Encoder, Fields
 from ...core.errors import UserError, log
 from ...core.family import Family
-from ...core.types import Framing
+from ...core.types import Batch, Framing, Illustrated, References
 from ..adapters.base import controlnet_of
 from ..encoders.quantized import dequantized
 from ..encoders.text import tokenizer_facts, whole_characters
@@ -58,7 +58,11 @@ class _PipelineText(Encoder):
     reads = "text"
 
     def __init__(
-        self, pipeline: "DiffusionPipeline", read: Callable[..., _EncodedText], max_length: int
+        self,
+        pipeline: "DiffusionPipeline",
+        read: Callable[..., _EncodedText],
+        max_length: int,
+        sees: Callable[[Batch], list[Tensor]] | None = None,  # a batch's pictures, if it reads any
     ) -> None:
         super().__init__(nn.ModuleDict(_components(pipeline, "text_encoder")))
         self.tokenizers = list(_components(pipeline, "tokenizer").values())
@@ -66,6 +70,7 @@ class _PipelineText(Encoder):
             check_tokenizer(_bare_tokenizer(tokenizer), type(pipeline).__name__)
         self.pipeline = pipeline
         self.read = read
+        self.sees = sees
         self.max_length = max_length
         # Captions of up to this many characters need no check for being cut. At the pipeline's
         # own max_length, none is checked.
@@ -90,10 +95,18 @@ class _PipelineText(Encoder):
         return settings
 
     def _read(self, captions: list[str]) -> _EncodedText:
+        options: dict[str, Any] = {"device": self.device, "max_sequence_length": self.max_length}
+        if self.sees:
+            illustrated = [caption for caption in captions if isinstance(caption, Illustrated)]
+            if len(illustrated) < len(captions):
+                raise UserError(
+                    "This model's text encoder reads the reference pictures too. "
+                    "Call model.condition_with(captions, labels, references)."
+                )
+            options["pictures"] = [caption.pictures for caption in illustrated]
+            captions = [caption.text for caption in illustrated]
         captions = [whole_characters(caption) for caption in captions]
-        return self.read(
-            self.pipeline, captions, device=self.device, max_sequence_length=self.max_length
-        )
+        return self.read(self.pipeline, captions, **options)
 
     def _fills(self, caption: str) -> bool:
         """Whether a word after `caption` goes unread.
@@ -122,7 +135,8 @@ class _PipelineText(Encoder):
 
     def encode(self, captions: list[str]) -> _EncodedText:
         """What the family's `encode_text` gives for `captions`."""
-        self._check_length(captions)
+        if not self.sees:
+            self._check_length(captions)
         return self._read(captions)
 
 # %% ../../../nbs/api/models/families/pipelines.ipynb #bbb56fc1
@@ -161,11 +175,25 @@ class PipelineFamily(Family):
             )
         return self.step.control
 
+    def _references(self) -> References:
+        if self.step is None or self.step.references is None:
+            raise UserError(
+                "This model needs a reference picture. "
+                "Call model.forward with a step that has `references`."
+            )
+        return self.step.references
+
+    @classmethod
+    def variant(cls, pipeline: "DiffusionPipeline") -> "type[PipelineFamily]":
+        """The family for `pipeline`, where one class of pipeline serves several."""
+        return cls
+
     def take(self, pipeline: "DiffusionPipeline") -> None:
         """Use the VAE and text encoders of `pipeline`. From then on, sizes are in pixels."""
         text_encoder = None
         if self.max_length:
-            text_encoder = _PipelineText(pipeline, self.encode_text, self.max_length)
+            sees = self.reference_pixels if self.text_sees_references else None
+            text_encoder = _PipelineText(pipeline, self.encode_text, self.max_length, sees)
         self.use(self.vae_class(pipeline.vae), text_encoder)
         self.pipeline = pipeline
         self.channels = 3
@@ -180,7 +208,8 @@ class PipelineFamily(Family):
         """The denoiser's arguments for `captions` by name, each with one row for each caption.
 
         `options` holds `device` and `max_sequence_length`. Rows of unequal length come as a list,
-        and `condition` pads them.
+        and `condition` pads them. With `text_sees_references`, `options` also holds `pictures`:
+        for each caption, a list of (channels, height, width).
         """
         raise NotImplementedError
 

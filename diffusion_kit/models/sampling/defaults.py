@@ -21,11 +21,20 @@ from ...core.types import Prompt
 from ...data.media.pictures import fitted, open_picture, upright_size, window_for
 from ..renoising import renoises
 from .guides import check_guide, load_guides
+from .references import listed, with_references
 from .samplers import Sampler, jump, sampler_from
 
 # %% ../../../nbs/api/models/sampling/defaults.ipynb #0d919611
 _WITH_GUIDE = 2.0  # the usual scale; the paper finds 2.1 best for a small model
-_OF_PICTURES = ("height", "width", "num_frames", "frame_rate", "control_image")
+_OF_PICTURES = (
+    "height",
+    "width",
+    "num_frames",
+    "frame_rate",
+    "control_image",
+    "references",
+    "mask_image",
+)
 
 
 def _size(model: Family, prompt: Prompt) -> tuple[int, int]:
@@ -210,7 +219,7 @@ def _sampler(model: Family, prompt: Prompt) -> Sampler | None:
 
 
 def _with_shape(model: Family, prompt: Prompt) -> Prompt:
-    """`prompt` with its size, its frames and its control picture. Raw data has none of those."""
+    """`prompt` with its size, its frames and its pictures. Raw data has none of those."""
     if model.raw_shape is not None:
         given = [field for field in _OF_PICTURES if getattr(prompt, field) is not None]
         if given:
@@ -220,6 +229,7 @@ def _with_shape(model: Family, prompt: Prompt) -> Prompt:
             )
         return prompt
     height, width = _size(model, prompt)
+    prompt = with_references(model, prompt, (height, width))
     return replace(
         prompt,
         height=height,
@@ -279,5 +289,6 @@ def alike(prompts: Sequence[Prompt]) -> list[list[int]]:
             prompt, prompt="", negative_prompt="", label=None, seed=0, control_image=None
         )
         has_control = prompt.control_image is not None
-        groups[shared, has_control].append(index)
+        sizes = tuple(image.size for image in listed(prompt.references))
+        groups[replace(shared, references=None, mask_image=None), has_control, sizes].append(index)
     return list(groups.values())

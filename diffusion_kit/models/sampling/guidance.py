@@ -18,9 +18,10 @@ from ...core.encoders import visiting
 from ...core.family import Family
 from ...core.io.pixels import to_tensor
 from ...core.parts import evaluating
-from ...core.types import Prompt, Step, Stream
-from .defaults import guidance_interval
+from ...core.types import Prompt, References, Step, Stream
+from .defaults import guidance_interval, input_shape
 from .guides import stream_shapes
+from .references import encoded_references
 from .solvers import Tensors
 
 # %% ../../../nbs/api/models/sampling/guidance.ipynb #e7215f2f
@@ -41,7 +42,14 @@ def _control_pixels(prompts: Sequence[Prompt], device: torch.device) -> Tensor |
 class _Pass:
     """One model with one condition, for a batch of completed prompts that are alike."""
 
-    def __init__(self, model: Family, prompts: Sequence[Prompt], negative: bool = False) -> None:
+    def __init__(
+        self,
+        model: Family,
+        prompts: Sequence[Prompt],
+        references: References | None,
+        negative: bool = False,
+    ) -> None:
+        self.references = references
         self.model = model
         self.negative = negative
         self.frame_rate = prompts[0].frame_rate
@@ -51,7 +59,8 @@ class _Pass:
         labels = [
             None if negative or p.label is None else classes.index(str(p.label)) for p in prompts
         ]
-        self.condition = model.condition(captions, labels)
+        shown = model.negative_references(references) if negative and references else references
+        self.condition = model.condition_with(captions, labels, shown)
 
     def __call__(
         self, noisy: Tensors, t: Tensor, to: Tensor | None, guidance_scale: float | None = None
@@ -67,6 +76,7 @@ class _Pass:
             frame_rate=self.frame_rate,
             guiding=self.negative,
             to=to,
+            references=self.references,
         )
         picture = self.model.forward(step)
         return {PICTURE: picture} | {name: stream.prediction for name, stream in streams.items()}
@@ -89,15 +99,16 @@ class GuidedPrediction:
         self.scale = first.guidance_scale
         self.weight = 1.0 if model.distilled else model.guidance_weight(self.scale)
 
+        self.references = encoded_references(model, prompts, input_shape(model, first))
         self.weak: _Pass | None = None  # what guidance steers away from
         # The text encoder leaves the device again before the denoiser runs.
         with visiting([model.text_encoder] if model.text_encoder else []):
-            self.strong = _Pass(model, prompts)
+            self.strong = _Pass(model, prompts, self.references)
             if self.guide is None and self.weight != 1:
-                self.weak = _Pass(model, prompts, negative=True)
+                self.weak = _Pass(model, prompts, self.references, negative=True)
         if self.guide and self.scale != 1:
             with evaluating(self.guide):
-                self.weak = _Pass(self.guide, prompts)
+                self.weak = _Pass(self.guide, prompts, self.references)
 
     def _plain(self, noisy: Tensors, t: Tensor, to: Tensor | None) -> Tensors:
         return self.strong(noisy, t, to, _embedded_scale(self.model) if self.guide else 1.0)

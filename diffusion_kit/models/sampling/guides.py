@@ -65,6 +65,7 @@ def _facts(model: Family) -> dict[str, Any]:
         "list of classes": sorted(model.classes or []),
         "use of text": model.reads_text,
         "use of control pictures": model.reads_control,
+        "number of references": model.most_references,
     }
 
 

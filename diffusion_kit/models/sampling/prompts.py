@@ -14,12 +14,15 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from ...core.errors import UserError, listing, log
 from ...core.family import Family
 from ...core.io.records import column_name, read_csv, read_jsonl, read_lines
 from ...core.io.text import read_json
 from ...core.settings import check
 from ...core.types import Prompt
+from .references import listed
 from .samplers import sampler_from
 
 # %% ../../../nbs/api/models/sampling/prompts.ipynb #85bd6eaf
@@ -167,10 +170,14 @@ def _guide(given: object, folder: Path, where: str) -> Path | Family:
     return path
 
 
-def _control_path(name: str | Path, folder: Path, where: str) -> Path:
+def _picture(name: object, what: str, folder: Path, where: str) -> Path | Image.Image:
+    if isinstance(name, Image.Image):
+        return name
+    if not isinstance(name, str | Path):
+        raise UserError(f"{where}: the {what} is {name!r:.80}. Give a path or a PIL image.")
     path = _full_path(name, folder)
     if not path.is_file():
-        raise UserError(f"{where}: there is no control picture at {path}. Check the path.")
+        raise UserError(f"{where}: there is no {what} at {path}. Check the path.")
     return path
 
 
@@ -189,10 +196,13 @@ def _prompt(item: object, where: str, folder: Path = Path()) -> Prompt:
         raise UserError(f"{where}: two of {listing(item)} mean the same field. Keep one.")
     given = {field: _cleaned(field, value) for field, value in given.items()}
 
-    control = given.get("control_image")
-    if isinstance(control, str | Path) and control:
-        given["control_image"] = _control_path(control, folder, where)
     filled = {field: value for field, value in given.items() if value not in ("", None)}
+    for field, what in {"control_image": "control picture", "mask_image": "mask"}.items():
+        if field in filled:
+            filled[field] = _picture(filled[field], what, folder, where)
+    if "references" in filled:
+        names = listed(filled["references"])
+        filled["references"] = [_picture(name, "reference", folder, where) for name in names]
     if "guide" in filled:
         filled["guide"] = _guide(filled["guide"], folder, where)
     try:

@@ -54,16 +54,17 @@ def _draw(model: Family, prompts: Sequence[Prompt]) -> Tensor:
     predict = GuidedPrediction(model, prompts)
     seeds = [prompt.seed or 0 for prompt in prompts]
     spacing = model.shift, model.even_times, partial(model.mu, shape, steps)
+    begin = partial(model.start, references=predict.references)
 
     scheduler = sampling_scheduler(model)
     times = None if renoises(model) else _own_times(model, steps)
     if sampler is None and times is None:
-        clean = integrate(predict, shapes, scheduler, steps, seeds, model.device, *spacing)
+        clean = integrate(predict, shapes, scheduler, steps, seeds, model.device, *spacing, begin)
     else:
         if times is None:
             times = flow_times(scheduler, steps, shape, *spacing, sde=sampler is sde)
-        clean = run_sampler(sampler or ode, predict, shapes, times, seeds, model.device)
-    return model.decode(clean[PICTURE])
+        clean = run_sampler(sampler or ode, predict, shapes, times, seeds, model.device, begin)
+    return model.decode(model.finish(clean[PICTURE], predict.references))
 
 
 def _drawn(model: Family, prompts: list[Prompt], batch_size: int) -> Iterator[tuple[int, Tensor]]:

@@ -121,6 +121,7 @@ def integrate(
     shift: Shift = 1.0,  # of the times, for a flow scheduler that has none of its own
     even: bool = True,  # space a flow's times evenly; otherwise as the scheduler does
     mu: Callable[[], float] = float,  # for a scheduler with dynamic shifting
+    begin: Callable[[Tensor], Tensor] = Tensor.clone,  # from the picture's noise to its start
 ) -> Tensors:
     """Denoise pure noise in `steps` steps of `scheduler`. Gives (len(seeds), *shape) tensors."""
     batch_size = len(seeds)
@@ -138,6 +139,7 @@ def integrate(
 
     noise_scale = getattr(main, "init_noise_sigma", 1.0)
     state = {name: noise_scale * x for name, x in _noise(shapes, generators, device).items()}
+    state[picture] = begin(state[picture])
     for timestep in main.timesteps:
         if is_flow:
             inputs = state
@@ -200,10 +202,13 @@ def run_sampler(
     times: Tensor,
     seeds: Sequence[int],  # one per sample
     device: torch.device,
+    begin: Callable[[Tensor], Tensor] = Tensor.clone,  # from the picture's noise to its start
 ) -> Tensors:
     """Let `sampler` denoise pure noise through `times`. Gives (len(seeds), *shape) tensors."""
     generators = _generators(seeds)
-    noise = _packed(_noise(shapes, generators, device))
+    drawn = _noise(shapes, generators, device)
+    picture = next(iter(shapes))
+    noise = _packed(drawn | {picture: begin(drawn[picture])})
 
     def velocity(
         x: Tensor,
