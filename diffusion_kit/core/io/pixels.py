@@ -17,9 +17,11 @@ from ..errors import UserError
 # %% ../../../nbs/api/core/io/pixels.ipynb #849986e7
 def to_tensor(image: Image.Image) -> Tensor:
     """An 8-bit grey or RGB image as floats of (channels, height, width), from -1 to 1."""
-    levels = np.atleast_3d(np.asarray(image, dtype=np.float32))
-    channels_first = np.ascontiguousarray(levels.transpose(2, 0, 1))
-    return torch.from_numpy(channels_first / 127.5 - 1)
+    levels = np.atleast_3d(np.asarray(image))
+    pixels = levels.transpose(2, 0, 1).astype(np.float32, order="C")
+    pixels /= 127.5  # in place, since new arrays of this size cost as much as decoding
+    pixels -= 1
+    return torch.from_numpy(pixels)
 
 
 def to_levels(pixels: Tensor) -> Tensor:

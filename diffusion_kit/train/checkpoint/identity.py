@@ -30,6 +30,7 @@ from ...core.user_code.digest import attributes_of, code_id, layers_id, module_i
 from ...core.user_code.ownership import is_own, own_classes
 from ...core.user_code.secrets import is_secret
 from ...data.chain import Chain
+from ...data.readers.cells import cells_digest
 from ...data.selection import Source
 from ...models.checkpoints.storage import read_facts
 from ...optim.optimizers import maker_of
@@ -165,7 +166,7 @@ def _of_live_source(path: Any) -> Identity:
 
 def _of_pictures(part: Source) -> str:
     index = part.index
-    rows = part.rows.tolist()
+    rows = part.rows
     media = [np.stack([facts["high"][rows], facts["low"][rows]]) for facts in index.facts.values()]
     repeats = [index.repeats[row] for row in rows] if index.repeats and part.repeated else []
     return "#" + digest_of([media, repeats])
@@ -173,15 +174,13 @@ def _of_pictures(part: Source) -> str:
 
 def _of_source(part: Source) -> Identity:
     index = part.index
-    rows = part.rows.tolist()
+    rows = part.rows
     settings = {key: value for key, value in part.settings.items() if key not in _SEEN_IN_CONTENT}
     settings["transform"] = part.preparation.transform
-    captions = [index.captions[row] for row in rows]
-    labels = [index.labels[row] for row in rows]
     facts = _shown(settings) | {
         "pictures": _of_pictures(part),
-        "captions": "#" + digest_of(ascii(captions)),
-        "labels": "#" + digest_of(ascii([index.classes, labels])),
+        "captions": "#" + cells_digest(index.captions, rows),
+        "labels": "#" + cells_digest(index.labels, rows, heading=index.classes),
     }
     for name, values in part.extra_digests().items():
         facts[f"extras.{name}"] = "#" + digest_of([values])
