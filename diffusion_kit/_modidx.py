@@ -292,6 +292,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'diffusion_kit.config._drop_foreign_rate': ( 'api/config.html#_drop_foreign_rate',
                                                                                    'diffusion_kit/config.py'),
                                       'diffusion_kit.config._file_path': ('api/config.html#_file_path', 'diffusion_kit/config.py'),
+                                      'diffusion_kit.config._file_paths': ('api/config.html#_file_paths', 'diffusion_kit/config.py'),
                                       'diffusion_kit.config._follow_move': ('api/config.html#_follow_move', 'diffusion_kit/config.py'),
                                       'diffusion_kit.config._join_finetrainers_keys': ( 'api/config.html#_join_finetrainers_keys',
                                                                                         'diffusion_kit/config.py'),

@@ -66,11 +66,22 @@ def _data_source(spec: Any, folder: Path) -> Any:
     return _data_path(spec, folder)
 
 
-_PROMPT_PATHS = {"control_image": _file_path, "guide": _model_name}
+def _file_paths(paths: Any, folder: Path) -> Any:
+    if isinstance(paths, list):
+        return [_file_path(path, folder) for path in paths]
+    return _file_path(paths, folder)
+
+
+_PROMPT_PATHS = {
+    "control_image": _file_path,
+    "references": _file_paths,
+    "mask_image": _file_path,
+    "guide": _model_name,
+}
 
 
 def _prompts(prompts: Any, folder: Path) -> Any:
-    """Prompts hold paths as files of prompts, as control pictures, and as guides."""
+    """Prompts hold paths as files of prompts, as pictures, and as guides."""
     if isinstance(prompts, list):
         return [_prompts(each, folder) for each in prompts]
     if isinstance(prompts, dict):

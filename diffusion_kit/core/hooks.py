@@ -132,7 +132,7 @@ def after_block(model: Family, index: int, edit: Edit) -> RemovableHandle:
         if isinstance(result, Tensor):
             return picture.edited(result, edit)
         outputs = list(result)
-        outputs[model.tokens_out] = edit(outputs[model.tokens_out])
+        outputs[model.tokens_out] = picture.edited(outputs[model.tokens_out], edit)
         return tuple(outputs)
 
     return picture.holding(model.blocks[picture.number].register_forward_hook(hook))
@@ -149,7 +149,7 @@ def tap(model: Family, index: int) -> RemovableHandle:
         step = model.step
         if step is None:
             return
-        tokens = picture.within(result) if isinstance(result, Tensor) else result[model.tokens_out]
+        tokens = picture.within(result if isinstance(result, Tensor) else result[model.tokens_out])
         step.taps[index] = tokens
         step.taps[picture.number] = tokens
 

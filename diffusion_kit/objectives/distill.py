@@ -170,7 +170,9 @@ class Distill(Objective):
         step = self._denoise.prepare(model, batch, generator)
         null_condition = None
         if self._weight != 1:
-            null_condition = model.condition([""] * len(batch), [None] * len(batch))
+            null_condition = model.condition_with(
+                [""] * len(batch), [None] * len(batch), step.references
+            )
         if self.num_inference_steps:
             return self._few_step_target(model, step, null_condition, self.num_inference_steps)
         return replace(step, target=self._teacher_prediction(model, step, null_condition))

@@ -281,7 +281,7 @@ class Dmd2(Objective):
         weight = teacher.guidance_weight(self._scale)
         if weight != 1:
             count = len(step.t)
-            null_condition = teacher.condition([""] * count, [None] * count)
+            null_condition = teacher.condition_with([""] * count, [None] * count, step.references)
             uncond = teacher.forward(step.copy(condition=null_condition, guiding=True)).float()
             prediction = teacher.guide(prediction, uncond, weight)
         return _clean_estimate(teacher, step, prediction)

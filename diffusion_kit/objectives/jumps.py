@@ -50,7 +50,9 @@ def velocities(model: Family, step: Step, condition: Any) -> list[Tensor]:
 def null_velocities(model: Family, step: Step) -> list[Tensor]:
     """`velocities` with no caption and no label."""
     count = len(step.t)
-    return velocities(model, step, model.condition([""] * count, [None] * count))
+    return velocities(
+        model, step, model.condition_with([""] * count, [None] * count, step.references)
+    )
 
 
 @contextmanager
