@@ -25,7 +25,7 @@ from .noising import Prediction, Shift, add_noise, make_scheduler, prediction_of
 from .overview import html_table, layer_table, text_table
 from .provenance import Provenance, record_of, update_record
 from .transfer import to_device
-from .types import Batch, Illustrated, Noising, References, Step
+from .types import Batch, Illustrated, Noising, References, Step, size_beside
 
 if TYPE_CHECKING:
     from diffusion_kit.core.parts import Addon
@@ -130,6 +130,11 @@ class Family:
     def device(self) -> torch.device:
         """Where the denoiser's weights are."""
         return next((p.device for p in self.denoiser.parameters()), torch.device("cpu"))
+
+    @property
+    def time_range(self) -> tuple[float, float]:
+        """The times at which it trains. One of several experts has only a part of them."""
+        return 0.0, 1.0
 
     def to(self, device: torch.device | str) -> Self:
         """Move the denoiser and its add-ons to `device`. Encoders follow when they are called."""
@@ -251,14 +256,11 @@ class Family:
     def reference_size(self, native: tuple[int, int], size: tuple[int, int]) -> tuple[int, int]:
         """The size at which a prompt's reference of `native` is read, for a sample of `size`.
 
-        Unless it is aligned, it keeps its shape, and is shrunk to at most the sample's area.
+        Unless it is aligned, it keeps its shape, and is scaled to the sample's area.
         """
         if self.aligned_references:
             return size
-        zoom = min(1, math.sqrt(math.prod(size) / math.prod(native)))
-        multiple = self.size_multiple
-        height, width = (max(1, round(side * zoom) // multiple) * multiple for side in native)
-        return height, width
+        return size_beside(native, size, self.size_multiple)
 
     @staticmethod
     def reference_pixels(batch: Batch) -> list[Tensor]:
@@ -341,6 +343,10 @@ class Family:
         span = config.max_image_seq_len - config.base_image_seq_len
         fraction = (tokens - config.base_image_seq_len) / span
         return config.base_shift + fraction * (config.max_shift - config.base_shift)
+
+    def sampling_times(self, shape: Sequence[int], steps: int) -> Tensor | None:
+        """A flow's (steps + 1,) times from 1 to 0, for one input of `shape`, if it has its own."""
+        return None
 
     def add_noise(self, clean: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The noisy input, and what `forward` should give for it, at times `t` of (batch,)."""

@@ -56,8 +56,34 @@ def _control_image(model: Family, batch: Batch, index: int) -> Image.Image | Non
     return to_image(control[:, 0] if control.ndim == 4 else control)
 
 
+def _pictures(model: Family, batch: Batch, index: int) -> dict[str, Any]:
+    """The fields of a prompt that show the model what it is shown of a sample in training."""
+    fields: dict[str, Any] = {"control_image": _control_image(model, batch, index)}
+    if not model.most_references:
+        return fields
+    assert batch.pixels is not None
+    references = [each[index] for each in model.reference_pixels(batch)]
+    if not references and model.needs_references and model.aligned_references:
+        references = [batch.pixels[index]]  # it inpaints or animates the sample itself
+    stills = [each[:, 0] if each.ndim == 4 else each for each in references]
+    fields["references"] = [to_image(still) for still in stills] or None
+    if model.reads_inpaint_mask:
+        masks = batch.paired.get("inpaint_mask")
+        mask = _middle(batch.pixels.shape[-2:]) if masks is None else masks[index]
+        fields["mask_image"] = to_image(2 * mask - 1)
+    return fields
+
+
+def _middle(size: torch.Size) -> torch.Tensor:
+    """A mask of (1, *size) that repaints the middle half of each side."""
+    height, width = size
+    mask = torch.zeros(1, height, width)
+    mask[:, height // 4 : height - height // 4, width // 4 : width - width // 4] = 1
+    return mask
+
+
 def prompts_like(model: Family, data: Chain, most: int) -> list[Prompt]:
-    """A prompt for each of up to `most` samples: its caption, label, size and control picture."""
+    """A prompt for each of up to `most` samples: its caption, label, size and pictures."""
     prompts = []
     for batch in plain_batches(data, most):
         assert batch.pixels is not None
@@ -68,8 +94,7 @@ def prompts_like(model: Family, data: Chain, most: int) -> list[Prompt]:
             number = batch.labels[index]
             # By name, since a prompt would take the number 1 for a class that is named "1".
             label = model.classes[number] if model.classes and number is not None else None
-            control = _control_image(model, batch, index)
-            prompts.append(Prompt(text, label, height, width, control_image=control))
+            prompts.append(Prompt(text, label, height, width, **_pictures(model, batch, index)))
     return prompts
 
 

@@ -43,8 +43,9 @@ def _errors(model: Family, step: Step) -> Tensor:
     return Denoise().sample_errors(model, step)
 
 
-def _times(levels: int) -> list[float]:
-    return [(level + 0.5) / levels for level in range(levels)]
+def _times(levels: int, time_range: tuple[float, float]) -> list[float]:
+    low, high = time_range
+    return [low + (high - low) * (level + 0.5) / levels for level in range(levels)]
 
 
 def error_sums(
@@ -63,7 +64,7 @@ def error_sums(
     objective = Denoise(condition_dropout=0)
     sums = np.zeros((len(data.sources), levels))
     order = Order(data, batch_size)
-    feed = feed_of(data, encoders_of(model), cache)
+    feed = feed_of(data, encoders_of(model), cache, model.needs_pixels)
     batch_count = order.length()
     sources = [[which for which, _ in draws] for draws in islice(order, batch_count)]
     rounds = range(math.ceil(batch_count / replicas))
@@ -72,7 +73,7 @@ def error_sums(
             order, feed, model.device, rounds, span=replicas, rank=replica, world_size=replicas
         )
         for index, _, batch in batches:
-            for level, time in enumerate(_times(levels)):
+            for level, time in enumerate(_times(levels, model.time_range)):
                 t = torch.full((len(batch),), time)
                 step = objective.prepare(model, batch, generator_for("held out", index, level), t)
                 for addon in model.addons:
@@ -89,10 +90,17 @@ class HeldOut:
     `data` is the whole chain, and `measured` is that or its held-out part.
     """
 
-    def __init__(self, sums: NDArray[np.float64], data: Chain, measured: Chain) -> None:
+    def __init__(
+        self,
+        sums: NDArray[np.float64],
+        data: Chain,
+        measured: Chain,
+        time_range: tuple[float, float] = (0, 1),
+    ) -> None:
         by_level = sums.sum(axis=0) / len(measured)
         self.mean = float(by_level.mean())
-        self.by_level = dict(zip(_times(len(by_level)), by_level.tolist(), strict=True))
+        times = _times(len(by_level), time_range)
+        self.by_level = dict(zip(times, by_level.tolist(), strict=True))
 
         named = zip(source_names(data), data.sources, strict=True)
         names = [name for name, part in named if measured is data or len(part.held_rows)]
@@ -132,7 +140,7 @@ def held_out_loss(
             "Give a source a `holdout`, or measure other data."
         )
     sums = error_sums(model, measured, levels, batch_size, cache_of(cache))
-    losses = HeldOut(sums, data, measured)
+    losses = HeldOut(sums, data, measured, model.time_range)
     if by_source:
         return losses.by_source
     return losses.by_level if by_level else losses.mean

@@ -85,10 +85,23 @@ def picture_of(sample: Sample) -> Image.Image:
         pixels = pixels[:channels] / (2 * pixels.std(correction=0) + 1e-8)
     strips = [_strip(pixels)]
     for role, paired in sample.paired.items():
-        strips.append(_strip(paired * 2 - 1 if role == "mask" else paired))
+        strips.append(_strip(paired * 2 - 1 if role.endswith("mask") else paired))
 
+    # A reference has a shape of its own. The other pictures are alike, but for a latent's size.
     size = strips[-1].size
-    arrays = [np.array(strip.resize(size, Image.Resampling.NEAREST)) for strip in strips]
+    if "reference" in sample.paired:
+        side = 0 if pixels.ndim == 4 else 1
+        zooms = [size[side] / strip.size[side] for strip in strips]
+        sizes = [
+            (max(1, round(strip.width * zoom)), max(1, round(strip.height * zoom)))
+            for strip, zoom in zip(strips, zooms, strict=True)
+        ]
+    else:
+        sizes = [size] * len(strips)
+    arrays = [
+        np.array(strip.resize(own, Image.Resampling.NEAREST))
+        for strip, own in zip(strips, sizes, strict=True)
+    ]
     joined = np.vstack(arrays) if pixels.ndim == 4 else np.hstack(arrays)
     return _thumbnail(Image.fromarray(joined))
 

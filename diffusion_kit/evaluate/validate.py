@@ -7,7 +7,7 @@ __all__ = ['Validate']
 
 # %% ../../nbs/api/evaluate/validate.ipynb #97e32ae1
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,7 @@ from .reconstruct import measure_decoder
 from ..models.sampling.defaults import complete
 from ..models.sampling.guides import load_guides
 from ..models.sampling.prompts import read_prompts
+from ..models.sampling.references import listed
 from ..models.sampling.video import Players, Video
 from ..models.sharing.examples import example_of
 from ..objectives.decode import Decode
@@ -73,8 +74,9 @@ def _spread_captions(data: Chain) -> list[str]:
 
 
 def _default_prompts(model: Family, data: Chain) -> list[Prompt]:
-    """Prompts from the data's control pictures, classes or captions; or else only seeds."""
-    if model.needs_control:
+    """Prompts from the data's paired pictures, classes or captions; or else only seeds."""
+    has_pairs = any({"control", "reference"} & part.index.facts.keys() for part in data.sources)
+    if model.needs_control or model.needs_references or (model.most_references and has_pairs):
         return prompts_like(model, data.held_out or data, _DEFAULT_PROMPTS)
     if model.classes:
         return [Prompt(label=name) for name in _taught_classes(model, data)[:_COLUMNS]]
@@ -93,8 +95,19 @@ def _name(prompt: Prompt, reads_text: bool) -> str:
 
 # %% ../../nbs/api/evaluate/validate.ipynb #7c642fd8
 class _Result(NamedTuple):
-    beside: Image.Image | None  # a control picture, or a VAE's target
+    beside: Image.Image | None  # a prompt's pictures, or a VAE's target
     sample: Image.Image | Video
+
+
+def _given(prompt: Prompt, height: int) -> Image.Image | None:
+    """The pictures of a completed prompt in one strip of `height`, if it has any."""
+    pictures = [prompt.control_image, *listed(prompt.references), prompt.mask_image]
+    arrays = []
+    for picture in pictures:
+        if isinstance(picture, Image.Image):
+            width = max(1, round(picture.width * height / picture.height))
+            arrays.append(np.array(picture.convert("RGB").resize((width, height))))
+    return Image.fromarray(np.hstack(arrays)) if arrays else None
 
 
 def _still(result: _Result) -> Image.Image:
@@ -263,8 +276,7 @@ class Validate(Callback):
                 prompts.append(replace(prompt, seed=seed % 2**64))
         results = []
         for prompt, sample in zip(prompts, drawn_together(run, prompts), strict=True):
-            control = cast(Image.Image | None, prompt.control_image)  # `complete` has opened it
-            results.append(_Result(control, sample))
+            results.append(_Result(_given(prompt, prompt.height or 0), sample))
         return results
 
     def _log_held_out_loss(self, run: Run) -> None:
@@ -280,7 +292,7 @@ class Validate(Callback):
             replicas=mesh.replicas,
         )
         sums = np.sum(gather_replicas(run, own_sums), axis=0)
-        losses = HeldOut(sums, run.data, held_out)
+        losses = HeldOut(sums, run.data, held_out, run.model.time_range)
         parts = {f"t={t:.3g}": loss for t, loss in losses.by_level.items()}
         if len(losses.by_source) > 1:
             parts |= losses.by_source

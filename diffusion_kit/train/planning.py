@@ -254,7 +254,7 @@ def _check_pairs(run: Run) -> None:
     """Refuse control pictures that nothing reads. kohya's files name masks and controls alike."""
     code = [run.model, run.model.denoiser, *run.settings.parts]
     is_ours = all(type(each).__module__.startswith("diffus") for each in code)  # or diffusers'
-    if run.model.reads_control or run.settings.trainer or not is_ours:
+    if run.model.reads_control or run.model.most_references or run.settings.trainer or not is_ours:
         return  # the user's own code may read them
     if any("control" in source.index.facts for source in run.data.sources):
         raise UserError(

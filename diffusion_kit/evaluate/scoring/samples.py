@@ -25,6 +25,7 @@ from ...core.io.files import own_folder, whole_file
 from ...core.types import Prompt
 from ...core.user_code.digest import code_id, module_id
 from ...models.card import sampling_heads
+from ...models.sampling.references import listed
 from ...train.checkpoint.identity import encoder_id, hooks_on, scaling_of
 
 # %% ../../../nbs/api/evaluate/scoring/samples.ipynb #f424ad0c
@@ -69,7 +70,7 @@ def model_id(model: Family) -> str:
 
 
 def prompt_facts(prompts: Sequence[Prompt]) -> list[dict[str, Any]]:
-    """The fields of each prompt, with digests for its guide, its sampler and its picture."""
+    """The fields of each prompt, with digests for its guide, its sampler and its pictures."""
     guides = {guide: model_id(guide) for guide in {p.guide for p in prompts} if guide}
     samplers = {id(p.sampler): p.sampler for p in prompts}
     codes = {key: code_id(sampler) for key, sampler in samplers.items()}
@@ -78,7 +79,11 @@ def prompt_facts(prompts: Sequence[Prompt]) -> list[dict[str, Any]]:
         digests = {"guide": guides.get(prompt.guide), "sampler": codes[id(prompt.sampler)]}
         if prompt.control_image is not None:
             digests["control_image"] = digest_of(np.asarray(prompt.control_image))
-        facts.append(vars(prompt) | digests)
+        fields = vars(prompt) | digests
+        for name in ("references", "mask_image"):
+            if pictures := listed(fields.pop(name)):
+                fields[name] = digest_of([np.asarray(picture) for picture in pictures])
+        facts.append(fields)
     return facts
 
 

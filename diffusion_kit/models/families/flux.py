@@ -57,27 +57,39 @@ class FluxFamily(PipelineFamily):
 
     def predict(self, x: Tensor, t: Tensor, condition: Fields) -> Tensor:
         """The flow for latents of (batch, channels, height, width), packed 2x2 for the call."""
-        frames, rows, columns = self.token_grid(x.shape[1:])
+        pictures = [x, *self._appended()]
+        tokens = [
+            rearrange(each, "b c (h p) (w q) -> b (h w) (c p q)", p=2, q=2) for each in pictures
+        ]
+        ids = [position_ids(*self.token_grid(each.shape[1:]), device=x.device) for each in pictures]
+        for reference_ids in ids[1:]:
+            reference_ids[:, 0] = 1
         text_length = condition["encoder_hidden_states"].shape[1]
         packed = self.denoiser(
-            rearrange(x, "b c (h p) (w q) -> b (h w) (c p q)", p=2, q=2),
+            torch.cat(tokens, dim=1),
             timestep=t,
             guidance=self.scales(t) if self.embeds_guidance else None,
-            img_ids=position_ids(frames, rows, columns, device=x.device).float(),
+            img_ids=torch.cat(ids).float(),
             txt_ids=torch.zeros(text_length, 3, device=x.device),
             **condition,
-        ).sample
+        ).sample[:, : len(ids[0])]
+        rows = x.shape[2] // 2
         return rearrange(packed, "b (h w) (c p q) -> b c (h p) (w q)", h=rows, p=2, q=2)
 
+    def margins(self, number: int, inputs: dict[str, Any]) -> tuple[int, int]:
+        """Any references' tokens follow the picture's."""
+        return 0, self._appended_tokens()
+
     def narrow(self, inputs: dict[str, Any], kept: Tensor) -> dict[str, Any]:
-        """The rotary tables and any mask, for all of the text and then the tokens `kept`."""
+        """The rotary tables and any mask, for the text, the tokens `kept` and any references."""
+        after = self._appended_tokens()
         text = inputs["encoder_hidden_states"]
         if text is None:  # Flux 2's single blocks hold it together with the picture
-            text_length = inputs["hidden_states"].shape[1] - kept.shape[1]
+            text_length = inputs["hidden_states"].shape[1] - kept.shape[1] - after
         else:
             text_length = text.shape[1]
         tables = inputs["image_rotary_emb"]
-        indices = sequence_indices(kept, len(tables[0]), before=text_length)
+        indices = sequence_indices(kept, len(tables[0]), before=text_length, after=after)
 
         narrowed: dict[str, Any] = {}
         narrowed["image_rotary_emb"] = [PerSample(table[indices]) for table in tables]

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...core.encoders import Fields
+from ...core.family import MOST_REFERENCES
 from ...core.transfer import to_device
 from ..encoders.vae import Vae
 from .flux import FluxFamily, position_ids
@@ -59,6 +60,8 @@ class Flux2Family(FluxFamily):
     usual_guidance = 4.0
     usual_steps = 50
     patch = (1, 1, 1)
+    most_references = MOST_REFERENCES
+    appends_references = True
 
     def __init__(
         self, denoiser: Flux2Transformer2DModel, scheduler: SchedulerMixin | None = None
@@ -74,17 +77,20 @@ class Flux2Family(FluxFamily):
 
     def predict(self, x: Tensor, t: Tensor, condition: Fields) -> Tensor:
         """The flow for latents of (batch, channels, height, width), each of which is a token."""
-        rows, columns = x.shape[2:]
+        pictures = [x, *self._appended()]
+        ids = [position_ids(1, *each.shape[2:], 1, device=x.device) for each in pictures]
+        for place, own_ids in enumerate(ids):
+            own_ids[:, 0] = 10 * place
         text_length = condition["encoder_hidden_states"].shape[1]
         tokens = self.denoiser(
-            rearrange(x, "b c h w -> b (h w) c"),
+            torch.cat([rearrange(each, "b c h w -> b (h w) c") for each in pictures], dim=1),
             timestep=t,
             guidance=self.scales(t) if self.embeds_guidance else None,
-            img_ids=position_ids(1, rows, columns, 1, device=x.device),
+            img_ids=torch.cat(ids),
             txt_ids=position_ids(1, 1, 1, text_length, device=x.device),
             **condition,
-        ).sample
-        return rearrange(tokens, "b (h w) c -> b c h w", h=rows)
+        ).sample[:, : len(ids[0])]
+        return rearrange(tokens, "b (h w) c -> b c h w", h=x.shape[2])
 
     def mu(self, shape: Sequence[int], steps: int) -> float:
         """The log of the sampler's shift, by the stock pipeline's fit to tokens and `steps`."""
@@ -93,7 +99,8 @@ class Flux2Family(FluxFamily):
         return compute_empirical_mu(shape[1] * shape[2], steps)
 
     def margins(self, number: int, inputs: dict[str, Any]) -> tuple[int, int]:
-        """A single block has the text's tokens before the picture's. A double one has no others."""
+        """A single block has the text's tokens before the picture's. References' come after."""
+        after = self._appended_tokens()
         if number < len(self.denoiser.transformer_blocks):
-            return 0, 0
-        return inputs["encoder_hidden_states"].shape[1], 0
+            return 0, after
+        return inputs["encoder_hidden_states"].shape[1], after

@@ -22,6 +22,7 @@ from ...core.errors import UserError, log
 from ...core.family import Family
 from ...core.types import Batch, Framing, Illustrated, References
 from ..adapters.base import controlnet_of
+from ..adapters.text_lora import encoded_text
 from ..encoders.quantized import dequantized
 from ..encoders.text import tokenizer_facts, whole_characters
 from ..encoders.vae import Vae
@@ -153,6 +154,7 @@ class PipelineFamily(Family):
     vae_class: type[Vae] = Vae
     max_length = 0  # of a caption in tokens, as the pipeline's call has it; 0 if it reads none
     fixed_length = False  # whether the pipeline takes no other
+    appends_references = False  # whether their tokens follow the picture's, as in editing
     part = "transformer"
     has_tokens = True
     any_size = False
@@ -174,6 +176,14 @@ class PipelineFamily(Family):
                 "This model has a ControlNet. Call model.forward with a step that has a `control`."
             )
         return self.step.control
+
+    def _appended(self) -> list[Tensor]:
+        """The latents of the step's references, if their tokens follow the picture's."""
+        has_some = self.needs_references or (self.step and self.step.references)
+        return self._references().latents if self.appends_references and has_some else []
+
+    def _appended_tokens(self) -> int:
+        return sum(math.prod(self.token_grid(each.shape[1:])) for each in self._appended())
 
     def _references(self) -> References:
         if self.step is None or self.step.references is None:
@@ -222,7 +232,7 @@ class PipelineFamily(Family):
             raise UserError(
                 f"A {name} alone has no VAE or text encoders. Load its whole {self.pipeline_name}."
             )
-        return self._collate(self.text_encoder(captions, self.device))
+        return self._collate(encoded_text(self, captions))
 
     def _collate(self, rows: list[Fields]) -> Fields:
         """Each caption's tensors, as one batch that is padded with zeros."""

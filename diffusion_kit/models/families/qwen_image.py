@@ -8,6 +8,7 @@ __all__ = ['QwenImageFamily']
 # %% ../../../nbs/api/models/families/qwen_image.ipynb #97fe2b38
 from typing import TYPE_CHECKING, Any
 
+import torch
 from diffusers import QwenImageTransformer2DModel, SchedulerMixin
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,7 +16,7 @@ from torch.nn import functional as F
 from ...core.encoders import Fields
 from ...core.hooks import take
 from ..encoders.video_vae import ClipVae
-from .per_token import PerSample
+from .per_token import PerSample, sequence_indices
 from .pipelines import PipelineFamily
 
 if TYPE_CHECKING:
@@ -87,10 +88,17 @@ class QwenImageFamily(PipelineFamily):
 
     def predict(self, x: Tensor, t: Tensor, condition: Fields) -> Tensor:
         """The flow for latents of (batch, channels, height, width), packed 2x2 for the call."""
-        grid = self.token_grid(x.shape[1:])
-        packed = F.pixel_unshuffle(x, 2).flatten(2).transpose(1, 2)
-        packed = self.denoiser(packed, timestep=t, img_shapes=[[grid]] * len(x), **condition).sample
-        return F.pixel_shuffle(packed.transpose(1, 2).unflatten(2, grid[1:]), 2)
+        pictures = [x, *self._appended()]
+        grids = [self.token_grid(each.shape[1:]) for each in pictures]
+        tokens = [F.pixel_unshuffle(each, 2).flatten(2).transpose(1, 2) for each in pictures]
+        packed = self.denoiser(
+            torch.cat(tokens, dim=1), timestep=t, img_shapes=[grids] * len(x), **condition
+        ).sample[:, : tokens[0].shape[1]]
+        return F.pixel_shuffle(packed.transpose(1, 2).unflatten(2, grids[0][1:]), 2)
+
+    def margins(self, number: int, inputs: dict[str, Any]) -> tuple[int, int]:
+        """Any references' tokens follow the picture's."""
+        return 0, self._appended_tokens()
 
     def guide(self, told: Tensor, untold: Tensor, scale: float) -> Tensor:
         """The guided prediction, with each token rescaled to its length in the conditional one."""
@@ -99,10 +107,11 @@ class QwenImageFamily(PipelineFamily):
         return F.pixel_shuffle(F.normalize(guided, dim=1) * cond_norm, 2)
 
     def narrow(self, inputs: dict[str, Any], kept: Tensor) -> dict[str, Any]:
-        """The picture's rotary table, and any `modulate_index`, for the tokens `kept`."""
+        """The picture's rotary table, and any `modulate_index`, for `kept` and any references."""
+        picture_table, text_table = inputs["image_rotary_emb"]
+        kept = sequence_indices(kept, len(picture_table), after=self._appended_tokens())
         narrowed: dict[str, Any] = {}
         if inputs.get("modulate_index") is not None:
             narrowed["modulate_index"] = take(inputs["modulate_index"], kept)
-        picture_table, text_table = inputs["image_rotary_emb"]
         narrowed["image_rotary_emb"] = (PerSample(picture_table[kept]), text_table)
         return narrowed

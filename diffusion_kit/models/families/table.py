@@ -10,6 +10,8 @@ from typing import Any
 
 from ...core.family import Family
 from ..conditioned.table import CONDITIONED_FAMILIES
+from ..editing.flux import KleinFamily, KontextFamily
+from ..editing.qwen_image import QwenEditFamily, QwenEditPlusFamily
 from .ddpm import DDPMFamily
 from .decoder import DecoderFamily
 from .dit import DiTFamily
@@ -35,6 +37,10 @@ from .z_image import ZImageFamily
 # %% ../../../nbs/api/models/families/table.ipynb #e18efcdd
 _PIPELINE_FAMILIES: tuple[type[PipelineFamily], ...] = (
     *CONDITIONED_FAMILIES,  # variants come first, since a later family takes a shared denoiser
+    KontextFamily,
+    KleinFamily,
+    QwenEditFamily,
+    QwenEditPlusFamily,
     DiTFamily,
     SDXLFamily,
     SDFamily,  # after SDXL, so that it gets a UNet that comes with no pipeline

@@ -21,7 +21,7 @@ from ...core.types import Prompt
 from ...data.media.pictures import fitted, open_picture, upright_size, window_for
 from ..renoising import renoises
 from .guides import check_guide, load_guides
-from .references import listed, with_references
+from .references import cut_references, listed, with_references
 from .samplers import Sampler, jump, sampler_from
 
 # %% ../../../nbs/api/models/sampling/defaults.ipynb #0d919611
@@ -228,8 +228,9 @@ def _with_shape(model: Family, prompt: Prompt) -> Prompt:
                 f"Leave {listing(given)} out."
             )
         return prompt
+    prompt = with_references(model, prompt)
     height, width = _size(model, prompt)
-    prompt = with_references(model, prompt, (height, width))
+    prompt = cut_references(model, prompt, (height, width))
     return replace(
         prompt,
         height=height,

@@ -41,6 +41,13 @@ _ALIASES = {
     "control_image_path": "control_image",
     "controlnet_image": "control_image",
     "control": "control_image",
+    "reference": "references",
+    "reference_image": "references",
+    "edit_image": "references",
+    "image": "references",
+    "image_path": "references",
+    "mask": "mask_image",
+    "mask_path": "mask_image",
     "sample_steps": "num_inference_steps",
     "steps": "num_inference_steps",
     "cfg": "guidance_scale",
@@ -65,6 +72,8 @@ _OPTIONS = {
     "l": "guidance_scale",
     "n": "negative_prompt",
     "cn": "control_image",
+    "i": "references",
+    "ci": "references",
     # ai-toolkit's
     "width": "width",
     "height": "height",
@@ -76,8 +85,10 @@ _OPTIONS = {
     "ctrl_img": "control_image",
     "neg": "negative_prompt",
 }
-_FROM_PICTURES = ("i", "ci", "ei", "v")  # options that start from a picture or a video
-_OPTION = re.compile(rf"(?:^|\s)--([A-Za-z]{{1,2}}|{'|'.join(_OPTIONS)})(?=\s|$)")
+_REFUSED = ("ei", "v")  # options that end at a picture, or start from a video
+# The keys of a prompt's second reference and so on, by us, by musubi and by ai-toolkit.
+_NUMBERED = re.compile(r"(?:references?|control_path|control_image_path|ctrl_img)_(\d+)")
+_OPTION = re.compile(rf"(?:^|\s)--([A-Za-z]{{1,2}}|ctrl_img_\d|{'|'.join(_OPTIONS)})(?=\s|$)")
 
 
 def is_prompt_file(item: object) -> bool:
@@ -88,7 +99,7 @@ def is_prompt_file(item: object) -> bool:
 def field_of(name: object) -> str:
     """The field of `Prompt` that a key or a column's heading stands for."""
     column = column_name(name)
-    return _ALIASES.get(column, column)
+    return "references" if _NUMBERED.fullmatch(column) else _ALIASES.get(column, column)
 
 # %% ../../../nbs/api/models/sampling/prompts.ipynb #d09599c8
 def _one_guidance_scale(embedded: str, second_pass: str, where: str) -> str:
@@ -102,22 +113,23 @@ def _one_guidance_scale(embedded: str, second_pass: str, where: str) -> str:
     return in_use.pop() if in_use else "1"
 
 
-def _parse_text(text: str, where: str) -> dict[str, str]:
+def _parse_text(text: str, where: str) -> dict[str, Any]:
     """The fields that a text and the options at its end give."""
     prompt, *rest = _OPTION.split(text)
     names = [name.lower() for name in rest[::2]]
     options = dict(zip(names, rest[1::2], strict=True))
 
-    from_pictures = [f"--{name}" for name in options if name in _FROM_PICTURES]
-    if from_pictures:
+    refused = [f"--{name}" for name in options if name in _REFUSED]
+    if refused:
         raise UserError(
-            f"{where}: {listing(from_pictures)} starts from a picture, which no model here does. "
+            f"{where}: {listing(refused)} gives a last frame or a video, which no model reads. "
             "Leave it out."
         )
     if "g" in options and "l" in options:
         options["g"] = _one_guidance_scale(options.pop("g"), options.pop("l"), where)
 
-    unknown = [f"--{name}" for name in options if name not in _OPTIONS]
+    numbered = {name: value for name, value in options.items() if _NUMBERED.fullmatch(name)}
+    unknown = [f"--{name}" for name in options if name not in (*_OPTIONS, *numbered)]
     if unknown:
         known = [f"--{name}" for name in _OPTIONS]
         log.warning(f"{where}: leaving out {listing(unknown)}. We read {listing(known)}.")
@@ -127,8 +139,27 @@ def _parse_text(text: str, where: str) -> dict[str, str]:
             f"{where}: {listing(unparsed)} stays in the prompt's text. "
             "Options are written as --w 512."
         )
-    given = {field: options[name] for name, field in _OPTIONS.items() if name in options}
-    return {"prompt": prompt} | given
+    given: dict[str, Any] = {
+        field: options[name] for name, field in _OPTIONS.items() if name in options
+    }
+    if "references" in given:  # this option may be repeated
+        values = zip(names, rest[1::2], strict=True)
+        given["references"] = [value for name, value in values if name in ("i", "ci")]
+    return {"prompt": prompt} | given | numbered
+
+
+def _gathered(item: Mapping[Any, Any]) -> dict[Any, Any]:
+    """`item`, with numbered references in one list, after any that has no number."""
+    numbers = {key: _NUMBERED.fullmatch(column_name(key)) for key in item}
+    numbered = sorted((int(match[1]), key) for key, match in numbers.items() if match)
+    if not numbered:
+        return dict(item)
+    pictures = ("references", "control_image")
+    keys = [key for key in item if not numbers[key] and field_of(key) in pictures]
+    keys += [key for _, key in numbered]
+    references = [each for key in keys for each in listed(item[key]) if each != ""]
+    others = {key: value for key, value in item.items() if key not in keys}
+    return others | {"references": references}
 
 
 def _cleaned(field: str, value: object) -> object:
@@ -191,6 +222,7 @@ def _prompt(item: object, where: str, folder: Path = Path()) -> Prompt:
         raise UserError(
             f"{where}: cannot read {item!r:.80} as a prompt. Give a text, a dict or a file."
         )
+    item = _gathered(item)
     given = {field_of(key): value for key, value in item.items()}
     if len(given) < len(item):
         raise UserError(f"{where}: two of {listing(item)} mean the same field. Keep one.")
@@ -202,7 +234,9 @@ def _prompt(item: object, where: str, folder: Path = Path()) -> Prompt:
             filled[field] = _picture(filled[field], what, folder, where)
     if "references" in filled:
         names = listed(filled["references"])
-        filled["references"] = [_picture(name, "reference", folder, where) for name in names]
+        names = [_cleaned("references", name) for name in names]
+        pictures = [_picture(name, "reference", folder, where) for name in names]
+        filled["references"] = pictures or None
     if "guide" in filled:
         filled["guide"] = _guide(filled["guide"], folder, where)
     try:

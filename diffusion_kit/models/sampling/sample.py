@@ -58,6 +58,8 @@ def _draw(model: Family, prompts: Sequence[Prompt]) -> Tensor:
 
     scheduler = sampling_scheduler(model)
     times = None if renoises(model) else _own_times(model, steps)
+    if times is None and sampler is None and not renoises(model):
+        times = model.sampling_times(shape, steps)
     if sampler is None and times is None:
         clean = integrate(predict, shapes, scheduler, steps, seeds, model.device, *spacing, begin)
     else:
