@@ -25,11 +25,11 @@ def estimate(config: dict[str, Any]) -> dict[str, float]:
 _USABLE = 0.9
 
 
-def _training_savings(config: dict[str, Any]) -> Iterator[list[str]]:
+def _training_savings(config: dict[str, Any], needs: Needs) -> Iterator[list[str]]:
     """Overrides that may save memory in training, in the order in which to try them."""
     model, sources, given = read_sections(config, needs_length=False)
     arguments = with_defaults(fit, given)
-    is_frozen = model.get("lora") is not None or model.get("controlnet")
+    precision = arguments["precision"]
     dtype = model.get("dtype") or "fp32"
     if not arguments["cache"]:
         yield ["cache=cache"]
@@ -38,9 +38,9 @@ def _training_savings(config: dict[str, Any]) -> Iterator[list[str]]:
 
     batch_size, accumulate = arguments["batch_size"], arguments["accumulate"]
     can_accumulate = not arguments["optimizer"].get("in_backward")
-    if is_frozen and dtype == "fp32" and arguments["precision"] != "fp32":
-        yield [f"model.dtype={arguments['precision'] or 'bf16'}"]
-    elif dtype == "fp32" and not arguments["precision"]:
+    if needs.has_base and dtype == "fp32" and precision != "fp32":
+        yield [f"model.dtype={precision or 'bf16'}"]
+    elif dtype == "fp32" and not precision:
         yield ["precision=bf16"]
     if can_accumulate and not any(source.get("batch_size") for source in sources):
         for parts in range(2, batch_size + 1):
@@ -48,12 +48,11 @@ def _training_savings(config: dict[str, Any]) -> Iterator[list[str]]:
             if batch_size % parts == 0 and is_worth_a_try:
                 yield [f"batch_size={batch_size // parts}", f"accumulate={accumulate * parts}"]
 
-    if is_frozen and "fp16" not in (dtype, arguments["precision"]) and dtype != "fp8":
-        if arguments["precision"] != "fp32":
-            yield ["model.dtype=fp8"]
+    if needs.has_base and dtype in ("fp32", "bf16") and precision in (None, "bf16"):
+        yield ["model.dtype=fp8"]
     if arguments["ema"] is not None:
         yield ["ema.device=cpu"]
-    if not is_frozen and arguments["parallel"] in ("ddp", {"name": "ddp"}):
+    if not (needs.has_base or needs.is_sharded):
         yield ["optimizer.offload=true"]
 
 
@@ -75,6 +74,7 @@ class _Search:
 
     def __init__(self, config: dict[str, Any], needs: Needs, room: float) -> None:
         self.config = config
+        self.model = read_sections(config, needs_length=False).model
         self.needs = needs  # with the overrides so far
         self.room = room
         self.overrides: dict[str, str] = {}  # by their keys
@@ -90,21 +90,19 @@ class _Search:
 
     def _swap_blocks(self) -> None:
         """Swap the fewest blocks that are enough, or else all."""
-        model, _, arguments = read_sections(self.config, needs_length=False)
-        is_frozen = model.get("lora") is not None or model.get("controlnet")
-        if not is_frozen or arguments["parallel"] not in ("ddp", {"name": "ddp"}):
+        if not self.needs.has_base or self.needs.is_sharded:
             return
         savings = self.needs.swap_savings
-        excess = _total(self.needs) + savings[model.get("block_swap") or 0] - self.room
+        excess = _total(self.needs) + savings[self.model.get("block_swap") or 0] - self.room
         enough = [count for count, saving in enumerate(savings) if saving >= excess]
         self._try([f"model.block_swap={min(enough, default=len(savings) - 1)}"], _total)
 
     def run(self) -> None:
         """Try each saving, while one is needed."""
-        for saving in _training_savings(self.config):
+        for saving in _training_savings(self.config, self.needs):
             self._try(saving, _total)
         self._swap_blocks()
-        if read_sections(self.config, needs_length=False).model["name"] not in PRESETS:
+        if self.model["name"] not in PRESETS:
             self._try(["model.tile_vae=true"], _of_vae)
 
 # %% ../nbs/api/estimate.ipynb #f34d7b66

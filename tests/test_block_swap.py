@@ -6,6 +6,7 @@ from weakref import ref
 
 import pytest
 import torch
+import torch.distributed as dist
 from simulated_gpu import poison, simulated_gpu, storage_of
 from torch.testing import assert_close
 
@@ -13,7 +14,9 @@ import diffusion_kit as dk
 from diffusion_kit.core.identity import plain_parts
 from diffusion_kit.models.adapters import block_swap
 from diffusion_kit.models.adapters.block_swap import swapped_blocks
-from diffusion_kit.testing import Interrupt, tiny_sit, tiny_step, tiny_table
+from diffusion_kit.parallel.mesh import Division
+from diffusion_kit.parallel.ranks import DataParallel
+from diffusion_kit.testing import Interrupt, randomize, tiny_sit, tiny_step, tiny_table
 from diffusion_kit.tiny_pipelines import (
     PIPELINES,
     randomize_lora,
@@ -89,10 +92,7 @@ def flux(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "family",
-    [
-        pytest.param(name, marks=[] if name in ("flux", "qwen_image", "wan") else sweep)
-        for name in PIPELINES
-    ],
+    [pytest.param(name, marks=[] if name == "flux" else sweep) for name in PIPELINES],
 )
 def test_a_family_in_fp8_with_tread(family, fetches):
     results = []
@@ -215,6 +215,34 @@ def test_a_run_resumes_with_another_number_and_opens_with_its_own(flux, tmp_path
     assert opened.sample(PROMPT) == plain.model.sample(PROMPT) and not swapped_blocks(merged)
 
 
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = torch.nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        return x + self.inner(x).tanh()
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = torch.nn.Conv2d(1, 4, 1), torch.nn.Conv2d(4, 1, 1)
+        self.blocks = torch.nn.ModuleList(Block() for _ in range(3))
+
+    def forward(self, x, t, condition):
+        return self.last(torch.nn.Sequential(*self.blocks)(self.first(x)))
+
+
+def test_a_network_of_your_own_resumes_with_another_number(tmp_path):
+    for count, callbacks in [(3, [Interrupt(1)]), (0, [])]:
+        model = dk.load(randomize(Network()), lora={"rank": 1}, block_swap=count)
+        run = dk.fit(
+            model, tiny_table(2), out=tmp_path, resume=True, callbacks=callbacks, **OPTIONS
+        )
+    assert run.step == 2
+
+
 def test_two_processes(quick_ranks):
     models = [lora_sit(count) for count in (0, 4)]
     dk.fit(models[0], tiny_table(4), accumulate=2, cpu=True, **OPTIONS)
@@ -237,3 +265,18 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(dk.UserError, match="cannot release a Params4bit"):
         dk.load(model, block_swap=1)
     assert not swapped_blocks(model)
+
+
+@simulated
+def test_ddp_is_given_no_weight_that_stays_on_the_host(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model = lora_sit(4)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with simulated_gpu() as gpu:
+            strategy = DataParallel(torch.device("cuda"), Division(1, 1, 1, 1))
+            with strategy.wrapping(strategy.place(model, []).denoiser) as ddp:
+                assert all(map(gpu.holds, ddp._module_parameters))
+                assert not all(map(gpu.holds, ddp.parameters()))
+    finally:
+        dist.destroy_process_group()

@@ -88,6 +88,16 @@ def test_fp8_needs_less_than_bf16_with_no_checkpointing_and_trains_as_it_does_wi
     assert_close(*learnt, atol=0, rtol=0)
 
 
+@pytest.mark.sweep
+def test_fp8_compiles_with_no_checkpointing():
+    models = [dk.load(tiny_sit(), lora={"rank": 2}, dtype="fp8") for _ in range(2)]
+    for model, compile in zip(
+        models, [False, {"backend": "eager", "fullgraph": True}], strict=True
+    ):
+        dk.fit(model, tiny_table(2), cpu=True, compile=compile, **OPTIONS)
+    assert_close(*([p for p in m.denoiser.parameters() if p.requires_grad] for m in models))
+
+
 def counting(folder):
     """A callback that writes the operations of each process's last step of its optimizer."""
 

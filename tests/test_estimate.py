@@ -75,6 +75,7 @@ def test_the_activations_of_a_lora(family, tmp_path):
     assert estimated == pytest.approx(counted, rel=0.1)
 
 
+@sweep
 def test_in_fp8_the_estimate_is_the_cpus_and_what_cuda_widens(monkeypatch, tmp_path):
     tiny_pipeline("flux").save_pretrained(tmp_path / "base")
     model = {"name": str(tmp_path / "base"), "lora": {"rank": 2}, "dtype": "fp8", "max_length": 8}
@@ -148,6 +149,19 @@ def test_the_settings_for_a_card_fit_it_and_one_block_fewer_would_not():
         sum(needs_of(override(config, [*others, last])).training.values()) for last in (swap, fewer)
     )
     assert fitting <= 0.9 * 0.18e9 < failing
+
+
+@sweep
+def test_a_vae_that_is_too_large_for_the_card_is_tiled(tmp_path):
+    tiny_pipeline("sd").save_pretrained(tmp_path)
+    source = {"path": "unread", "resolution": 1024}
+    config = {"model": {"name": str(tmp_path), "lora": {}}, "data": source, "cache": "cache"}
+    config |= {"batch_size": 1, "gradient_checkpointing": True}
+    whole, tiled = (
+        needs_of(override(config, more)).encoders["VAE"] for more in ([], ["model.tile_vae=true"])
+    )
+    assert tiled < whole / 2
+    assert "model.tile_vae=true" in list(memory_report(config, card=whole / 1e9))[-1]
 
 
 def test_the_command(tmp_path):

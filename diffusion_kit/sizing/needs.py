@@ -18,6 +18,7 @@ from ..core.encoders import DTYPES, cast, half_precision
 from ..core.family import Family
 from ..core.settings import with_defaults
 from ..data.cache.filling import pictures_at_once
+from ..models.adapters.base import has_base
 from ..models.adapters.block_swap import chosen_blocks, swappable_weights
 from ..models.checkpoints.profiles import TRACKED
 from ..models.families.pipelines import PipelineFamily
@@ -143,6 +144,8 @@ class Needs:
     encoders: dict[str, float] = field(default_factory=dict)  # each in its own turn, with a cache
     batch: str | None = None  # what the activations are for; None if they were not measured
     unmeasured: str = ""  # then why, and the cure
+    has_base: bool = False  # whether a LoRA or a ControlNet trains, on a frozen base
+    is_sharded: bool = False
     # What each `block_swap`, from 0, takes off the device.
     swap_savings: list[float] = field(default_factory=list)
 
@@ -182,6 +185,8 @@ def needs_of(config: dict[str, Any]) -> Needs:
     devices = devices_for(arguments)
     mesh = Division.of(parallel_settings(arguments["parallel"]), devices)
     needs = Needs({name: size * mesh.copies / devices for name, size in sizes.items()})
+    needs.has_base = has_base(model.denoiser)
+    needs.is_sharded = bool(mesh.plans)
     needs.swap_savings = savings
     if devices > 1 and not mesh.plans:  # the gradients are copied into these to be sent
         needs.training["DDP's buffers"] = sizes["trained weights"]

@@ -96,7 +96,7 @@ def _is_backward() -> bool:
 
 
 class SwappedBlock:
-    """Stands as the `forward` of `block`, whose weights with these `names` stay on the host."""
+    """A `block` whose weights with these `names` stay on the host."""
 
     def __init__(self, block: nn.Module, names: set[str], swap: "_Swap") -> None:
         self.block = block
@@ -115,8 +115,8 @@ class SwappedBlock:
         with switched_to(switches), _holding(self.block, copies):
             return self.forward(*args, **kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the block on copies of its weights."""
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands as the block's `forward`, and runs that on copies of the weights."""
         if not torch.is_grad_enabled():
             return self._run([], False, *args, **kwargs)
         require_frozen(self)
@@ -222,8 +222,8 @@ class _Swap:
 # %% ../../../nbs/api/models/adapters/block_swap.ipynb #6559e8a1
 def swapped_blocks(model: Family) -> list[SwappedBlock]:
     """The blocks of `model` that are swapped, in forward order."""
-    forwards = (vars(block).get("forward") for block in dict.fromkeys(model.blocks))
-    return [forward for forward in forwards if isinstance(forward, SwappedBlock)]
+    forwards: Any = (vars(block).get("forward") for block in dict.fromkeys(model.blocks))
+    return [each.args[0] for each in forwards if getattr(each, "func", None) is SwappedBlock.run]
 
 
 def swappable_weights(model: Family) -> dict[nn.Module, dict[str, nn.Parameter]]:
@@ -285,5 +285,6 @@ def swap_blocks(model: Family, count: int) -> None:
     for block, weights in chosen:
         swapped = SwappedBlock(block, set(map(_unadapted, weights)), swap)
         swap.blocks.append(swapped)
-        vars(block).update(forward=swapped, _apply=swapped.move)
+        # A run's identity leaves out a `forward` that is a partial of ours, so N may change.
+        vars(block).update(forward=partial(SwappedBlock.run, swapped), _apply=swapped.move)
         block.to(model.device)
