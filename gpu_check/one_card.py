@@ -89,7 +89,7 @@ def same_gradients(stage: Stage) -> Figures:
     """Real streams race, as simulated ones cannot. These blocks are quick and their copies slow."""
     results = []
     for count in (0, 6):
-        sizes = {"depth": 6, "width": 32 if stage.tiny else 2048, "heads": 2}
+        sizes: Any = {"depth": 6, "width": 32 if stage.tiny else 2048, "heads": 2}
         model = dk.load("sit-nano", channels=1, lora={"rank": 2}, block_swap=count, **sizes)
         randomize(model.denoiser)
         model.to(stage.device)
@@ -108,5 +108,5 @@ def run(stage: Stage) -> None:
     for name, target in TARGETS.items():
         figures = stage.check(name, train, target)
         if figures:  # a rehearsal has only the estimate
-            peak = figures.get("peak_reserved_gb", figures["estimated_gb"])
+            peak = figures["estimated_gb" if stage.tiny else "peak_reserved_gb"]
             stage.target(f"{name} in {target.card} GB", peak, peak + CONTEXT / 1e9 <= target.card)
