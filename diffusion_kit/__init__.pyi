@@ -2,6 +2,7 @@
 from .addons.contrastive import Contrastive as Contrastive
 from .addons.dispersive import Dispersive as Dispersive
 from .addons.layersync import LayerSync as LayerSync
+from .addons.preservation import Preservation as Preservation
 from .addons.reg import Reg as Reg
 from .addons.repa import Repa as Repa
 from .addons.sprint import Sprint as Sprint

@@ -134,7 +134,8 @@ def page():
 
 
 def test_the_docs_table_says_what_is_tested():
-    assert {name.lower() for name in ADDONS} >= set(SHORT_NAMES["addon"])
+    for_a_lora = {"preservation"}  # which touches no tokens, and is in test_subjects.py
+    assert {name.lower() for name in ADDONS} | for_a_lora >= set(SHORT_NAMES["addon"])
     assert table() in PAGE.read_text("utf-8"), "Run `python tests/test_matrix.py`."
 
 

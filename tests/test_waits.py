@@ -20,6 +20,7 @@ from diffusion_kit.data.matching import for_model
 from diffusion_kit.evaluate.variants import build_model
 from diffusion_kit.testing import (
     Adversarial,
+    randomize,
     tiny_dino,
     tiny_sit,
     tiny_table,
@@ -144,12 +145,20 @@ def latent_sit(**options):
     )
 
 
-@pytest.mark.parametrize("name", SHORT_NAMES["addon"])
+@pytest.mark.parametrize("name", sorted(SHORT_NAMES["addon"].keys() - {"preservation"}))
 def test_an_addon(name):
     settings = {"encoder": tiny_dino(), "head_width": 8} if name in ("repa", "reg") else {}
     assert watched(latent_sit(), tiny_table(4), addons=[{"name": name} | settings]).waits == {
         THE_READ: 1
     }
+
+
+def test_preservation_adds_no_wait_to_those_of_the_stock_text_encoder():
+    model = latent_sit(text_encoder=tiny_text_encoder(), lora={"rank": 1})
+    randomize(model.denoiser)
+    stock = "transformers/masking_utils.py:_ignore_bidirectional_mask_sdpa"
+    watch = watched(model, tiny_clips(4), addons=[dk.Preservation("fox", "dog")])
+    assert watch.waits == {THE_READ: 1, stock: 3}
 
 
 @pytest.mark.parametrize("name", SHORT_NAMES["objective"])

@@ -245,7 +245,7 @@ def encoders_of(model: Family, parts: Iterable[Part] = ()) -> dict[str, Encoder]
                     f"{type(part).__name__}'s encoder {name!r} must read pixels, "
                     "and have a name of its own."
                 )
-    own = {"latents": model.vae, "text": model.text_encoder}
+    own = {"latents": model.vae, "text": model.text_encoder} | model.encoders()
     return {name: encoder for name, encoder in own.items() if encoder} | found
 
 

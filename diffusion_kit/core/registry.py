@@ -32,6 +32,7 @@ SHORT_NAMES = {
         "reg": "diffusion_kit.addons.reg.Reg",
         "sra": "diffusion_kit.addons.sra.Sra",
         "layersync": "diffusion_kit.addons.layersync.LayerSync",
+        "preservation": "diffusion_kit.addons.preservation.Preservation",
         "contrastive": "diffusion_kit.addons.contrastive.Contrastive",
         "dispersive": "diffusion_kit.addons.dispersive.Dispersive",
     },

@@ -23,6 +23,7 @@ from ..core.family import Family
 from ..core.identity import weights_id
 from ..core.io.files import file_id, whole_folder
 from ..core.io.privacy import without_home
+from ..core.noising import ends_in_pure_noise
 from ..core.provenance import About, Example
 from ..core.user_code.ownership import SAVED
 from diffusion_kit.models.adapters.base import (
@@ -36,6 +37,7 @@ from .adapters.controlnet import without_controlnet
 from .adapters.lora import without_lora
 from .adapters.lora_files import lora_settings, save_lora
 from .adapters.lora_formats import save_lora_as
+from .adapters.text_lora import text_lora_of, with_text_merged
 from diffusion_kit.models.card import (
     CARD_FILE,
     FORMAT,
@@ -47,6 +49,7 @@ from diffusion_kit.models.card import (
     sampling_heads,
     weights_folder,
 )
+from .encoders.quantized import dequantized
 from .exported_code import exported_code
 from .families.pipelines import PipelineFamily
 from .hub_files import is_cached
@@ -182,6 +185,8 @@ def _write_denoiser(model: Family, folder: Path) -> str:
         model.scheduler = sampling_scheduler(model)
         if has_base(model.denoiser):
             model.scheduler.save_pretrained(folder / "scheduler")
+    elif has_base(model.denoiser) and ends_in_pure_noise(model.scheduler):
+        model.scheduler.save_pretrained(folder / "scheduler")  # the base may have another
     if controlnet := controlnet_of(model.denoiser):
         controlnet.save_pretrained(folder)
         return "controlnet"
@@ -252,6 +257,14 @@ def _merged(model: Family) -> Family:
         )
     merged = copy.copy(model)
     merged.denoiser = without_lora(model.denoiser, merged=True)
+    if text_lora := text_lora_of(model.denoiser):
+        clip = model.pipeline.text_encoder
+        if dequantized(clip) is not clip:
+            raise UserError(
+                "This LoRA adapts text encoders that are quantised. "
+                "Open the run with load(run, quantize_text=False), and merge that."
+            )
+        merged.pipeline = with_text_merged(model.pipeline, text_lora)
     return merged
 
 

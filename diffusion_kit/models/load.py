@@ -16,9 +16,14 @@ from typing import Any
 from diffusers import SchedulerMixin
 from pydantic import NonNegativeInt
 
-from ..core.errors import UserError, listing
+from ..core.errors import UserError, listing, log
 from ..core.family import Family
-from ..core.noising import make_scheduler, prediction_of
+from diffusion_kit.core.noising import (
+    ends_in_pure_noise,
+    make_scheduler,
+    prediction_of,
+    with_zero_terminal_snr,
+)
 from ..core.patterns import select
 from ..core.provenance import FRESH
 from ..core.seeds import seeded
@@ -28,6 +33,7 @@ from .adapters.base import base_id, is_quantized
 from .adapters.block_swap import swap_blocks
 from .adapters.controlnet import add_controlnet
 from .adapters.lora import add_lora
+from .adapters.text_lora import text_lora_of
 from diffusion_kit.models.card import (
     CARD_FILE,
     note_origin,
@@ -135,12 +141,15 @@ def _inherit_from(
     model.distilled = card.get("distilled")
     if not chosen.get("max_length"):
         recall_length(model, card)
-    if chosen["prediction"]:
-        return
-    if own := read_prediction(card, export, trust_code):
-        _set_prediction(model, own)
-    elif not chosen["scheduler"]:
-        _set_prediction(model, prediction_of(scheduler_from(card["scheduler"])))
+    trained_with = scheduler_from(card["scheduler"])
+    if not chosen["prediction"]:
+        if own := read_prediction(card, export, trust_code):
+            _set_prediction(model, own)
+        elif not chosen["scheduler"]:
+            _set_prediction(model, prediction_of(trained_with))
+    keeps_levels = not chosen["scheduler"] and prediction_of(model.scheduler) == "v"
+    if keeps_levels and ends_in_pure_noise(trained_with):
+        model.scheduler = with_zero_terminal_snr(model.scheduler)
 
 
 def _train_only(model: Family, patterns: list[str]) -> None:
@@ -187,6 +196,7 @@ def load(
     block_swap: NonNegativeInt | None = None,
     # a diffusers class with the model's settings, or `name` and its own
     scheduler: str | dict[str, Any] | None = None,
+    zero_terminal_snr: bool = False,  # make the last noise level pure noise; needs v prediction
     train_only: list[str] | None = None,  # patterns; all other weights are frozen
     # of a run or checkpoint: true for its EMA (the default if it has one), false for its raw
     # weights, or a `sigma_rel` to make from its snapshots
@@ -234,6 +244,13 @@ def load(
                 chosen = options | {"prediction": prediction, "scheduler": scheduler}
                 _inherit_from(model, settings["init"], chosen, trust_code)
 
+    if zero_terminal_snr:
+        model.scheduler = with_zero_terminal_snr(model.scheduler)
+    if name is model.pipeline and text_lora_of(model.denoiser):
+        log.warning(
+            "Your pipeline's own text encoders stay as they are. To draw with their LoRA, call "
+            "model.sample, or load the export into a fresh pipeline."
+        )
     if train_only is not None:
         _train_only(model, train_only)
     if model.is_decoder and dtype not in (None, "fp32"):
@@ -260,6 +277,7 @@ def load(
     optional = {
         "temporal": temporal,
         "scheduler": scheduler,
+        "zero_terminal_snr": zero_terminal_snr,
         "train_only": train_only,
         "trust_code": trust_code,
     }

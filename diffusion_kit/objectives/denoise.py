@@ -25,7 +25,13 @@ from ..core.settings import checked
 from ..core.transfer import to_device
 from ..core.types import Batch, Step
 from .coupling import paired_noise
-from .timesteps import Timesteps, min_snr_weights, timestep_settings
+from .prior import Folders, are_class_pictures
+from diffusion_kit.objectives.timesteps import (
+    Timesteps,
+    min_snr_weights,
+    times_within,
+    timestep_settings,
+)
 from .weighting import Uncertainty
 
 # %% ../../nbs/api/objectives/denoise.ipynb #621567b3
@@ -36,6 +42,7 @@ def _errors(
     huber_delta: float,
     reduction: Literal["mean", "sum"],
     mask: Tensor | None,
+    normalize_mask: bool,
 ) -> Tensor:
     prediction = prediction.float()
     target = target.float()
@@ -47,7 +54,11 @@ def _errors(
     if mask is not None:
         if mask.ndim < target.ndim:
             mask = mask[:, :, None]  # one mask for all frames
-        errors = errors * F.interpolate(mask, target.shape[2:], mode="area")
+        mask = F.interpolate(mask, target.shape[2:], mode="area")
+        if normalize_mask:
+            covered = mask.mean(tuple(range(1, mask.ndim)), keepdim=True)
+            mask = mask / covered.where(covered > 0, 1)
+        errors = errors * mask
     return reduce(errors, "sample ... -> sample", reduction)
 
 
@@ -59,13 +70,16 @@ def mean_error(
     reduction: Literal["mean", "sum"],
     mask: Tensor | None,
     weights: Tensor | float = 1,
+    normalize_mask: bool = False,
 ) -> Tensor:
     """The scalar loss between two tensors of (batch, channels, [frames,] height, width), in fp32.
 
     `mask` has one channel and any size, and weights each value's error. `reduction` makes one
     number of a sample's errors. Those are multiplied by `weights` of (batch,), and averaged.
+    `normalize_mask` divides each sample's mask by its mean.
     """
-    return (weights * _errors(prediction, target, loss, huber_delta, reduction, mask)).mean()
+    errors = _errors(prediction, target, loss, huber_delta, reduction, mask, normalize_mask)
+    return (weights * errors).mean()
 
 
 def _checked_weights(weights: Any, t: Tensor, who: str) -> Tensor | float:
@@ -98,6 +112,9 @@ class Denoise(Objective):
 
     plans: Sequence[str] = ("fsdp", "tensor", "pipeline")
     uncertainty: Uncertainty  # with learned weighting, after `setup`
+    normalize_mask = True
+    prior_loss_weight = 1.0
+    class_pictures: Folders | None = None
 
     @checked
     def __init__(
@@ -118,6 +135,12 @@ class Denoise(Objective):
         weighting: Literal["learned"] | None = None,
         # ot: pair a micro-batch's noise with its pictures, by optimal transport
         coupling: Literal["ot"] | None = None,
+        # average the error over a sample's mask, and not over its whole area
+        normalize_mask: bool = True,
+        # multiplies the loss of class pictures
+        prior_loss_weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0,
+        # their folders, within the data; by default kohya's, such as reg/1_dog
+        class_pictures: Folders | None = None,
     ) -> None:
         super().__init__()
         if weighting and (min_snr or reduction == "sum"):
@@ -132,6 +155,12 @@ class Denoise(Objective):
         self.min_snr = min_snr
         self.weighting = weighting
         self.coupling = coupling
+        # A subclass's attributes enter the identity of its runs, so defaults stay on the class.
+        if not normalize_mask:
+            self.normalize_mask = False
+        if prior_loss_weight != 1 or class_pictures:
+            self.prior_loss_weight = prior_loss_weight
+            self.class_pictures = class_pictures or None
 
     def _dropout_rate(self, model: Family) -> float:
         return model.condition_dropout if self.condition_dropout is None else self.condition_dropout
@@ -166,8 +195,10 @@ class Denoise(Objective):
         tokens = None
         if model.pipeline and model.has_tokens:
             tokens = math.prod(model.token_grid(shape))
-        t = Timesteps(**self._density(model))(uniform)
-        return shifted(t, self.shift or 1, shape, tokens)
+        density = Timesteps(**self._density(model))
+        return times_within(
+            model.time_range, lambda u: shifted(density(u), self.shift or 1, shape, tokens), uniform
+        )
 
     def prepare(
         self, model: Family, batch: Batch, generator: torch.Generator, t: Tensor | None = None
@@ -222,7 +253,13 @@ class Denoise(Objective):
         assert step.target is not None
         mask = _mask(model, step)
         return _errors(
-            step.prediction, step.target, self.loss, self.huber_delta, self.reduction, mask
+            step.prediction,
+            step.target,
+            self.loss,
+            self.huber_delta,
+            self.reduction,
+            mask,
+            self.normalize_mask,
         )
 
     def sample_weights(self, model: Family, step: Step) -> Tensor | float:
@@ -233,9 +270,14 @@ class Denoise(Objective):
         return 1
 
     def _own_weights(self, model: Family, step: Step) -> Tensor | float:
-        """What `sample_weights` gives, checked."""
+        """What `sample_weights` gives, checked, times `prior_loss_weight` for class pictures."""
         weights = self.sample_weights(model, step)
-        return _checked_weights(weights, step.t, f"{type(self).__name__}.sample_weights")
+        weights = _checked_weights(weights, step.t, f"{type(self).__name__}.sample_weights")
+        if self.prior_loss_weight == 1 or step.batch is None:
+            return weights
+        is_of_class = torch.tensor(are_class_pictures(step.batch.keys, self.class_pictures))
+        priors = torch.where(is_of_class, self.prior_loss_weight, 1.0)
+        return weights * to_device(priors, step.t.device)
 
     def _level_weights(self, model: Family, t: Tensor) -> Tensor | float:
         """The fixed weights of the times `t`: min-SNR's, and those of the model's prediction."""
@@ -272,6 +314,7 @@ class Denoise(Objective):
             reduction=self.reduction,
             mask=_mask(model, step),
             weights=weights,
+            normalize_mask=self.normalize_mask,
         )
         return {"denoise": losses.mean()}
 

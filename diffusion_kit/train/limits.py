@@ -7,15 +7,22 @@ __all__ = ['check_swap', 'check_plan']
 
 # %% ../../nbs/api/train/limits.ipynb #323a446b
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 
 from ..core.encoders import half_precision
-from ..core.errors import UserError
+from ..core.errors import UserError, log, setting
 from ..core.family import Family
 from ..core.parts import Objective, overrides
 from ..models.adapters.base import controlnet_of, is_quantized
 from ..models.adapters.block_swap import require_frozen, swapped_blocks
+from ..models.adapters.text_lora import text_lora_of
+from ..models.checkpoints.storage import read_facts
+from ..objectives.denoise import Denoise
+from ..objectives.distill import Distill
+from ..objectives.dmd2 import Dmd2
+from ..objectives.prior import check_class_pictures
 from ..optim.muon import Muon
 from ..optim.optimizers import maker_of
 from .optimizers import named_optimizers
@@ -57,6 +64,7 @@ def _unproven(run: Run, plan: str) -> Iterator[str]:
     uses_fp16 = "fp16" in (settings.precision, half_precision(denoiser))
     uses = {
         "a ControlNet": controlnet_of(denoiser),
+        "a LoRA on text encoders": text_lora_of(denoiser),
         "a quantised base": is_quantized(denoiser),
         "model.block_swap": swapped_blocks(run.model),
         "fp16 or a loss scale (bf16 is)": uses_fp16 or settings.loss_scale not in (None, 1),
@@ -91,8 +99,37 @@ def check_swap(run: Run) -> None:
         )
 
 
+def _warn_if_masks_count_anew(run: Run, objective: Denoise) -> None:
+    has_masks = any("mask" in source.index.facts for source in run.data.sources)
+    if not (run.out and run.plan.continues and has_masks and objective.normalize_mask):
+        return
+    with suppress(UserError, KeyError):  # a bad folder gets its own message later
+        if "objective.normalize_mask" not in read_facts(run.out)["identity"]:
+            log.warning(
+                "This run began with its masked loss divided by the whole area, and now it is "
+                "divided by the mask's. To go on as before, use "
+                f"{setting('objective.normalize_mask', False)}."
+            )
+
+
+def _check_objective(run: Run) -> None:
+    objective = run.settings.objective
+    if text_lora_of(run.model.denoiser) and isinstance(objective, Distill | Dmd2):
+        raise UserError(
+            f"The teacher of {type(objective).__name__} would read the student's text, and change "
+            "with it. Leave lora.text_encoder out, or merge that LoRA first."
+        )
+    if not isinstance(objective, Denoise):
+        return
+    if objective.prior_loss_weight != 1 or objective.class_pictures:
+        check_class_pictures(run.data, objective.class_pictures)
+    if type(objective) is Denoise:
+        _warn_if_masks_count_anew(run, objective)
+
+
 def check_plan(run: Run) -> None:
-    """Refuse `run` if its parallel plan cannot do it, or is not known to."""
+    """Refuse `run` if its objective or its parallel plan cannot do it, or is not known to."""
+    _check_objective(run)
     mesh = run.plan.mesh
     blocks = run.model.blocks
     for plan in mesh.plans:

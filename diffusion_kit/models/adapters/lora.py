@@ -21,10 +21,18 @@ from ...core.patterns import select
 from ...core.settings import check
 from .base import controlnet_of, has_lora
 from .lora_files import inject, take_over
+from .text_lora import fresh_text_lora, text_lora_of
 
 # %% ../../../nbs/api/models/adapters/lora.ipynb #6ffc7716
+_Rank = Annotated[int, Field(gt=0, le=4096)]
+
+
 def _rule(match: str, rank: PositiveInt | None = None, alpha: PositiveFloat | None = None) -> None:
     """The keys of one of `rules`."""
+
+
+def _text_settings(rank: _Rank | None = None, alpha: PositiveFloat | None = None) -> None:
+    """The keys of `text_encoder`."""
 
 
 def _target_layers(model: Family, targets: str | list[str] | None) -> list[str]:
@@ -64,7 +72,7 @@ def _ranks_and_alphas(
 
 def add_lora(
     model: Family,
-    rank: Annotated[int, Field(gt=0, le=4096)] | None = None,  # 16 by default
+    rank: _Rank | None = None,  # 16 by default
     alpha: PositiveFloat | None = None,  # by default each layer's rank, for a scale of 1
     # patterns; by default the family's, which are mostly its attention
     targets: str | list[str] | None = None,
@@ -73,6 +81,8 @@ def add_lora(
     dora: bool = False,  # learn each output's magnitude apart from its direction
     # a LoRA's file, folder or Hub id to go on from, which settles all the above
     init: str | Path | None = None,
+    # adapt CLIP too: true, or its own `rank` and `alpha`; rules know its weights by this name
+    text_encoder: bool | Mapping[str, Any] = False,
 ) -> None:
     """Freeze the denoiser, and add trainable adapters."""
     if has_lora(model.denoiser):
@@ -82,15 +92,25 @@ def add_lora(
             "A model trains a LoRA or a ControlNet. "
             "Merge the LoRA into the base first, or leave one out."
         )
-    if init and (rank or alpha or targets or rules or dora):
+    adapts_text = text_encoder is not False
+    if init and (rank or alpha or targets or rules or dora or adapts_text):
         raise UserError("lora.init brings its own ranks and targets. Leave the other settings out.")
     if init:
         take_over(model, str(init))
         return
 
+    if dora and adapts_text:
+        raise UserError("A text encoder takes no DoRA. Leave lora.dora or lora.text_encoder out.")
+
     rank = rank or 16
     layers = _target_layers(model, targets)
     ranks, alphas = _ranks_and_alphas(rules, layers, rank, alpha)
+    text_lora = None
+    if adapts_text:  # first, so that a refusal leaves the model as it was
+        given = text_encoder if isinstance(text_encoder, Mapping) else {}
+        own = check(_text_settings, given, "model.lora.text_encoder")
+        text_rank = own.get("rank") or rank
+        text_lora = fresh_text_lora(model, text_rank, own.get("alpha") or alpha or text_rank)
     inject(
         model.denoiser,
         layers,
@@ -100,6 +120,8 @@ def add_lora(
         rank_pattern=ranks,
         alpha_pattern=alphas,
     )
+    if text_lora:
+        model.denoiser.text_encoder = text_lora.to(model.device)
 
 # %% ../../../nbs/api/models/adapters/lora.ipynb #3a1c4067
 def _merged(layer: LoraLayer) -> nn.Module:
@@ -120,6 +142,8 @@ def without_lora(denoiser: nn.Module, merged: bool = False) -> nn.Module:
     for name, module in list(bare.named_modules()):
         if isinstance(module, LoraLayer):
             bare.set_submodule(name, _merged(module) if merged else module.get_base_layer())
+    if text_lora_of(bare):
+        del bare.text_encoder
     for name in ("peft_config", "_hf_peft_config_loaded"):
         vars(bare).pop(name, None)
     return bare

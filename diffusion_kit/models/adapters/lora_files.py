@@ -6,11 +6,13 @@
 __all__ = ['LORA_FILE', 'lora_layers', 'inject', 'lora_settings', 'save_lora', 'load_lora', 'take_over']
 
 # %% ../../../nbs/api/models/adapters/lora_files.ipynb #a2f4e1ad
+import copy
 import json
 import re
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +39,13 @@ from diffusion_kit.models.adapters.lora_names import (
     norm_ratio,
     plain_layers,
     stacks_of,
+)
+from .text_lora import COMPONENTS, text_lora_of
+from diffusion_kit.models.adapters.text_lora_files import (
+    check_fits,
+    for_diffusers,
+    is_of_text,
+    text_lora_in,
 )
 from ..hub_files import is_stored
 
@@ -129,9 +138,13 @@ def save_lora(model: Family, folder: Path) -> None:
     """
     adapter, settings = lora_settings(model.denoiser)
     weights = get_peft_model_state_dict(model.denoiser, adapter_name=adapter)
-    header = json.dumps({f"{model.part}.{key}": value for key, value in settings.items()})
+    header = {f"{model.part}.{key}": value for key, value in settings.items()}
     tensors = {f"{model.part}.{name}": weight.contiguous() for name, weight in weights.items()}
-    save_file(tensors, folder / LORA_FILE, {"format": "pt", _HEADER: header})
+    if text_lora := text_lora_of(model.denoiser):
+        text_tensors, text_header = for_diffusers(text_lora)
+        tensors |= text_tensors
+        header |= text_header
+    save_file(tensors, folder / LORA_FILE, {"format": "pt", _HEADER: json.dumps(header)})
 
     is_stock = type(model.denoiser).__module__.startswith("diffusers.")
     if is_stock and not hasattr(model.denoiser, "load_lora_adapter"):
@@ -143,15 +156,21 @@ def _header_of(file: Path) -> dict[str, str]:
         return opened.metadata() or {}
 
 
+def _without_text(entries: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entries.items() if not is_of_text(key)}
+
+
 def load_lora(model: Family, path: Path) -> None:
     """Add the adapters that `save_lora` wrote, from their folder or file. They stay trainable."""
     file = path / LORA_FILE if path.is_dir() else path
     header = _header_of(file)
     if _HEADER not in header:
         raise ValueError(f"{file.name} has lost the header with its ranks")
+    tensors = load_file(file)
+    stored = json.loads(header[_HEADER])
     # Each key starts with the denoiser's name in its pipeline, such as "unet.".
-    settings = {key.partition(".")[2]: value for key, value in json.loads(header[_HEADER]).items()}
-    weights = {key.partition(".")[2]: weight for key, weight in load_file(file).items()}
+    settings = {key.partition(".")[2]: value for key, value in _without_text(stored).items()}
+    weights = {key.partition(".")[2]: weight for key, weight in _without_text(tensors).items()}
     inject(model.denoiser, **settings)
     for name, layer in model.denoiser.named_modules():
         if ".lora_" in name and any(p.is_meta for p in layer.parameters()):
@@ -160,6 +179,13 @@ def load_lora(model: Family, path: Path) -> None:
     if missing:
         raise ValueError(f"{file.name} lacks {listing(sorted(missing), 2)}")
     set_peft_model_state_dict(model.denoiser, weights)
+
+    text_lora = text_lora_in(tensors, stored)
+    named = sum(len(stored.get(f"{name}.target_modules") or ()) for name in COMPONENTS.values())
+    if named != (len(text_lora.adapters) if text_lora else 0):
+        raise ValueError(f"{file.name} lacks some of its text encoders' adapters")
+    if text_lora:
+        model.denoiser.text_encoder = text_lora
 
 # %% ../../../nbs/api/models/adapters/lora_files.ipynb #379c2b15
 def _files_in(folder: Path) -> list[Path]:
@@ -349,14 +375,12 @@ def _is_for_comfyui(denoiser: nn.Module, file: Path, header: dict[str, str]) -> 
 
 def _load_through_diffusers(model: Family, file: Path, header: dict[str, str]) -> None:
     tensors = load_file(file)
-    if any(key.startswith(("lora_te", "text_encoder")) for key in tensors):
-        raise UserError(
-            f"{file} must adapt this model's denoiser, and no text encoder. Give another LoRA."
-        )
     adapters = _adapters_in(tensors, header)
+    pipeline = copy.copy(model.pipeline)
+    setattr(pipeline, model.part, model.denoiser)  # it may be the second of two experts
 
     if _HEADER in header:  # diffusers' own layout, whose alphas it reads from the header
-        model.pipeline.load_lora_weights(str(file.parent), "default", weight_name=file.name)
+        pipeline.load_lora_weights(str(file.parent), "default", weight_name=file.name)
         if len(lora_layers(model.denoiser)) < len(adapters):
             raise ValueError("it has layers that this model lacks")
         return
@@ -365,7 +389,7 @@ def _load_through_diffusers(model: Family, file: Path, header: dict[str, str]) -
     diffusers_reads_alpha = _is_kohya_with_one_alpha(tensors, adapters) and is_unet
     if not diffusers_reads_alpha:
         tensors = _with_scales_folded(adapters, is_unet) | _dora_magnitudes(tensors)
-    model.pipeline.load_lora_weights(tensors, "default")
+    pipeline.load_lora_weights(tensors, "default")
 
     loaded = _squared_norm(
         _Adapter(m.lora_A["default"].weight, m.lora_B["default"].weight, m.scaling["default"])
@@ -374,6 +398,40 @@ def _load_through_diffusers(model: Family, file: Path, header: dict[str, str]) -
     expected = _squared_norm(adapters.values())
     if abs(loaded - expected) > 0.002 * expected:
         raise ValueError("it has layers that this model lacks, or that diffusers cannot place")
+
+
+def _load_denoisers(model: Family, file: Path) -> None:
+    """Load a file that adapts the denoiser alone."""
+    header = _header_of(file)
+    if file.name == _PEFT_FILE and file.with_name(_PEFT_CONFIG).exists():
+        _load_peft(model, file)
+    elif _is_for_comfyui(model.denoiser, file, header):
+        _load_comfyui(model.denoiser, file, header)
+    elif hasattr(model.pipeline, "load_lora_weights"):
+        _load_through_diffusers(model, file, header)
+    else:
+        load_lora(model, file)
+
+
+def _load_file(model: Family, file: Path) -> None:
+    header = _header_of(file)
+    tensors = load_file(file)
+    settings = json.loads(header.get(_HEADER, "{}"))
+    text_lora = text_lora_in(tensors, settings)
+    if text_lora is None:
+        _load_denoisers(model, file)
+        return
+
+    check_fits(model, text_lora)
+    if not _without_text(tensors):
+        raise UserError(f"{file} must adapt this model's denoiser too. Give another LoRA.")
+    if _HEADER in header:
+        header = header | {_HEADER: json.dumps(_without_text(settings))}
+    with TemporaryDirectory() as scratch:  # diffusers would change the encoders themselves
+        rest = Path(scratch, LORA_FILE)
+        save_file(_without_text(tensors), rest, header)
+        _load_denoisers(model, rest)
+    model.denoiser.text_encoder = text_lora.to(model.device)
 
 
 # How the libraries fail on a file that is missing, damaged or made for another model.
@@ -391,16 +449,7 @@ _LOAD_ERRORS = (
 def take_over(model: Family, name: str) -> None:
     """Give `model` the adapters in the file, folder or Hub repository `name`, ready to train."""
     try:
-        file = _file_of(name)
-        header = _header_of(file)
-        if file.name == _PEFT_FILE and file.with_name(_PEFT_CONFIG).exists():
-            _load_peft(model, file)
-        elif _is_for_comfyui(model.denoiser, file, header):
-            _load_comfyui(model.denoiser, file, header)
-        elif hasattr(model.pipeline, "load_lora_weights"):
-            _load_through_diffusers(model, file, header)
-        else:
-            load_lora(model, file)
+        _load_file(model, _file_of(name))
     except UserError:
         raise
     except _LOAD_ERRORS as error:

@@ -25,6 +25,8 @@ from diffusion_kit.models.adapters.lora_names import (
     norm_ratio,
     plain_layers,
 )
+from .text_lora import text_lora_of
+from .text_lora_files import for_one_file
 from ..files.names import Stack, architecture, original_names
 
 # %% ../../../nbs/api/models/adapters/lora_formats.ipynb #7e8d8e52
@@ -53,11 +55,15 @@ _TO_TENCENT = {
 }
 
 
+def _is_sdxl(unet: Any) -> bool:
+    return unet.config.addition_embed_type == "text_time"
+
+
 def _kohya_keys(denoiser: Any) -> dict[str, Stack]:
     """The layers that a kohya file can hold, by their keys without the endings."""
     kind = str(architecture(denoiser))
     layers = [name for name in plain_layers(denoiser) if re.match(_KOHYA_LAYERS[kind], name)]
-    if kind == _UNET and denoiser.config.addition_embed_type != "text_time":
+    if kind == _UNET and not _is_sdxl(denoiser):
         stacks = {name: Stack([name]) for name in layers}  # SD 1.5's are diffusers' names
     else:
         stacks = original_names(denoiser, layers)
@@ -168,5 +174,9 @@ def save_lora_as(model: Family, file: Path, format: str) -> None:
         raise UserError(
             f"We have no {format} name for {listing(sorted(unwritten), 3)}. Use format {others}."
         )
+    if text_lora := text_lora_of(denoiser):
+        is_sd1 = kind == _UNET and not _is_sdxl(denoiser)
+        # Named as the denoiser's layers are, since diffusers reads no mixture of the two.
+        tensors |= for_one_file(text_lora, kohya_names=kind in _KOHYA_LAYERS, is_sd1=is_sd1)
     with writing(file), whole_file(file) as partial:
         save_file(tensors, partial, DORA_HEADER if settings["use_dora"] else None)

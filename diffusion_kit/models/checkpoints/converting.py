@@ -28,7 +28,7 @@ from diffusion_kit.models.card import (
     weights_folder,
 )
 from .reopen import checked_choice, reopen
-from ..detect import FAMILY_OF_PIPELINE
+from ..families.table import FAMILY_OF_PIPELINE
 from ..hub_files import loading, read_config
 from ..load import load
 from ..precision import widened

@@ -20,6 +20,7 @@ from ...core.family import Family, headline
 from ...core.io.files import file_id
 from ...core.provenance import FRESH, Example
 from ..adapters.lora_files import lora_settings
+from ..adapters.text_lora import text_lora_of
 from ..card import Card, read_card
 from .examples import file_of, write_examples
 from .public import hub_id
@@ -142,6 +143,8 @@ def _settings(model: Family, card: Card) -> Iterator[str]:
         _, lora = lora_settings(model.denoiser)
         layers = len(lora["target_modules"])
         settings["lora"] = f"rank {lora['r']}, alpha {lora['lora_alpha']:g}, on {layers} layers"
+        if text_lora := text_lora_of(model.denoiser):
+            settings["lora"] += f", and adapters on {len(text_lora.adapters)} of CLIP's"
     for key in ("num_inference_steps", "guidance_scale"):
         if value := (model.distilled or {}).get(key):
             settings[f"distilled for {key}"] = str(value)

@@ -12,7 +12,7 @@ from typing import Any
 from diffusers import UNet2DModel
 
 from ...core.family import Family
-from ...core.noising import prediction_of
+from ...core.noising import ends_in_pure_noise, prediction_of
 from ..adapters.base import controlnet_of
 from ..card import Card
 from .public import hub_id, public_prose
@@ -43,9 +43,14 @@ def _loading_file(model: Family, card: Card) -> list[str]:
         yours = "path/to/file.safetensors"
         shown = dict.fromkeys(files, yours) if isinstance(files, dict) else yours
         options += f", from_files={shown!r}"
+    for key in ("task", "expert"):
+        if chosen := card["base"].get(key):
+            options += f", {key}={chosen!r}"
     prediction = prediction_of(model.scheduler)
     if not model.pipeline or prediction != prediction_of(model.pipeline.scheduler):
         options += f", prediction={prediction!r}"
+    if prediction == "v" and ends_in_pure_noise(model.scheduler):
+        options += ", zero_terminal_snr=True"
     lora = f'lora={{"init": name + {"/" + card["file"]!r}}}'
     lines = [_FOLDER, _base_line(card["base"]), f"model = dk.load(base{options}, {lora})"]
     if model.distilled:
@@ -77,6 +82,10 @@ def _prompt(model: Family, text: str) -> dict[str, Any]:
         prompt["label"] = first if public_prose(first) == first else 0
     if model.needs_control:
         prompt["control_image"] = "control.png"
+    if model.needs_references:
+        prompt["references"] = "picture.png"
+    if model.reads_inpaint_mask:
+        prompt["mask_image"] = "mask.png"
     if not model.size and model.raw_shape is None:
         prompt |= {"height": _SIDE, "width": _SIDE}
     return prompt
@@ -111,21 +120,30 @@ def _public_config(scheduler: Any) -> dict[str, Any]:
 
 
 def _lora_code(model: Family, card: Card) -> list[str]:
-    """A LoRA's file does not hold a scheduler, so that must be the base's own."""
+    """A LoRA's file does not hold a scheduler, so that must be the base's, or lie beside it."""
     pipeline = model.pipeline
     if not hasattr(pipeline, "load_lora_weights") or model.distilled:
         return []
-    if card["base"].get("from_files"):
+    if any(card["base"].get(key) for key in ("from_files", "task", "other_lora")):
         return []
     same_kind = type(model.scheduler) is type(pipeline.scheduler)
-    if not same_kind or _public_config(model.scheduler) != _public_config(pipeline.scheduler):
+    is_bases = same_kind and _public_config(model.scheduler) == _public_config(pipeline.scheduler)
+    has_its_own = ends_in_pure_noise(model.scheduler) and "file" not in card
+    if not (is_bases or has_its_own):
         return []
     file = card.get("file", "pytorch_lora_weights.safetensors")
-    return [
+    is_second_expert = getattr(pipeline, "transformer_2", None) is model.denoiser
+    is_second_expert |= card["base"].get("expert") == "low"  # a base with no weights has one
+    where = ", load_into_transformer_2=True" if is_second_expert else ""
+    lines = [
         _base_line(card["base"]),
         f"pipeline = DiffusionPipeline.from_pretrained(base{_base_options(card['base'])})",
-        f"pipeline.load_lora_weights(name, weight_name={file!r})",
+        f"pipeline.load_lora_weights(name, weight_name={file!r}{where})",
     ]
+    if has_its_own:
+        kind = type(model.scheduler).__name__
+        lines.append(f'pipeline.scheduler = {kind}.from_pretrained(name, subfolder="scheduler")')
+    return lines
 
 
 def stock_code(model: Family, card: Card) -> str | None:
@@ -140,6 +158,8 @@ def stock_code(model: Family, card: Card) -> str | None:
     )
     if card["layout"] == "lora":
         lines = _lora_code(model, card)
+        if any(line.startswith("pipeline.scheduler") for line in lines):
+            kind += f", {type(model.scheduler).__name__}"
     elif controlnet := controlnet_of(model.denoiser):
         kind = type(controlnet).__name__
         lines = [f"controlnet = {kind}.from_pretrained(name)"]
