@@ -21,9 +21,9 @@ from ..core.encoders import DTYPES
 from ..core.errors import UserError
 from ..core.family import Family
 from ..models.card import read_card, weights_folder
-from ..models.detect import FAMILY_OF_PIPELINE
 from ..models.encoders.vae import Vae
 from ..models.families.pipelines import PipelineFamily
+from ..models.families.table import FAMILY_OF_PIPELINE
 from ..models.hub_files import loading, located, read_config
 from ..models.load import load
 from ..models.precision import widened
