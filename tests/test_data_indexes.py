@@ -82,6 +82,7 @@ def test_an_added_shard_is_the_only_one_that_is_read_and_checked(write, read, tm
     index = read(files, "data", {})  # in front, so that every other row has a new number
     assert bytes_read() - before < 4 * Path(files[0]).stat().st_size
     assert notes.items() < stored(home).items()  # what was checked again would be written again
+    assert len(stored(home)) == 11 * len(notes) // 10
     assert index.captions == [f"it's {n}" for n in range(44)]
     assert index.main["width"].tolist() == [96, 97] * 22
 
@@ -121,14 +122,18 @@ def test_a_broken_picture_is_named_at_every_start(tmp_path):
             dk.source(tmp_path / "data")
 
 
-def test_shards_are_read_where_no_note_can_be_written(tmp_path, home):
+@KINDS
+def test_data_is_read_where_no_note_can_be_written(write, read, tmp_path, home):
     home.write_text("a file, where a folder should be")
-    write_tar(tmp_path / "data", 0, range(3))
-    assert [sample.caption for sample in dk.source(tmp_path / "data")] == [
-        "it's 0",
-        "it's 1",
-        "it's 2",
-    ]
+    index = read([write(tmp_path / "data", 0, range(2))], "data", {})
+    assert index.captions == ["it's 0", "it's 1"] and not index.faults
+
+
+def test_mapped_parquet_files_may_differ_in_their_columns(tmp_path):
+    files = [write_parquet(tmp_path, n, [n]) for n in range(2)]
+    without_text = pyarrow.parquet.read_table(files[1]).drop_columns("text")
+    pyarrow.parquet.write_table(without_text, files[1])
+    assert read_mapped(files, "data", {}).captions == ["it's 0", ""]
 
 
 @pytest.mark.parametrize(

@@ -109,8 +109,24 @@ def test_a_resume_fetches_only_the_shards_at_its_place(server, tmp_path, caplog)
 def as_parquet(folder):
     for shard in range(8):
         pictures = [picture(ROWS * shard + n) for n in range(ROWS)]
-        datasets.Dataset.from_dict({"image": pictures}).to_parquet(folder / f"{shard}.parquet")
+        table = datasets.Dataset.from_dict({"image": pictures})
+        table.to_parquet(folder / f"{shard}.parquet", batch_size=3)  # in several row groups
     return dk.source(f"{folder}/*.parquet", stream=True, buffer=2)
+
+
+def as_repository(folder):
+    (folder / "repository").mkdir()
+    as_parquet(folder / "repository")
+    return dk.source(folder / "repository", layout="hub", stream=True, buffer=2)
+
+
+@pytest.mark.parametrize("make", [as_parquet, as_repository])
+def test_workers_read_the_whole_of_their_own_parquet_files(make, folder):
+    data = make(folder)
+    alone = keys(data, 48)
+    assert len({key for batch in alone for key in batch}) > 50
+    assert len({batch[0].rpartition("[")[0] for batch in alone[:8]}) > 4  # side by side
+    assert keys(data, 48, workers=2) == alone
 
 
 def as_mix(folder):
@@ -165,6 +181,14 @@ def test_a_resume_refuses_changed_shards_and_takes_moved_ones(change, folder, tm
         resume(moved, 4)
     assert resume(moved, 4, accept_changes=True).step == 4
     assert "from its beginning" in caplog.text
+
+
+def test_a_source_that_was_made_before_the_change_is_refused_too(folder, tmp_path):
+    data = dk.source(folder, stream=True, buffer=2)
+    train(data, 1, out=tmp_path / "run")
+    write(folder, 20, shift=5)
+    with pytest.raises(dk.UserError, match=r"data\.0\.shards changed"):
+        train(data, 2, out=tmp_path / "run", resume=True)
 
 
 def test_a_resume_warns_of_a_remote_shard_that_changed_at_its_place(

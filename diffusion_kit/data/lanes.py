@@ -96,6 +96,7 @@ class Lanes:
         if len(self._bookmarks) > _KEPT_BOOKMARKS:
             del self._bookmarks[min(self._bookmarks)]
 
+    @cached_property
     def _sources_id(self) -> str:
         """A digest of what the places are places in."""
         sources = [part.flow.shards_id if part.flow else bool(part) for part in self.data.sources]
@@ -107,7 +108,7 @@ class Lanes:
             return {}
         latest, places = self.bookmark(number)
         return {
-            "sources": self._sources_id(),
+            "sources": self._sources_id,
             "count": self.count,
             "places": places,
             "since": number - latest,  # the micro-batches that came after those places
@@ -128,7 +129,7 @@ class Lanes:
             )
         if (
             saved
-            and saved["sources"] == self._sources_id()
+            and saved["sources"] == self._sources_id
             and self._chosen in (None, saved["count"])
         ):
             self.count = saved["count"]

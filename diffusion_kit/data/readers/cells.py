@@ -45,9 +45,10 @@ class Cells(Sequence[_T]):
         row = range(len(self))[row]  # counts negatives from the end, and raises IndexError
         part = bisect_right(self._starts, row) - 1
         values, convert = self._parts[part]
-        within = row - self._starts[part]
-        (value,) = _plain(values[within : within + 1])
-        return convert(value)
+        value = values[row - self._starts[part]]
+        if isinstance(values, np.ndarray):
+            return convert(value.tolist())
+        return convert(value if isinstance(values, range) else value.as_py())
 
     def __iter__(self) -> Iterator[_T]:
         return chain.from_iterable(

@@ -38,6 +38,7 @@ from .partners import beside, related_rows
 from .scan_cache import Watch, file_by_file, note_path, recall
 from diffusion_kit.data.readers.tar_files import (
     Members,
+    check_last_header,
     extra_cell,
     sample_roles,
     sample_row,
@@ -47,15 +48,6 @@ from .values import Column
 
 # %% ../../../nbs/api/data/readers/shard_index.ipynb #eb4e8085
 _NO_MEMBER = [0, 0]  # as an offset and a size, since a header always comes first
-
-
-def _check_end(archive: tarfile.TarFile, path: str) -> None:
-    """tarfile takes both a missing end and a damaged header for the end of the archive."""
-    if archive.offset + tarfile.BLOCKSIZE > os.path.getsize(path):
-        raise EOFError("it is cut short")
-    archive.fileobj.seek(archive.offset)
-    if any(archive.fileobj.read(tarfile.BLOCKSIZE)):
-        raise EOFError("a header in it is damaged")
 
 
 def _read_samples(path: str) -> list[Members]:
@@ -68,7 +60,9 @@ def _read_samples(path: str) -> list[Members]:
                 earlier[-1] |= sample
             else:
                 earlier.append(sample)
-        _check_end(archive, path)
+        if archive.offset + tarfile.BLOCKSIZE > os.path.getsize(path):
+            raise EOFError("it is cut short")  # which tarfile also takes for the end
+        check_last_header(archive)
     return [sample for samples in by_key.values() for sample in samples]
 
 

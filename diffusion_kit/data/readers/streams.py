@@ -83,7 +83,7 @@ class Flow:
     value_roles: Sequence[str] = ()
     shards: Sequence[Shard] = ()
 
-    @cached_property
+    @property
     def shards_id(self) -> str:
         """A digest of the shards. Local ones count by content, and others by name."""
         files = [shard.file for shard in self.shards if shard.file]
@@ -182,6 +182,9 @@ class Flow:
         return index
 
 # %% ../../../nbs/api/data/readers/streams.ipynb #d8f16e57
+_CHUNK_ROWS = 16  # that are taken from `datasets` at a time
+
+
 def _rows(data: Any, name: str, columns: Columns, seed: int | None) -> Iterator[tuple[str, Row]]:
     """One pass over an iterable, or over what a function returns."""
     import datasets
@@ -203,7 +206,13 @@ def _shard_rows(
     data: Any, which: int, name: str, columns: Columns, start: int
 ) -> Iterator[tuple[str, Row]]:
     """The rows of one shard of a `datasets.IterableDataset`, from number `start` on."""
-    items = data.shard(data.num_shards, which).skip(start)
+    # Unlike a plain loop, `iter` does not divide the shard again among a `DataLoader`'s workers.
+    chunks = data.shard(data.num_shards, which).skip(start).iter(_CHUNK_ROWS)
+    items = (
+        dict(zip(chunk, cells, strict=True))
+        for chunk in chunks
+        for cells in zip(*chunk.values(), strict=True)
+    )
     for number, item in enumerate(items, start):
         yield f"{name}, shard {which}[{number}]", as_row(item, columns) | {"number": number}
 
@@ -242,7 +251,7 @@ def flow_of(data: Any, name: str, columns: Columns, files: Sequence[str | None] 
 
     shards = [
         Shard(str(which), partial(_shard_rows, data, which, name, columns), file)
-        for which, file in enumerate(files)
+        for which, file in zip(range(data.num_shards if files else 0), files, strict=True)
     ]
     flow = Flow(partial(_rows, data, name, columns), classes, shards=shards)
     return flow.through(_with_split_names, split_names) if split_names else flow

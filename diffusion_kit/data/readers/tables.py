@@ -253,7 +253,8 @@ def read_table(
     )
 
 # %% ../../../nbs/api/data/readers/tables.ipynb #2f4d101c
-_IN_MEMORY = 2**28  # bytes of parquet
+_IN_MEMORY = 2**26  # bytes of parquet
+_MOST_IN_MEMORY = 2**28  # where no copy can be written
 _BATCH_BYTES = 2**25  # of parquet that is copied at a time
 
 
@@ -290,6 +291,20 @@ def _mapped_copy(path: str, stamp: int) -> MemoryMappedTable:
     return MemoryMappedTable.from_file(str(copy))
 
 
+def _joined(files: Sequence[str], stamps: list[int], in_memory: int) -> tuple[Any, list[int]]:
+    """Parquet files as one table, mapped or in memory, and the number of rows in each."""
+    size = sum(map(os.path.getsize, files))
+    if size > in_memory:
+        try:
+            tables = list(map(_mapped_copy, file_by_file(files), stamps))
+            return concat_tables(tables), list(map(len, tables))
+        except (UserError, OSError):
+            if size > _MOST_IN_MEMORY:
+                raise
+    tables = list(map(read_parquet, files))
+    return pyarrow.concat_tables(tables, promote_options="default"), list(map(len, tables))
+
+
 def read_parquets(
     files: Sequence[str], name: str, columns: Columns, in_memory: int = _IN_MEMORY
 ) -> Index:
@@ -298,19 +313,14 @@ def read_parquets(
     watch = Watch()
     stamps = watch.add(files).tolist()
     try:
-        if sum(map(os.path.getsize, files)) <= in_memory:
-            tables = [read_parquet(file) for file in files]
-            whole = pyarrow.concat_tables(tables, promote_options="default")
-        else:
-            tables = list(map(_mapped_copy, file_by_file(files), stamps))
-            whole = concat_tables(tables)
+        whole, lengths = _joined(files, stamps, in_memory)
         table = datasets.Dataset(whole, fingerprint="parquet")  # or it would hash the whole table
     except (pyarrow.ArrowException, datasets.exceptions.DatasetsError, OSError) as error:
         raise UserError(
             f"Cannot read {name} as one table: {error.__cause__ or error} "
             "Check its files, and that DIFFUSION_KIT_HOME has room for a copy of them."
         ) from None
-    pieces = list(map(Piece, files, stamps, map(len, tables)))
+    pieces = list(map(Piece, files, stamps, lengths))
     return read_table(table, name, columns, pieces, watch)
 
 
