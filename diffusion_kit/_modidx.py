@@ -863,6 +863,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'diffusion_kit/core/memory/packing.py'),
                                                    'diffusion_kit.core.memory.packing._mapped': ( 'api/core/memory/packing.html#_mapped',
                                                                                                   'diffusion_kit/core/memory/packing.py'),
+                                                   'diffusion_kit.core.memory.packing._memory_file': ( 'api/core/memory/packing.html#_memory_file',
+                                                                                                       'diffusion_kit/core/memory/packing.py'),
                                                    'diffusion_kit.core.memory.packing._raw': ( 'api/core/memory/packing.html#_raw',
                                                                                                'diffusion_kit/core/memory/packing.py'),
                                                    'diffusion_kit.core.memory.packing._stretch': ( 'api/core/memory/packing.html#_stretch',

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ from parallel_cases import TORCHRUN
 
 import diffusion_kit as dk
 from diffusion_kit.core.memory import digests
+from diffusion_kit.core.memory.packing import pack, spill_file, unpack
+from diffusion_kit.parallel.launch import launch
 from diffusion_kit.tiny_pipelines import tiny_clips, tiny_pipeline
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is mapped")
@@ -106,6 +109,29 @@ def test_devices_share_the_callers_weights(dtype, base, tmp_path, monkeypatch, q
         assert own < 0.1 * size_of(model) and written < 0.1 * size_of(model)
     frozen = [p for p in model.denoiser.parameters() if not p.requires_grad]
     assert unshared_bytes(frozen) < 0.1 * size_of(model)
+
+
+def test_a_spill_needs_no_memfd_create_in_python(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # conda's Python has none
+    weight = torch.randn(64, 64)
+    with spill_file() as spill:
+        assert os.readlink(spill).startswith("/memfd:")
+        assert not os.get_inheritable(int(spill.name))
+        assert torch.equal(unpack(pack(weight, spill)), weight)
+
+
+def test_a_spill_on_disk_is_no_longer_mapped_when_it_is_deleted(tmp_path, monkeypatch, quick_ranks):
+    @contextmanager
+    def as_on_windows():
+        spill = Path(tempfile.mkdtemp(dir=tmp_path), "spill")
+        spill.touch()
+        yield spill
+        assert str(spill) not in Path("/proc/self/maps").read_text()
+
+    monkeypatch.setattr("diffusion_kit.parallel.launch.spill_file", as_on_windows)
+    monkeypatch.setattr("diffusion_kit.parallel.launch.IN_MEMORY", False)
+    result = launch(lambda rank, send: {"weight": torch.ones(64, 64)}, 1, True, print, bool)
+    assert result["weight"].sum() == 64 * 64
 
 
 def in_each_process(base, folder):

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from click.testing import CliRunner
-from diffusers import AutoencoderKL, DiffusionPipeline
+from diffusers import AutoencoderKL, DiffusionPipeline, EulerDiscreteScheduler, PNDMScheduler
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError
@@ -32,6 +32,7 @@ from diffusion_kit.cli import main
 from diffusion_kit.core.errors import UserError
 from diffusion_kit.models.adapters.lora_formats import save_lora_as
 from diffusion_kit.models.files.names import original_names
+from diffusion_kit.models.files.parts import marked_scheduler
 from diffusion_kit.models.pretrained import pretrained
 from diffusion_kit.testing import Interrupt, randomize, tiny_step
 from diffusion_kit.tiny_pipelines import PIPELINES, randomize_lora, tiny_clips, tiny_pipeline
@@ -386,6 +387,24 @@ def test_a_checkpoint_gives_all_its_parts_and_its_prediction(tmp_path, caplog):
             dk.load(base, from_files=file)
     dk.load(base, from_files=dict.fromkeys(parts, file))
     assert "control_model.stray, which is not read" in caplog.text
+
+
+def test_ztsnr_is_not_left_to_a_setting_that_the_scheduler_only_carries(tmp_path):
+    scheduler = PNDMScheduler.from_config(
+        EulerDiscreteScheduler(rescale_betas_zero_snr=False).config
+    )
+    file = written(tmp_path / "sd.safetensors", dict.fromkeys(["v_pred", "ztsnr"], torch.zeros(0)))
+    assert marked_scheduler(scheduler, file).alphas_cumprod[-1] == 0
+
+
+def test_a_text_encoder_with_no_head_is_the_same_for_every_seed(tmp_path):
+    pipeline = _pipeline("qwen_image")
+    base = configs_of(pipeline, tmp_path / "base", ["text_encoder"])
+    weights = pipeline.text_encoder.state_dict()
+    del weights["lm_head.weight"]
+    files = {"text_encoder": written(tmp_path / "text.safetensors", weights)}
+    first, second = (dk.load(base, from_files=files, seed=seed).text_encoder for seed in (0, 1))
+    assert first.identity == second.identity  # which names the cache
 
 
 def scaled_fp8(weights, ending):

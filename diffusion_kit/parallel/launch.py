@@ -238,4 +238,6 @@ def launch(
             ranks.append(process)
         _follow(folder, ranks, receive, stopping)
         result = unpack((folder / "result").read_bytes(), "cpu")
-        return result if IN_MEMORY else copy.deepcopy(result)  # Windows deletes no mapped file
+        if not IN_MEMORY:  # Windows deletes no file that is still mapped
+            result = copy.deepcopy(result)
+        return result

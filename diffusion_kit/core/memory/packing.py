@@ -6,6 +6,7 @@
 __all__ = ['IN_MEMORY', 'spill_file', 'neighbourhood', 'pack', 'unpack']
 
 # %% ../../../nbs/api/core/memory/packing.ipynb #8d469449
+import ctypes
 import io
 import os
 import sys
@@ -30,11 +31,20 @@ IN_MEMORY = sys.platform == "linux"  # whether a spill is
 _PAGE = 4096  # bytes; a smaller tensor stays in the pickle
 
 
+def _memory_file() -> int:
+    """`os.memfd_create`, which conda's builds of Python lack, and many of uv's."""
+    close_on_exec = 1
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"diffusion_kit", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "Cannot make a file in memory")
+    return descriptor
+
+
 @contextmanager
 def spill_file() -> Iterator[Path]:
     """The path of an empty file, which this user's other processes can open during the block."""
     if sys.platform == "linux":
-        with open(os.memfd_create("diffusion_kit"), "rb") as file:
+        with open(_memory_file(), "rb") as file:
             yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
     else:
         with TemporaryDirectory(prefix="diffusion-kit-") as folder:

@@ -159,6 +159,8 @@ def _text_encoder(
         ],
         misshapen=[key for key, *_ in report["mismatched_keys"]],
     )
+    for key in report["missing_keys"]:  # an unused head; a random one would void the cache
+        encoder.get_parameter(key).data.zero_()
     return encoder
 
 # %% ../../../nbs/api/models/files/networks.ipynb #e6682549

@@ -6,6 +6,7 @@
 __all__ = ['FromFiles', 'fetched', 'parts_in', 'marked_scheduler']
 
 # %% ../../../nbs/api/models/files/parts.ipynb #9ac4cf03
+import inspect
 import os
 import re
 from collections.abc import Mapping
@@ -165,7 +166,8 @@ def marked_scheduler(scheduler: SchedulerMixin, file: Path) -> SchedulerMixin:
         return scheduler
     if "beta_schedule" not in scheduler.config:
         raise UserError(f"{file} is marked v_pred or ztsnr, and its base is a flow. Name another.")
-    if changes.keys() <= scheduler.config.keys():
+    # Its config may also hold the settings of other schedulers, which it ignores.
+    if changes.keys() <= inspect.signature(type(scheduler)).parameters.keys():
         return scheduler.from_config(scheduler.config, **changes)
     log.warning(f"{file.name} is marked ztsnr, which {type(scheduler).__name__} lacks. Using DDIM.")
     return DDIMScheduler.from_config(scheduler.config, clip_sample=False, **changes)
