@@ -16,6 +16,8 @@ from ..core.family import Family
 from ..core.patterns import unwrap
 from .families.dit import DiTFamily
 from .families.table import FAMILY_OF_DENOISER, FAMILY_OF_PIPELINE
+from .general.family import BLOCK_NAMES, LoneDenoiser
+from .general.proof import learn
 
 # %% ../../nbs/api/models/detect.ipynb #8d6a7f1d
 def unknown_model(what: str) -> UserError:
@@ -24,7 +26,7 @@ def unknown_model(what: str) -> UserError:
         f"No family here trains {what}. We know {', '.join(FAMILY_OF_PIPELINE)}, UNet2DModel, "
         "SiT, AutoencoderKL, the VAEs of Wan, HunyuanVideo, LTX-Video and Qwen-Image, "
         "and any plain module that is called as (x, t, condition). "
-        "For another model, subclass Family."
+        "For another stock denoiser, load its whole pipeline. For any other model, subclass Family."
     )
 
 
@@ -48,7 +50,7 @@ def _adapt_pipeline(pipeline: DiffusionPipeline) -> Family:
         return model
     if set(pipeline.components) == {"unet", "scheduler"}:  # as in DDPM and DDIM
         return adapt(pipeline.unet, pipeline.scheduler)
-    raise unknown_model(f"a {type(pipeline).__name__}")
+    return learn(pipeline)
 
 
 def adapt(model: object, scheduler: SchedulerMixin | None = None) -> Family:
@@ -71,5 +73,7 @@ def adapt(model: object, scheduler: SchedulerMixin | None = None) -> Family:
         if isinstance(module, kind):
             return family(module, scheduler)
     if isinstance(module, ModelMixin) and type(module).__module__.startswith("diffusers."):
+        if hasattr(module, BLOCK_NAMES):
+            return LoneDenoiser(module)
         raise unknown_model(f"a {type(module).__name__}")
     return Family(module, scheduler)

@@ -14,8 +14,9 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, Literal
 
+import diffusers
 import torch
-from diffusers import ModelMixin, SchedulerMixin
+from diffusers import DiffusionPipeline, ModelMixin, SchedulerMixin
 from pydantic import PositiveInt
 from safetensors import SafetensorError
 from safetensors.torch import load_model
@@ -40,11 +41,13 @@ from diffusion_kit.models.card import (
     scheduler_from,
     weights_folder,
 )
-from .detect import FAMILY_OF_PIPELINE, adapt, family_of_config, unknown_model
+from .detect import adapt, family_of_config
 from .encoders.quantized import TextBits, quantize_encoder
 from .encoders.tiles import tile
 from .families.pipelines import PipelineFamily
+from .families.table import FAMILY_OF_PIPELINE
 from .files.parts import FromFiles, marked_scheduler, parts_in
+from .general.proof import checked_part
 from diffusion_kit.models.hub_files import (
     downloaded,
     files_id,
@@ -58,7 +61,7 @@ from .quantize import on_own_device, quantization, quantized, quantizing
 from .recipe import custom_family
 from .sharing.public import hub_id
 from .sit import PRESETS
-from .stock import read_from_file, read_model, read_pipeline
+from .stock import class_of, read_from_file, read_model, read_pipeline
 
 # %% ../../nbs/api/models/pretrained.ipynb #307e3c93
 def _family_of(name: str, config: dict[str, Any] | None) -> type[Family]:
@@ -90,6 +93,25 @@ def _read_scheduler(name: str, revision: str | None, is_listed: bool) -> Schedul
     return None
 
 
+def _general_stand_in(
+    name: str, index: dict[str, Any], revision: str | None
+) -> type[PipelineFamily]:
+    """For a stored pipeline with no adapter, a class that says how to read its denoiser."""
+    class_name = str(index.get("_class_name"))
+    kind = getattr(diffusers, class_name, None)
+    if not (isinstance(kind, type) and issubclass(kind, DiffusionPipeline)):
+        raise UserError(
+            f"{name} is a {class_name}, which is no pipeline of this diffusers. Upgrade it; or if "
+            "you trust that code, build the pipeline yourself, and give it to `load`."
+        )
+    entries = {key: entry for key, entry in index.items() if isinstance(entry, list) and any(entry)}
+    part = checked_part(kind, entries)  # before gigabytes are read
+    if not read_config(name, f"{part}/config.json", revision):
+        raise UserError(f"Found no {part}/config.json in {name}. Restore or download it.")
+    built_as = class_of(Path(name), part, *map(str, entries[part]))
+    return type("Stored", (PipelineFamily,), {"part": part, "built_as": built_as})
+
+
 def _read_stock(
     name: str,
     revision: str | None,
@@ -111,7 +133,7 @@ def _read_stock(
     pipeline_family = FAMILY_OF_PIPELINE.get(str(index.get("_class_name")))
     listed_parts = {key for key, value in index.items() if isinstance(value, list)}
     if not pipeline_family and listed_parts - {"unet", "scheduler"}:
-        raise unknown_model(f"{name}, a {index.get('_class_name')}")
+        pipeline_family = _general_stand_in(name, index, revision)
 
     part = pipeline_family.part if pipeline_family else subfolder or "unet"
     denoiser_folder = part
@@ -124,7 +146,8 @@ def _read_stock(
             )
         denoiser_folder = ""
         config = read_config(name, "config.json", revision)
-    family = _family_of(name, config)
+    is_general = pipeline_family is not None and not pipeline_family.pipeline_name
+    family = pipeline_family if pipeline_family and is_general else _family_of(name, config)
     in_files = parts_in(from_files, index, family.part) if from_files else {}
     tensors = in_files.get(family.part)
     if tensors and from_scratch:
@@ -419,9 +442,15 @@ def skeleton(name: str, revision: str | None = None, subfolder: str | None = Non
         weights = str(weights_folder(Path(name), card)) if card else name
         configs = (read_config(weights, f"{part}config.json", revision) for part in parts)
         config = next(filter(None, configs), None)
+        index = read_config(weights, "model_index.json", revision) or {}
     if (card and "base" in card) or Path(name, LORA_FILE).exists():
         raise UserError(
             f"{name} holds a LoRA or a ControlNet. For an estimate, name its base, with a `lora`."
+        )
+    if not subfolder and "vae" in index and index.get("_class_name") not in FAMILY_OF_PIPELINE:
+        raise UserError(
+            f"{name} is a {index.get('_class_name')}, which the general adapter learns by running "
+            "it, so its configs alone give no estimate. Run a few steps to measure it."
         )
     kind: Any = _family_of(name, config).built_as
     with torch.device("meta"):

@@ -84,6 +84,11 @@ def _refuse_unknown_sizes(arguments: Mapping[str, Any]) -> None:
         raise UserError(
             "The size of lora.init is in its weights. For an estimate, give a rank in its place."
         )
+    if lora.get("text_encoder") not in (None, False):
+        raise UserError(
+            "With lora.text_encoder, the text encoders stay on the device, which no estimate "
+            "counts. Leave it out, and add their size."
+        )
     controlnet = arguments.get("controlnet")
     if arguments.get("quantize") or (isinstance(controlnet, dict) and controlnet.get("init")):
         raise UserError(
