@@ -15,6 +15,7 @@ from diffusion_kit.config import fit_config, read_config
 from diffusion_kit.core.io.recipes import RECIPES
 from diffusion_kit.estimate import estimate
 from diffusion_kit.testing import tiny_dino, tiny_step, tiny_unet, tiny_video
+from diffusion_kit.tiny_conditioned import CONDITIONED
 from diffusion_kit.tiny_pipelines import PIPELINES, randomize_lora, tiny_clips, tiny_pipeline
 
 FRAMES = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3}
@@ -35,6 +36,7 @@ def predicted(model):
 def test_every_family_has_a_recipe():
     assert set(RECIPES) == {
         *PIPELINES,
+        *CONDITIONED,
         "ddpm",
         "unet",
         "nano",

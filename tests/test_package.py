@@ -36,7 +36,9 @@ LAYERS = [
     ["config"],
     ["sizing"],
     ["convert_data", "docs", "estimate", "reference", "testing"],
+    ["convert_training"],
     ["checking", "convert", "report", "tiny_pipelines"],
+    ["tiny_conditioned"],
     ["cli"],
     ["__main__"],
 ]

@@ -41,6 +41,8 @@ from diffusion_kit.models.card import (
     scheduler_from,
     weights_folder,
 )
+from .conditioned.choices import LoraName, Task, as_chosen
+from .conditioned.experts import EXPERT_KEY, Expert, parts_of
 from .detect import adapt, family_of_config
 from .encoders.quantized import TextBits, quantize_encoder
 from .encoders.tiles import tile
@@ -121,6 +123,7 @@ def _read_stock(
     quantize: Any,
     from_scratch: bool,
     from_files: FromFiles | None,
+    choices: dict[str, Any],  # for `as_chosen`
 ) -> Family:
     """A pipeline, or a lone denoiser, as diffusers wrote it.
 
@@ -136,6 +139,9 @@ def _read_stock(
         pipeline_family = _general_stand_in(name, index, revision)
 
     part = pipeline_family.part if pipeline_family else subfolder or "unet"
+    expert = choices["expert"] or index.get(EXPERT_KEY)
+    if expert and any(index.get("transformer_2") or ()):
+        part, _ = parts_of(expert)
     denoiser_folder = part
     config = read_config(name, f"{part}/config.json", revision)
     if not config:
@@ -148,8 +154,9 @@ def _read_stock(
         config = read_config(name, "config.json", revision)
     is_general = pipeline_family is not None and not pipeline_family.pipeline_name
     family = pipeline_family if pipeline_family and is_general else _family_of(name, config)
-    in_files = parts_in(from_files, index, family.part) if from_files else {}
-    tensors = in_files.get(family.part)
+    own_part = part if expert else family.part
+    in_files = parts_in(from_files, index, own_part) if from_files else {}
+    tensors = in_files.get(own_part)
     if tensors and from_scratch:
         raise UserError("`from_scratch` reads no denoiser. Leave it, or that file, out.")
 
@@ -195,7 +202,7 @@ def _read_stock(
         model = adapt(denoiser, _read_scheduler(name, revision, is_listed="scheduler" in index))
     if tensors:
         model.scheduler = marked_scheduler(model.scheduler, tensors.file)
-    return model
+    return as_chosen(model, **choices | {"expert": expert})
 
 # %% ../../nbs/api/models/pretrained.ipynb #e8b590ab
 def _read_into_own(folder: Path, into: object) -> Family:
@@ -241,6 +248,9 @@ _BASE_OPTIONS = (
     "from_files",
     "quantize_text",
     "tile_vae",
+    "task",
+    "expert",
+    "other_lora",
 )
 
 
@@ -367,6 +377,9 @@ def pretrained(
     quantize_text: TextBits | Literal[False] | None = None,  # of a pipeline's text encoders
     # encode and decode in tiles; settings are `size` and `overlap`, in pixels
     tile_vae: bool | dict[str, Any] | None = None,
+    task: Task | None = None,  # image_to_video, for weights that also draw from text alone
+    expert: Expert | None = None,  # which of Wan 2.2's two trains: high or low, by their noise
+    other_lora: LoraName | Literal[False] | None = None,  # a frozen one for the other, to sample
 ) -> Family:
     """The model in the folder or Hub repository `name`.
 
@@ -394,8 +407,15 @@ def pretrained(
         _check_card(name, card, into, quantize)
         weights = str(weights_folder(folder, card))
 
+    choices = {"task": task, "expert": expert, "other_lora": other_lora}
+    if into is not None and any(choices.values()):
+        raise UserError("`task`, `expert` and `other_lora` take no `into`. Leave them out.")
     if card and "base" in card:
-        given = {"from_files": from_files, "quantize_text": quantize_text, "tile_vae": tile_vae}
+        given = choices | {
+            "from_files": from_files,
+            "quantize_text": quantize_text,
+            "tile_vae": tile_vae,
+        }
         base = card["base"] | {key: value for key, value in given.items() if value is not None}
         model = _read_with_base(folder, card | {"base": base}, into, dtype, trust_code)
     elif from_files and (card or into is not None):
@@ -412,7 +432,15 @@ def pretrained(
     else:
         with loading(weights, "a model"):
             model = _read_stock(
-                weights, revision, variant, dtype, subfolder, quantize, from_scratch, from_files
+                weights,
+                revision,
+                variant,
+                dtype,
+                subfolder,
+                quantize,
+                from_scratch,
+                from_files,
+                choices,
             )
 
     if from_scratch and model.is_decoder:

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..core.family import Family
 from ..core.passes import replaced
 from ..core.types import Step
+from ..models.conditioned.blank import blank_references
 from ..models.encoders.vae import Vae
 from .weightless import blank_condition
 from ..train.numerics import autocast, blockwise
@@ -92,6 +93,7 @@ def _loss(model: Family, shape: Sequence[int]) -> Tensor:
     count = shape[0]
     step = Step(torch.zeros(shape), torch.zeros(count), blank_condition(model, count))
     step.clean, step.noise, step.target = (torch.zeros(shape) for _ in range(3))
+    step.references = blank_references(model, shape)
     if model.needs_control:
         step.control = torch.zeros(count, 3, *(side * model.vae.scale for side in shape[2:]))
     return nn.functional.mse_loss(model.forward(step).float(), step.target)

@@ -21,6 +21,7 @@ from ..core.encoders import DTYPES
 from ..core.errors import UserError
 from ..core.family import Family
 from ..models.card import read_card, weights_folder
+from ..models.conditioned.blank import blank_variant
 from ..models.encoders.vae import Vae
 from ..models.families.pipelines import PipelineFamily
 from ..models.families.table import FAMILY_OF_PIPELINE
@@ -63,7 +64,7 @@ def _stored(arguments: Mapping[str, Any]) -> Family:
     index = _config(arguments, "model_index.json") or {}
     family = FAMILY_OF_PIPELINE.get(str(index.get("_class_name")))
     if family:  # only the pipeline tells SDXL from SD
-        model = family(model.denoiser)
+        model = blank_variant(family(model.denoiser), arguments.get("task"))
     model.max_length = arguments.get("max_length") or model.max_length
     if model.pipeline_name == "StableDiffusion3Pipeline":  # CLIP's tokens come before T5's
         clip = _config(arguments, "tokenizer/tokenizer_config.json") or {}

@@ -28,6 +28,8 @@ from diffusion_kit.models.card import (
     weights_folder,
 )
 from .reopen import checked_choice, reopen
+from ..conditioned.blank import blank_variant
+from ..conditioned.choices import Task
 from ..families.table import FAMILY_OF_PIPELINE
 from ..hub_files import loading, read_config
 from ..load import load
@@ -36,13 +38,16 @@ from ..pretrained import pretrained, skeleton
 from ..sharing.public import hub_id
 
 # %% ../../../nbs/api/models/checkpoints/converting.ipynb #d41e31ab
-def _hollow_base(name: str, revision: str | None) -> Family | None:
+def _hollow_base(name: str, revision: str | None, task: Task | None) -> Family | None:
     """The pipeline at `name` with no weights and no encoders, if it is one of a family of ours."""
     index = read_config(name, "model_index.json", revision) or {}
     schedule = read_config(name, "scheduler/scheduler_config.json", revision)
     if index.get("_class_name") not in FAMILY_OF_PIPELINE or not schedule:
         return None
     model = skeleton(name, revision)
+    family = FAMILY_OF_PIPELINE[index["_class_name"]]
+    if family.needs_references or task:  # so that the card's prompt has its pictures
+        model = blank_variant(family(model.denoiser), task)
     kind: type[DiffusionPipeline] = getattr(diffusers, index["_class_name"])
     parameters = inspect.signature(kind).parameters
     parts: dict[str, Any] = {key: None for key, p in parameters.items() if p.default is p.empty}
@@ -73,7 +78,7 @@ def _lora_alone(folder: Path) -> Family | None:
     is_copy = base["name"] == "base"
     name = str(folder / "base") if is_copy else os.path.expanduser(base["name"])
     with loading(name, f"the base that {folder} names in its diffusion_kit.json"):
-        model = _hollow_base(name, base.get("revision"))
+        model = _hollow_base(name, base.get("revision"), base.get("task"))
     if model is None:
         return None
 

@@ -6,7 +6,22 @@
 __all__ = ['CONDITIONED_FAMILIES']
 
 # %% ../../../nbs/api/models/conditioned/table.ipynb #9e4c6de3
+from .hunyuan_i2v import HunyuanImageToVideo
+from diffusion_kit.models.conditioned.inpainting import (
+    FluxFillFamily,
+    SDInpaintFamily,
+    SDXLInpaintFamily,
+)
+from .ltx_i2v import LTXImageToVideoFamily
+from .wan_i2v import WanImageToVideoFamily
 from ..families.pipelines import PipelineFamily
 
 # %% ../../../nbs/api/models/conditioned/table.ipynb #86bb6868
-CONDITIONED_FAMILIES: tuple[type[PipelineFamily], ...] = ()
+CONDITIONED_FAMILIES: tuple[type[PipelineFamily], ...] = (
+    SDInpaintFamily,
+    SDXLInpaintFamily,
+    FluxFillFamily,
+    WanImageToVideoFamily,
+    LTXImageToVideoFamily,
+    HunyuanImageToVideo,
+)

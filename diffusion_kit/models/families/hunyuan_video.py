@@ -46,8 +46,6 @@ class HunyuanVideoFamily(PipelineFamily):
     ) -> None:
         super().__init__(denoiser, scheduler)
         config = denoiser.config
-        if config.image_condition_type:
-            raise UserError("This HunyuanVideo starts from a picture. Use the text-to-video model.")
         self.token_width = config.num_attention_heads * config.attention_head_dim
         self.patch = (config.patch_size_t, config.patch_size, config.patch_size)
         self.classes = []
@@ -56,6 +54,11 @@ class HunyuanVideoFamily(PipelineFamily):
 
     def take(self, pipeline: "HunyuanVideoPipeline") -> None:
         """Use the encoders of `pipeline`, whose VAE decides the lengths that clips may have."""
+        if bool(self.denoiser.config.image_condition_type) != self.needs_references:
+            raise UserError(
+                f"This transformer is not for a {self.pipeline_name}. Load one that starts from a "
+                "picture with HunyuanVideoImageToVideoPipeline, and another with the plain one."
+            )
         super().take(pipeline)
         self.size = (720, 1280)
         self.frame_multiple = pipeline.vae.temporal_compression_ratio

@@ -41,15 +41,24 @@ class SDFamily(PipelineFamily):
     ) -> None:
         super().__init__(denoiser, scheduler or make_scheduler("epsilon"))
         config = denoiser.config
-        if config.in_channels != config.out_channels or config.time_cond_proj_dim:
-            raise UserError(
-                "This UNet is for inpainting, or is distilled. "
-                "Subclass Family to say how it is called."
-            )
+        if config.time_cond_proj_dim:
+            raise UserError("This UNet is distilled. Subclass Family to say how it is called.")
         size = config.sample_size
         self.size = (size, size) if isinstance(size, int) else size
         self.classes = []
         self.guided = True
+
+    def take(self, pipeline: "StableDiffusionPipeline") -> None:
+        """Use the encoders of `pipeline`, if that gives the UNet the channels that it takes."""
+        config = self.denoiser.config
+        given = 2 * config.out_channels + 1 if self.reads_inpaint_mask else config.out_channels
+        if config.in_channels != given:
+            raise UserError(
+                f"This UNet takes {config.in_channels} channels, and a {self.pipeline_name} "
+                f"trains one of {given}. Load an inpainting UNet with an inpainting pipeline, "
+                "and a plain one with a plain pipeline."
+            )
+        super().take(pipeline)
 
     @property
     def blocks(self) -> list[nn.Module]:

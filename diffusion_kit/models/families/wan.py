@@ -6,15 +6,19 @@
 __all__ = ['WanFamily']
 
 # %% ../../../nbs/api/models/families/wan.ipynb #d6f553f5
+import copy
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import diffusers
 from diffusers import SchedulerMixin, WanTransformer3DModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.encoders import Fields
 from ...core.errors import UserError
 from ...core.hooks import take
 from ...core.noising import timestep
+from ..conditioned.experts import Experts, parts_of
 from ..encoders.video_vae import ClipVae
 from .pipelines import PipelineFamily
 
@@ -23,7 +27,7 @@ if TYPE_CHECKING:
 
 # %% ../../../nbs/api/models/families/wan.ipynb #c14a6935
 class WanFamily(PipelineFamily):
-    """A stock Wan with one transformer, a flow model that draws clips from text."""
+    """A stock Wan, a flow model that draws clips from text."""
 
     built_as = WanTransformer3DModel
     pipeline_name = "WanPipeline"
@@ -51,27 +55,49 @@ class WanFamily(PipelineFamily):
         self.frames = 81
         self.frame_multiple = 4
         self.guided = True
+        self.experts: Experts | None = None
 
     def take(self, pipeline: "WanPipeline") -> None:
-        """Use the encoders of `pipeline`, unless it has a second transformer."""
-        if pipeline.transformer_2 is not None:
+        """Use the encoders of `pipeline`, and its second transformer if it has one."""
+        if (pipeline.transformer_2 is None) != (pipeline.config.boundary_ratio is None):
             raise UserError(
-                "This Wan has two experts, and we train one model. "
-                "Use a Wan with a single transformer."
+                "A Wan with two experts has both a transformer_2 and a boundary_ratio, "
+                "and this has only one. Restore the other."
             )
+        if pipeline.transformer_2 is not None:
+            self.experts = Experts(pipeline)
         super().take(pipeline)
         self.size = (480, 832)
         self.frame_multiple = pipeline.vae.config.scale_factor_temporal
 
+    @property
+    def time_range(self) -> tuple[float, float]:
+        """All times, or those of the expert that trains."""
+        return self.experts.time_range if self.experts else super().time_range
+
     @staticmethod
     def encode_text(pipeline: "WanPipeline", captions: list[str], **options: Any) -> Fields:
         """UMT5's states, of (batch, max_length, width)."""
-        text, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False, **options)
+        # The image-to-video pipeline has the same code, but fails where ftfy is not installed.
+        plain = diffusers.WanPipeline(pipeline.tokenizer, pipeline.text_encoder, None, None)
+        text, _ = plain.encode_prompt(captions, do_classifier_free_guidance=False, **options)
         return {"encoder_hidden_states": text}
 
     def predict(self, x: Tensor, t: Tensor, condition: Fields) -> Tensor:
         """The flow for latents of (batch, channels, frames, height, width)."""
-        return self.denoiser(x, timestep(self.scheduler, t), **condition).sample
+
+        def run(transformer: nn.Module) -> Tensor:
+            return transformer(x, timestep(self.scheduler, t), **condition).sample
+
+        return self.experts.predict(self.denoiser, run, t) if self.experts else run(self.denoiser)
+
+    def write(self, folder: Path) -> None:
+        """Write the whole pipeline, with each of two experts in its own place."""
+        view = copy.copy(self)
+        if self.experts:
+            view.pipeline = self.experts.to_write()
+            view.part, _ = parts_of(self.experts.chosen)
+        PipelineFamily.write(view, folder)
 
     def narrow(self, inputs: dict[str, Any], kept: Tensor) -> dict[str, Any]:
         """The rotary tables for the tokens `kept`, and their times if each has its own."""

@@ -116,6 +116,7 @@ _WAN_ATTENTION = {"to_([qkv])": r"\2", "to_out.0": "o", "(norm_[qk])": r"\2"}
 _WAN_BLOCK = {
     **_within("attn1", "self_attn", _WAN_ATTENTION),
     **_within("attn2", "cross_attn", _WAN_ATTENTION),
+    **_within("attn2", "cross_attn", {"add_([kv])_proj": r"\2_img", "norm_added_k": "norm_k_img"}),
     "ffn.net.0.proj": "ffn.0",
     "ffn.net.2": "ffn.2",
     "norm2": "norm3",
@@ -125,6 +126,11 @@ _WAN = {
     **_in_blocks("blocks", "blocks", _WAN_BLOCK),
     **_pair("condition_embedder.time_embedder", "time_embedding", "0", "2"),
     **_pair("condition_embedder.text_embedder", "text_embedding", "0", "2"),
+    **_within(
+        "condition_embedder.image_embedder",
+        "img_emb.proj",
+        {"norm1": "0", "ff.net.0.proj": "1", "ff.net.2": "3", "norm2": "4"},
+    ),
     "condition_embedder.time_proj": "time_projection.1",
     "patch_embedding": "patch_embedding",
     "scale_shift_table": "head.modulation",

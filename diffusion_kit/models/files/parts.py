@@ -135,6 +135,8 @@ def parts_in(
     kinds = _kinds(index, denoiser_part)
     if not isinstance(from_files, dict):
         return _of_checkpoint(fetched(from_files), kinds)
+    experts = [part for part in ("transformer", "transformer_2") if any(index.get(part) or ())]
+    kinds |= dict.fromkeys(experts, "denoiser")  # a single checkpoint is for the one that trains
     if unknown := [part for part in from_files if part not in kinds]:
         raise UserError(
             f"This model has no part {unknown[0]!r}. In `from_files`, choose from {listing(kinds)}."
