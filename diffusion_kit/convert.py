@@ -15,13 +15,13 @@ import yaml
 
 from diffusion_kit.convert_data import (
     Keys,
-    ai_toolkit,
     finetrainers,
     given,
     kohya,
     musubi,
     seen_from,
 )
+from .convert_training import ai_toolkit_job, flattened, kohya_training
 from .core.errors import UserError
 from .core.io.config_files import parse_file
 
@@ -238,9 +238,11 @@ def _diffusion_trainer(keys: Keys) -> dict[str, Any]:
     return given(config)
 
 # %% ../nbs/api/convert.ipynb #d175ef53
+_KOHYA_TRAINING = "kohya's training file"
 _READERS: dict[str, Callable[[Keys], dict[str, Any]]] = {
     "diffusion-trainer": _diffusion_trainer,
-    "ai-toolkit": ai_toolkit,
+    "ai-toolkit": ai_toolkit_job,
+    _KOHYA_TRAINING: kohya_training,
     "musubi": musubi,
     "kohya": kohya,
     "finetrainers": finetrainers,
@@ -256,6 +258,8 @@ def _trainer_of(table: Any) -> str | None:
         return "diffusion-trainer"
     if isinstance(table.get("config"), dict) and "process" in table["config"]:
         return "ai-toolkit"
+    if "pretrained_model_name_or_path" in flattened(table):
+        return _KOHYA_TRAINING
     datasets = table.get("datasets")
     if not isinstance(datasets, list):
         return None
@@ -271,6 +275,8 @@ def _as_yaml(config: dict[str, Any], trainer: str, keys: Keys) -> str:
     text = f"# Converted from {trainer}."
     if "model" not in config:
         text += " Add `model`, and `steps` or `epochs`."
+    elif "name" not in config["model"]:
+        text += " Add model.name: the Hub id or folder of the base, for its configs and tokenizers."
     text += "\n" + yaml.safe_dump(
         config, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110
     )
@@ -291,9 +297,9 @@ def converted(path: Path) -> str:
         raise UserError(
             f"{path} is no config that we can convert. "
             "Give diffusion-trainer's config, with `dataset_paths`, ai-toolkit's job file, "
-            "or a data set file of kohya, musubi or finetrainers, with `datasets`."
+            "kohya's training file, or a data set file of kohya, musubi or finetrainers."
         )
-    keys = Keys(table)
+    keys = Keys(flattened(table) if trainer == _KOHYA_TRAINING else table)
     try:
         config = _READERS[trainer](keys)
     except UserError:

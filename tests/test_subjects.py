@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import diffusion_kit as dk
+from diffusion_kit.config import fit_config, read_config
+from diffusion_kit.convert import converted
 from diffusion_kit.models.adapters.text_lora import COMPONENTS, text_layer, text_lora_of
 from diffusion_kit.models.checkpoints.converting import opened_to_rename
 from diffusion_kit.testing import Interrupt
@@ -296,3 +298,30 @@ def test_the_stock_pipeline_samples_zero_terminal_snr_as_we_do(name, lora, base,
     reopened = [dk.load(tmp_path), *([dk.load(base(name), lora={"init": final})] if lora else [])]
     for each in [model, *reopened]:
         assert_close(drawn(each).clamp(-1, 1), theirs, rtol=0, atol=1e-4)
+
+
+@sweep
+def test_a_training_file_of_kohya_converts_and_trains(base, tmp_path, monkeypatch):
+    write_pictures(tmp_path / "img/2_zed dog", 2, 0)
+    write_pictures(tmp_path / "reg/1_dog", 20, 100)
+    (tmp_path / "kohya.toml").write_text(f"""
+        [model]
+        pretrained_model_name_or_path = "{base("sdxl").as_posix()}"
+        v_parameterization = true
+        zero_terminal_snr = true
+        [training]
+        train_data_dir = "img"
+        reg_data_dir = "reg"
+        resolution = "16,16"
+        prior_loss_weight = 0.5
+        network_module = "networks.lora"
+        unet_lr = 1e-3
+        text_encoder_lr = [1e-4, 1e-5]
+        train_batch_size = 4
+        max_train_epochs = 1
+    """)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.yaml").write_text(converted(tmp_path / "kohya.toml"))
+    run = fit_config(read_config(tmp_path / "run.yaml", ["progress=false", "workers=0"]))
+    assert [group["lr"] for group in run.optimizer.param_groups] == [1e-4, 1e-5, 1e-3]
+    assert run.samples == 8 and run.settings.objective.prior_loss_weight == 0.5
