@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from diffusion_kit.core.memory import digests
 from diffusion_kit.core.memory.packing import pack, spill_file, unpack
 from diffusion_kit.parallel.launch import launch
 from diffusion_kit.tiny_pipelines import tiny_clips, tiny_pipeline
+from diffusion_kit.train import results
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is mapped")
 SHORT = {"batch_size": 1, "cpu": True, "progress": False, "optimizer": {"name": "sgd", "lr": 0.1}}
@@ -33,6 +35,7 @@ def base(tmp_path_factory):
     config = pipeline.transformer.config
     wider = type(pipeline.transformer).from_config(config, num_attention_heads=44)
     pipeline.register_modules(transformer=wider)
+    pipeline.text_encoder_2.resize_token_embeddings(1024, mean_resizing=False)
     folder = tmp_path_factory.mktemp("base")
     pipeline.to(torch.bfloat16).save_pretrained(folder)
     return folder
@@ -102,7 +105,19 @@ def test_devices_share_the_callers_weights(dtype, base, tmp_path, monkeypatch, q
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     model = dk.load(base, lora={"rank": 1}, dtype=dtype)
     look = Look(tmp_path, temporary)
+    largest = max(model.text_encoder.module.parameters(), key=torch.numel)
+    old_memory = weakref.ref(largest.untyped_storage())
+    kept_meanwhile = []
+
+    def launch(*arguments):
+        returned = real_launch(*arguments)
+        kept_meanwhile.append(old_memory() is not None)
+        return returned
+
+    real_launch = results.launch
+    monkeypatch.setattr(results, "launch", launch)
     dk.fit(model, tiny_clips(2), steps=1, devices=2, callbacks=[look], **SHORT)
+    assert kept_meanwhile == [dtype == "bf16"]  # what is mapped from a file stays where it is
 
     for rank in range(2):
         own, written = json.loads((tmp_path / f"{rank}.json").read_text())
@@ -140,8 +155,8 @@ def in_each_process(base, folder):
     loaded = unshared_bytes(model.denoiser.parameters()) / size_of(model)
     options = SHORT | {"steps": 1, "parallel": "fsdp"}
     run = dk.fit(model, tiny_clips(2), ema=0.5, out=folder / "run", **options)
-    results = [*model.denoiser.parameters(), *run.ema.weights.values()]
-    exported = unshared_bytes(results) / size_of(model)
+    trained = [*model.denoiser.parameters(), *run.ema.weights.values()]
+    exported = unshared_bytes(trained) / size_of(model)
 
     # The last row is one that only the second process keeps.
     other = dk.load(tiny_pipeline("flux"))

@@ -16,7 +16,6 @@ from typing import Any
 
 from torch import nn
 
-from ..core.encoders import visiting
 from ..core.parts import encoders_of
 from ..optim.ema import Ema
 from ..parallel.launch import Send, launch
@@ -97,7 +96,8 @@ def run_job(run: Run, report: Report, job: Callable[[Run, Report], None]) -> Non
     encoders = encoders_of(run.model, run.settings.parts).values()
     with ExitStack() as stack, ExitStack() as signals:
         stack.callback(run.learner.to, run.model.device)
-        stack.enter_context(visiting(encoders))
+        for encoder in encoders:  # not `visiting`, which would keep the memory that they leave
+            stack.callback(encoder.module.to, encoder.device)
         for module in [run.learner, *(encoder.module for encoder in encoders)]:
             module.cpu()  # or every process would unpack it onto the first GPU
 
