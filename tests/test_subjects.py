@@ -106,7 +106,8 @@ def test_it_trains_as_a_peft_loop_does_and_ignores_a_full_cache(name, base, tmp_
     dk.Cache(tmp_path).fill(dk.load(base(name)), DATA)
     optimizer = {"name": "sgd", "lr": 0.1, "weight_decay": 0, "rules": [["text_encoder", 3.0]]}
     options = OPTIONS | {"optimizer": optimizer, "clip_norm": None, "schedule": "constant"}
-    dk.fit(model, DATA, steps=3, addons=[Watch()], cache=tmp_path, **options)
+    run = dk.fit(model, DATA, steps=3, addons=[Watch()], cache=tmp_path, **options)
+    assert run.encoded["latents"]["reused"] and not any(run.encoded["text"].values())
 
     own = {key: p for key, p in plain.items() if p.requires_grad}
     groups = [{"params": list(own.values())}, {"params": list(theirs.values()), "lr": 3.0}]
@@ -173,6 +174,9 @@ def test_a_run_resumes_exactly_and_reopens_with_its_ema(base, tmp_path):
 
     options["out"] = tmp_path / "b"
     dk.fit(dk.load(base("sd"), lora=LORA), DATA, callbacks=[Interrupt(2)], **options)
+    other = dk.load(base("sd"), lora=LORA | {"text_encoder": {"rank": 3, "alpha": 5}})
+    with pytest.raises(dk.UserError, match="LoRA's strength"):
+        dk.fit(other, DATA, resume=True, **options)
     dk.fit(resumed, DATA, resume=True, **options)
     assert_close(trainable(resumed), trainable(whole), **EXACT)
 

@@ -26,6 +26,7 @@ from ..data.cache.feed import Feed
 from ..data.cache.filling import fill
 from ..data.loader import Read, read_batches
 from ..data.workers import usual_workers
+from ..models.adapters.text_lora import text_lora_of
 from ..parallel.process_group import process_group
 from .run import Run
 from .settings import Settings
@@ -44,8 +45,11 @@ def feed_for(run: Run, device: torch.device) -> Iterator[Feed]:
     """The feed of `run`, with its cache filled. Afterwards the encoders go back where they were."""
     settings = run.settings
     encoders = encoders_of(run.model, settings.parts)
-    needs_pixels = any(part.needs_pixels for part in settings.parts)
-    feed = feed_of(run.data, encoders, settings.cache, needs_pixels)
+    needs_pixels = run.model.needs_pixels or any(part.needs_pixels for part in settings.parts)
+    fed = dict(encoders)
+    if text_lora_of(run.model.denoiser):  # its embeddings change with every update
+        del fed["text"]
+    feed = feed_of(run.data, fed, settings.cache, needs_pixels)
     run.encoded = feed.counts
     with visiting(encoders.values()):
         if feed.stores:
@@ -131,7 +135,7 @@ class Supply:
 
     def _keep_empty_caption(self, batch: Batch) -> None:
         """Let callbacks sample by class or with no condition, and leave the text encoder off."""
-        if batch.texts and not self._has_empty_caption:
+        if "" in batch.texts and not self._has_empty_caption:
             self._has_empty_caption = True
             self._exits.enter_context(self.feed.encoders["text"].reusing({"": batch.texts[""]}))
 

@@ -42,6 +42,8 @@ def _task(model: Family) -> str | None:
     if model.raw_shape is not None:
         return None
     has_clips = (model.frames or 1) > 1 or "Video" in getattr(model, "pipeline_name", "")
+    if model.needs_references:
+        return "image-to-video" if has_clips else "image-to-image"
     if model.reads_text:
         return "text-to-video" if has_clips else "text-to-image"
     if model.is_decoder or model.needs_control:

@@ -76,7 +76,8 @@ def _unasked(run: Run) -> Unasked | None:
     """What a card may draw by itself: stills, in at most as many passes as the run saw samples."""
     model = run.model
     lacks_vae = model.vae is None and all(part.precomputed for part in run.data.sources)
-    if model.is_decoder or model.needs_control or lacks_vae or (model.frames or 1) > 1:
+    needs_pictures = model.needs_control or model.needs_references
+    if model.is_decoder or needs_pictures or lacks_vae or (model.frames or 1) > 1:
         return None
     # With several processes, a hook that talks to the others would wait for ever.
     if run.world_size > 1 or run.samples < 2 * _UNASKED * model.usual_steps:

@@ -32,6 +32,7 @@ from ...core.user_code.secrets import is_secret
 from ...data.chain import Chain
 from ...data.readers.cells import cells_digest
 from ...data.selection import Source
+from ...models.adapters.text_lora import text_lora_of
 from ...models.checkpoints.storage import read_facts
 from ...optim.optimizers import maker_of
 from .resolved import flat, resolved
@@ -225,6 +226,8 @@ def _of_model(model: Family) -> Identity:
     lora_layers = [layer for layer in denoiser.modules() if isinstance(layer, LoraLayer)]
     if lora_layers:
         scales = [list(map(float, layer.scaling.values())) for layer in lora_layers]
+        if text_lora := text_lora_of(denoiser):
+            scales.append([adapter.scale for adapter in text_lora.adapters.values()])
         digests["the LoRA's strength"] = digest_of(scales)
     facts: Identity = {name: "#" + digest for name, digest in digests.items()}
     facts[_PREDICTION] = model.prediction and _shown(model.prediction)
