@@ -158,6 +158,17 @@ def test_two_ranks_equal_one_and_each_goes_on_from_the_other(folder, tmp_path, q
     assert_close(run.history, alone.history, rtol=1e-5, atol=0)
 
 
+class Miscount(dk.Callback):
+    def before_fit(self, run):
+        run.plan.order.lanes.count = 4 + 4 * run.rank
+
+
+def test_ranks_that_count_other_lanes_are_stopped(folder, quick_ranks):
+    data = dk.source(folder, stream=True, buffer=2)
+    with pytest.raises(dk.UserError, match="disagree on the size"):
+        train(data, 1, devices=2, callbacks=[Miscount()])
+
+
 @pytest.mark.parametrize(
     "change",
     [

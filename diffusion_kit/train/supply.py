@@ -18,7 +18,7 @@ import torch
 from accelerate.utils import gather_object
 
 from ..core.encoders import visiting
-from ..core.errors import log
+from ..core.errors import UserError, log, setting
 from ..core.parts import encoders_of
 from ..core.types import Batch
 from ..data.cache.cache import feed_of
@@ -97,6 +97,7 @@ class Supply:
         self._exits.enter_context(closing(self._reader))
         self._early = deque[Read]()
         self._has_empty_caption = False
+        self._has_compared_lanes = False
 
     def next_update(self) -> Iterator[MicroBatch]:
         """The next update's micro-batches. Each goes to the device only when it is asked for."""
@@ -125,12 +126,21 @@ class Supply:
         asked = time.perf_counter()
         if not self._early:
             self._early.extend(islice(self._reader, run.settings.accumulate))
+        lanes = run.plan.order.lanes
         own = [(read.number, len(read.loaded.batch), read.place) for read in self._early]
         assert run.strategy
+        if not self._has_compared_lanes:
+            self._has_compared_lanes = True
+            # Each counts the first shard's samples, and one may have lost its connection.
+            if len(set(run.strategy.gather([lanes.count]))) > 1:
+                raise UserError(
+                    "The processes disagree on the size of the stream's first shard. "
+                    f"Start again, or choose the lanes with {setting('data.lanes', 8)}."
+                )
         everyones = run.strategy.gather_from_replicas(own)
         samples = sum(size for _, size, _ in everyones)
         self._early = deque(read._replace(update_samples=samples) for read in self._early)
-        run.plan.order.lanes.mark({number: place for number, _, place in everyones})
+        lanes.mark({number: place for number, _, place in everyones})
         run.waited += time.perf_counter() - asked
 
     def _keep_empty_caption(self, batch: Batch) -> None:
