@@ -379,7 +379,7 @@ def _qwen_editor(pipeline_name: str, zero_cond_t: bool) -> "DiffusionPipeline":
     return getattr(diffusers, pipeline_name)(**parts, processor=processor)
 
 
-EDITORS = {
+EDITORS: dict[str, Callable[[], "DiffusionPipeline"]] = {
     "flux_kontext": _flux_kontext,
     "flux2_klein": _flux2_klein,
     "qwen_image_edit": partial(_qwen_editor, "QwenImageEditPipeline", zero_cond_t=False),

@@ -16,7 +16,13 @@ from diffusion_kit.core.io.recipes import RECIPES
 from diffusion_kit.estimate import estimate
 from diffusion_kit.testing import tiny_dino, tiny_step, tiny_unet, tiny_video
 from diffusion_kit.tiny_conditioned import CONDITIONED
-from diffusion_kit.tiny_pipelines import PIPELINES, randomize_lora, tiny_clips, tiny_pipeline
+from diffusion_kit.tiny_pipelines import (
+    EDITORS,
+    PIPELINES,
+    randomize_lora,
+    tiny_clips,
+    tiny_pipeline,
+)
 
 FRAMES = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3}
 
@@ -36,6 +42,8 @@ def predicted(model):
 def test_every_family_has_a_recipe():
     assert set(RECIPES) == {
         *PIPELINES,
+        *EDITORS,
+        "flux2_edit",
         *CONDITIONED,
         "ddpm",
         "unet",

@@ -171,7 +171,7 @@ def batches(
             "A cache holds what a model's encoders make. "
             "Give a `model` that has some, or no `cache`."
         )
-    needs_pixels = any(addon.needs_pixels for addon in addons)
+    needs_pixels = any(part.needs_pixels for part in [model, *addons] if part is not None)
     feed = feed_of(data, encoders, cache, needs_pixels)
     if cache:
         fill(feed, device, workers)

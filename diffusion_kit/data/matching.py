@@ -100,6 +100,20 @@ def _require_role(part: Source, role: str) -> None:
         )
 
 
+def _matched_references(part: Source, model: Family) -> Source:
+    """References take sizes that the model allows, and must be as many as it takes."""
+    part = with_preparation(part, edits=True, reference_multiple=model.size_multiple)
+    count = len(part.encoded_references)
+    if model.needs_references and not count and not part.preparation.transform:
+        _require_role(part, "reference")
+    if count > model.most_references:
+        raise UserError(
+            f"The source of {part.index.keys[0]} has up to {count} references for a picture, and "
+            f"this model reads {model.most_references}. Leave the others out."
+        )
+    return part
+
+
 def _matched_latents(part: Source, model: Family, channels: int) -> Source:
     """Latents stay as they are. The pictures paired with them follow the model's VAE."""
     wanted = model.vae.channels if model.vae else channels
@@ -130,7 +144,7 @@ def _matched_pixels(part: Source, model: Family, channels: int) -> Source:
 
 def _check_raw(data: Chain, model: Family) -> None:
     """Refuse a model that could not take these raw samples as they are."""
-    if model.vae or model.is_decoder or model.needs_control:
+    if model.vae or model.is_decoder or model.needs_control or model.needs_references:
         raise UserError(
             "This model works on pictures, and the data is raw. "
             "Train a module of your own, or give latents as {'latents': tensor} with no `raw`."
@@ -155,6 +169,8 @@ def _matched_source(part: Source, model: Family, channels: int) -> Source:
         _refuse_clips(part)
     if model.needs_control:
         _require_role(part, "control")
+    if model.most_references and not model.aligned_references:
+        part = _matched_references(part, model)
     if model.is_decoder and part.precomputed:
         _require_role(part, "target")
     if part.precomputed:

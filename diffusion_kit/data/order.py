@@ -84,6 +84,7 @@ class Bucket(NamedTuple):
     roles: tuple[str, ...]  # the columns of media, such as "image" and "mask"
     batch_size: int
     extras: tuple[tuple[str, Shape | None], ...] = ()  # the name and shape of each
+    reference_sizes: tuple[Shape, ...] = ()
 
 
 class Order:
@@ -109,7 +110,10 @@ class Order:
             shapes, shape_of_sample = part.buckets
             roles = tuple(part.index.facts)
             extras = tuple((name, kind.shape) for name, kind in part.extras.items())
-            buckets = [Bucket(shape, roles, batch_size, extras) for shape in shapes]
+            buckets = [
+                Bucket(shape, roles, batch_size, extras, sizes)
+                for shape, sizes in zip(shapes, part.reference_sizes, strict=True)
+            ]
             indices = [index_of.setdefault(bucket, len(index_of)) for bucket in buckets]
             per_source.append(np.array(indices, np.int32)[shape_of_sample])
         smallest_dtype = np.min_scalar_type(len(index_of))

@@ -7,7 +7,7 @@ __all__ = ['Crop', 'UNREAD', 'View', 'Preparation']
 
 # %% ../../nbs/api/data/preparation.ipynb #96e7225b
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import IO, Any, Literal, NamedTuple
@@ -22,7 +22,7 @@ from torch.nn import functional as F
 
 from ..core.errors import UserError
 from ..core.io.pixels import to_tensor
-from ..core.types import Framing, Sample
+from ..core.types import Framing, Sample, size_beside
 from .buckets import BucketRule
 from .captions import CaptionRule
 from diffusion_kit.data.media.pictures import (
@@ -54,7 +54,7 @@ from diffusion_kit.data.media.videos import (
     read_frames,
     ticks,
 )
-from .readers.index import EXTRA, PAIRED, Item, extra_roles
+from .readers.index import EXTRA, PAIRED, REFERENCES, Item, extra_roles, lines_up
 from .readers.values import widest
 
 # %% ../../nbs/api/data/preparation.ipynb #60ad5058
@@ -171,6 +171,8 @@ class Preparation:
     frame_multiple: int = 1  # the model's
     scale: int = 8  # pixels per latent, along a side
     dtypes: dict[str, str] = field(default_factory=dict)  # by role, of the extras in a whole chain
+    edits: bool = False  # whether the model encodes the references, or a control in their place
+    reference_multiple: int = 1  # the model's
 
     def shape(self, facts: Facts, latent: bool = False) -> tuple[int, ...]:
         """The (height, width) or (frames, height, width) of the bucket of a row with `facts`."""
@@ -185,6 +187,24 @@ class Preparation:
                 f"A clip would have {count:,} frames. Set `frames` to at most {MOST_CLIP_FRAMES:,}."
             )
         return count, *self.sizes.size(native)
+
+    def reference_sizes(
+        self, facts: Mapping[str, Facts], shape: tuple[int, ...]
+    ) -> tuple[Size, ...]:
+        """The size of each reference of a row with `facts`, by role, in the bucket `shape`."""
+        return tuple(
+            self._reference_size(facts, role, shape) for role in facts if role in REFERENCES
+        )
+
+    def _reference_size(
+        self, facts: Mapping[str, Facts], role: str, shape: tuple[int, ...]
+    ) -> Size:
+        scale = self.scale if "latents" in facts else 1
+        size = shape[-2] * scale, shape[-1] * scale
+        own = facts[role]
+        if lines_up(own, next(iter(facts.values()))):
+            return size
+        return size_beside((own.height, own.width), size, self.reference_multiple)
 
     def freezes(self, facts: Facts, shape: tuple[int, ...]) -> bool:
         """Whether a clip would train as one frame at `shape`, though nobody asked for that."""
@@ -285,7 +305,10 @@ class Preparation:
         return changed
 
     def _read(self, item: Item, view: View, roles: list[str]) -> dict[str, Tensor]:
-        """The tensor of each of `roles`, all with the same crop, frames and flip."""
+        """The tensor of each of `roles`, all with the same crop, frames and flip.
+
+        Only a reference of another shape has a crop of its own, from its centre.
+        """
         stored = item.read()
         window, size = self._window(item, view)
         frames = self._clip_frames(item, view)
@@ -295,11 +318,16 @@ class Preparation:
             if role == "latents":
                 tensors[role] = latent_of(media)
                 continue
-            is_mask = role == "mask"
-            channels = {"mask": 1, "control": 3}.get(role, self.channels)
+            facts = item.facts[role]
+            is_mask = role.endswith("mask")
+            channels = 1 if is_mask else 3 if role == "control" else self.channels
             decoder = _Decoder(window, size, frames, channels, self.background, is_mask)
-            pixels = decoder.decode(media, item.facts[role])
-            if frames and pixels.ndim == 3:  # a still paired with a video holds for every frame
+            if role in REFERENCES and not lines_up(facts, item.main):
+                own_size = self._reference_size(item.facts, role, item.shape)
+                own_window = window_for((facts.height, facts.width), own_size)
+                decoder = decoder._replace(window=own_window, size=own_size)
+            pixels = decoder.decode(media, facts)
+            if frames and pixels.ndim == 3 and role not in REFERENCES:  # it holds for every frame
                 pixels = pixels[:, None].repeat(1, len(frames), 1, 1)
             if view.flipped:
                 pixels = pixels.flip(-1)

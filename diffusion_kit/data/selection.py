@@ -24,7 +24,15 @@ from ..core.types import Sample
 from .captions import TRIGGER
 from .media.probe import Facts
 from .preparation import Preparation
-from .readers.index import EXTRA, PAIRED, Index, Item, Row, extra_roles
+from diffusion_kit.data.readers.index import (
+    EXTRA,
+    PAIRED,
+    REFERENCES,
+    Index,
+    Item,
+    Row,
+    extra_roles,
+)
 from .readers.scan_cache import hashed
 from .readers.streams import Flow
 from .readers.values import Kind
@@ -142,8 +150,52 @@ class Source:
         """Whether the user's code makes the samples, so only running it tells what they are."""
         return self.index.live or self.preparation.transform is not None
 
-    @cached_property
+    @property
+    def encoded_references(self) -> list[str]:
+        """The paired pictures that the model's VAE encodes as references."""
+        if not self.preparation.edits:
+            return []
+        roles = [role for role in self.index.facts if role in REFERENCES]
+        return roles or [role for role in self.index.facts if role == "control"]
+
+    @property
     def buckets(self) -> tuple[list[Shape], NDArray[np.int32]]:
+        """Each bucket's shape, and for each sample the index of its bucket.
+
+        Two buckets have the same shape only if their `reference_sizes` differ.
+        """
+        shapes, _, bucket_of_sample = self._buckets
+        return shapes, bucket_of_sample
+
+    @property
+    def reference_sizes(self) -> list[tuple[Shape, ...]]:
+        """For each of `buckets`, the (height, width) of each of its references."""
+        return self._buckets[1]
+
+    @cached_property
+    def _buckets(self) -> tuple[list[Shape], list[tuple[Shape, ...]], NDArray[np.int32]]:
+        shapes, shape_of_sample = self._own_shapes()
+        if "reference" not in self.index.facts:
+            return shapes, [()] * len(shapes), shape_of_sample
+
+        # Work the sizes out once for each group of rows whose pictures are equally large.
+        pictures = self.index.facts.values()
+        sides = [facts[side][self.rows] for facts in pictures for side in ("height", "width")]
+        codes = np.column_stack([shape_of_sample, *sides])
+        _, firsts, group_of_sample = np.unique(
+            codes, axis=0, return_index=True, return_inverse=True
+        )
+        index_of: dict[tuple[Shape, tuple[Shape, ...]], int] = {}
+        bucket_of_group = np.zeros(len(firsts), np.int32)
+        for group, position in enumerate(firsts):
+            shape = shapes[shape_of_sample[position]]
+            facts = self.index.facts_of(self.rows[position])
+            sizes = self.preparation.reference_sizes(facts, shape)
+            bucket_of_group[group] = index_of.setdefault((shape, sizes), len(index_of))
+        bucket_of_sample = bucket_of_group[group_of_sample.reshape(-1)]
+        return [shape for shape, _ in index_of], [sizes for _, sizes in index_of], bucket_of_sample
+
+    def _own_shapes(self) -> tuple[list[Shape], NDArray[np.int32]]:
         """The distinct shapes, and for each sample the index of its shape among them."""
         if self.raw_shape is not None:
             return [self.raw_shape] if self else [], np.zeros(len(self.rows), np.int32)
@@ -287,7 +339,8 @@ class Source:
             shape = self.preparation.shape(item.main, self.precomputed)
             if not self.precomputed and self.preparation.freezes(item.main, shape):
                 raise self._too_short([item.key])
-            yield replace(item, shape=shape)
+            sizes = self.preparation.reference_sizes(item.facts, shape)
+            yield replace(item, shape=shape, reference_sizes=sizes)
 
     def check_clips(self) -> None:
         """Refuse clips that would shrink to one frame."""
@@ -371,13 +424,18 @@ class Source:
             return f"Held out: {self.held_out!r}"
         amount = "A stream of" if self.flow else len(self)
         shapes, shape_of_sample = self.buckets
-        counts = Counter(dict(zip(shapes, np.bincount(shape_of_sample).tolist(), strict=True)))
+        counts = Counter[Shape]()
+        for shape, count in zip(shapes, np.bincount(shape_of_sample).tolist(), strict=True):
+            counts[shape] += count
         sizes = [shape_name(shape) for shape, _ in counts.most_common()]
         phrases = [f"{amount} {self._kind_of_samples()} of {listing(sizes, 4)}"]
         if self.classes:
             phrases.append(f"{len(self.classes)} classes")
         if len(self.held_rows):
             phrases.append(f"{len(self.held_rows)} held out")
-        phrases += [f"each with a {role}" for role in PAIRED if role in self.index.facts]
+        paired = [role for role in PAIRED if role in self.index.facts]
+        phrases += [f"each with a {role}" for role in paired if role not in REFERENCES[1:]]
+        if (references := sum(role in REFERENCES for role in paired)) > 1:
+            phrases[-1] = f"each with up to {references} references"
         phrases += [f"{name} as {kind}" for name, kind in self.extras.items()]
         return f"{', '.join(phrases)} ({self.index.layout})"

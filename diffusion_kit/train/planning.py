@@ -251,12 +251,24 @@ def _check_copies(run: Run) -> None:
 
 
 def _check_pairs(run: Run) -> None:
-    """Refuse control pictures that nothing reads. kohya's files name masks and controls alike."""
+    """Refuse paired pictures that nothing reads. kohya's files name masks and controls alike."""
     code = [run.model, run.model.denoiser, *run.settings.parts]
     is_ours = all(type(each).__module__.startswith("diffus") for each in code)  # or diffusers'
-    if run.model.reads_control or run.model.most_references or run.settings.trainer or not is_ours:
+    if run.settings.trainer or not is_ours:
         return  # the user's own code may read them
-    if any("control" in source.index.facts for source in run.data.sources):
+    roles = {role for source in run.data.sources for role in source.index.facts}
+    edits = run.model.most_references and not run.model.aligned_references
+    for role, is_read in {"reference": edits, "inpaint_mask": run.model.reads_inpaint_mask}.items():
+        if role in roles and not is_read:
+            raise UserError(
+                f"The data has {role} pictures, which this model does not read. Load one that "
+                f"does, or leave them out with {setting(f'data.columns.{role}', None)}."
+            )
+    has_unread_control = any(
+        "control" in source.index.facts and "control" not in source.encoded_references
+        for source in run.data.sources
+    )
+    if has_unread_control and not run.model.reads_control:
         raise UserError(
             "The data has control pictures, which this model does not read. If they are loss "
             f"masks, name them with {setting('data.columns.mask')}. Or add a `controlnet`, or "

@@ -22,7 +22,7 @@ from ...core.family import Family
 from ...core.io.text import read_json
 from ...core.parts import encoders_of
 from ...core.settings import check, checked
-from .feed import Feed
+from .feed import Feed, with_references
 from .filling import fill
 from .store import Store
 from ..chain import Chain
@@ -162,6 +162,7 @@ def feed_of(
     stores = {}
     if cache and encoders:
         _ensure_card(cache.path)
+        encoders = with_references(data, encoders)
         stores = {name: _store_for(cache, encoder) for name, encoder in encoders.items()}
     return Feed(data, encoders, stores, needs_pixels)
 

@@ -21,9 +21,10 @@ from ...core.encoders import visiting
 from ...core.errors import UserError, log
 from ...core.io.bars import progress_bar
 from ...core.seeds import seeded
-from ...core.types import Sample
+from ...core.types import Batch, Sample
 from diffusion_kit.data.cache.feed import (
     Feed,
+    distinct_captions,
     pair_key,
     pixels_of,
     role_read_by,
@@ -42,6 +43,7 @@ from ..workers import read_ahead
 _BATCH_PIXELS = 2**21
 _CPU_BATCH_PIXELS = 2**16  # there, a larger batch takes more memory and is no faster
 _BATCH_SIZE = 32
+_ILLUSTRATED = "captions with pictures"
 _TRIALS = 16  # how many samples the user's code is tried on
 
 
@@ -92,7 +94,11 @@ def _repeats(data: Chain, source: Source, roles: Sequence[str]) -> tuple[bool, b
         for position in range(min(_TRIALS, len(source.rows))):
             first = _make_sample(data, source, position, seed=0)
             second = _make_sample(data, source, position, seed=1)
-            are_equal = (torch.equal(pixels_of(first, r), pixels_of(second, r)) for r in roles)
+            are_equal = (
+                torch.equal(pixels_of(first, role), pixels_of(second, role))
+                for role in roles
+                if not role or role in first.paired
+            )
             pixels_repeat = pixels_repeat and all(are_equal)
             captions_repeat = captions_repeat and first.caption == second.caption
     return pixels_repeat, captions_repeat
@@ -103,12 +109,16 @@ def _picture_keys(data: Chain, source: Source, flipped: bool, role: str) -> NDAr
     if source.live:
         positions = range(len(source.rows))
         samples = (_make_sample(data, source, position, flipped) for position in positions)
-        return np.array([digest(pixels_of(sample, role)) for sample in samples], np.uint64)
+        digests = [
+            digest(pixels_of(sample, role)) if not role or role in sample.paired else (0, 0)
+            for sample in samples
+        ]
+        return np.array(digests, np.uint64)
     shapes, buckets = source.buckets
     facts = source.index.main[source.rows]
-    digests = np.column_stack([facts["high"] ^ facts["toned"], facts["low"]])
+    own = np.column_stack([facts["high"] ^ facts["toned"], facts["low"]])
     salts = np.array([source.preparation.salt(shape, flipped) for shape in shapes], np.uint64)
-    keys = digests ^ salts[buckets]
+    keys = own ^ salts[buckets]
     if not role:
         return keys
     pairs = source.index.facts[role][source.rows]
@@ -127,7 +137,10 @@ def _pictures(data: Chain, number: int, role: str) -> NDArray[np.uint64]:
     for flipped in flips:
         keys = _picture_keys(data, source, flipped, role)
         origins = np.column_stack([numbers, buckets, positions, np.full_like(buckets, flipped)])
-        tables.append(np.column_stack([keys, origins.astype(np.uint64)]))
+        table = np.column_stack([keys, origins.astype(np.uint64)])
+        if role in source.index.facts:  # a row may lack its later references
+            table = table[source.index.facts[role]["fault"][source.rows] == ""]
+        tables.append(table)
     return np.concatenate(tables)
 
 
@@ -164,14 +177,20 @@ def _distinct(tables: list[NDArray[np.uint64]]) -> NDArray[np.uint64]:
     return pictures[np.sort(firsts)]
 
 
-def _wanted(feed: Feed, warn: Callable[[str], None]) -> tuple[_Tables, list[str]]:
-    """Every distinct picture and caption that can be encoded ahead. Warns of those that cannot."""
+def _wanted(feed: Feed, warn: Callable[[str], None]) -> tuple[_Tables, list[str], list[int]]:
+    """What can be encoded ahead. Warns of what cannot.
+
+    That is every distinct picture and caption, and the sources whose captions go with pictures.
+    """
     caches_text = "text" in feed.stores
     tables: dict[str, list[NDArray[np.uint64]]] = {role_read_by(name): [] for name in feed.pictures}
-    captions = [""] if caches_text else []
+    captions = [""] if caches_text and not feed.read.sees else []
+    illustrated = []
 
     for number, source in enumerate(feed.data.sources):
         roles = [role for role in tables if role or not source.precomputed]
+        lacking = feed.references.difference(source.encoded_references)
+        roles = [role for role in roles if role not in lacking]
         caches_pictures = bool(roles)
         pixels_repeat, captions_repeat = _repeats(feed.data, source, roles)
         if source.flow and source.live:
@@ -198,10 +217,13 @@ def _wanted(feed: Feed, warn: Callable[[str], None]) -> tuple[_Tables, list[str]
             for role in roles:
                 tables[role].append(_pictures(feed.data, number, role))
         if caches_text and captions_repeat:
-            captions += _captions(feed.data, source)
+            if not feed.read.sees:
+                captions += _captions(feed.data, source)
+            elif pixels_repeat:
+                illustrated.append(number)
 
     pictures = {role: _distinct(own) for role, own in tables.items()}
-    return pictures, list(dict.fromkeys(captions))
+    return pictures, list(dict.fromkeys(captions)), illustrated
 
 # %% ../../../nbs/api/data/cache/filling.ipynb #4c4bde59
 def pictures_at_once(pixel_count: int, device_type: str) -> int:
@@ -248,6 +270,38 @@ def _decode(data: Chain, role: str, pictures: Sequence[_Picture]) -> tuple[Tenso
     return torch.stack(pixels), keys
 
 
+def _decode_sample(data: Chain, number: int, position: int, flipped: bool) -> Batch:
+    """One sample as a batch, with a row for each version of its caption."""
+    source = data.sources[number]
+    versions = source.preparation.captions.versions([source.item(position).caption]) or [""]
+    return Batch.of(
+        [_make_sample(data, source, position, flipped, caption=each) for each in versions]
+    )
+
+
+def _encode_illustrated(
+    feed: Feed,
+    jobs: list[tuple[int, int, bool]],
+    device: torch.device,
+    workers: int,
+    bar: "tqdm[Any]",
+) -> int:
+    """Encode the captions that go with pictures, and give how many were wanted.
+
+    Their keys follow from the pixels, so each sample is decoded, even if the store has it.
+    """
+    wanted: set[str] = set()
+    with visiting(feed.encoders.values()):
+        for batch in read_ahead(partial(_decode_sample, feed.data), jobs, workers) if jobs else ():
+            captions = distinct_captions(batch, feed.read.sees)
+            wanted.update(map(str, captions))
+            stored = feed.stores["text"].has(text_keys(captions))
+            lacking = [caption for caption, has in zip(captions, stored, strict=True) if not has]
+            feed.encode_text(lacking, [True] * len(lacking), device)
+            bar.update()
+    return len(wanted)
+
+
 def _encode_captions(
     feed: Feed, captions: list[str], device: torch.device, bar: "tqdm[Any]"
 ) -> None:
@@ -290,7 +344,7 @@ def fill(
 
     Afterwards, `feed.counts` has the totals over all ranks.
     """
-    pictures, captions = _wanted(feed, log.warning if rank == 0 else log.debug)
+    pictures, captions, illustrated = _wanted(feed, log.warning if rank == 0 else log.debug)
     keys = {name: pictures[role_read_by(name)][:, :2] for name in feed.pictures}
     keys["text"] = text_keys(captions)
 
@@ -303,18 +357,29 @@ def fill(
         pictures[role] = table[np.any(lacks, axis=0)]
     captions = [captions[place] for place in np.flatnonzero(lacking.get("text", []))]
 
-    total = sum(map(len, pictures.values())) + len(captions)
+    jobs = [
+        (number, position, flipped)
+        for number in illustrated
+        for position in range(len(feed.data.sources[number].rows))
+        for flipped in {False, feed.data.sources[number].preparation.flip}
+    ][rank::world_size]
+
+    total = sum(map(len, pictures.values())) + len(captions) + len(jobs)
     show = progress and rank == 0 and total > 0
     bar = progress_bar(total=total, desc="Encoding", delay=2, mininterval=2, disable=not show)
     with closing(feed), bar:
+        with_pictures = _encode_illustrated(feed, jobs, device, workers, bar)
         _encode_captions(feed, captions, device, bar)
         with visiting(feed.encoders.values()):
             _encode_pictures(feed, pictures, device, workers, bar)
 
-    counts_by_rank = gather([{name: feed.counts[name]["encoded"] for name in feed.stores}])
+    own_counts = {name: feed.counts[name]["encoded"] for name in feed.stores}
+    counts_by_rank = gather([own_counts | {_ILLUSTRATED: with_pictures}])
+    wanted = {name: len(keys[name]) for name in keys}
+    wanted["text"] += sum(counts[_ILLUSTRATED] for counts in counts_by_rank)
     for name, store in feed.stores.items():
         feed.encoders[name].module.cpu()
         encoded = sum(counts[name] for counts in counts_by_rank)
-        feed.counts[name] = {"encoded": encoded, "reused": len(keys[name]) - encoded}
+        feed.counts[name] = {"encoded": encoded, "reused": wanted[name] - encoded}
         if world_size > 1:
             store.refresh()  # to find the other ranks' shards

@@ -26,6 +26,7 @@ from ..media.videos import VIDEOS
 from diffusion_kit.data.readers.index import (
     MOST_CHARACTERS,
     PAIRED,
+    REFERENCES,
     Columns,
     Index,
     caption_of,
@@ -33,7 +34,13 @@ from diffusion_kit.data.readers.index import (
     refuse_extras,
     row_of,
 )
-from .partners import beside, partners, partners_among, stem
+from diffusion_kit.data.readers.partners import (
+    beside,
+    numbered_partners,
+    partners,
+    partners_among,
+    stem,
+)
 from .scan_cache import Watch, recall
 
 # %% ../../../nbs/api/data/readers/folders.ipynb #740f52cd
@@ -218,7 +225,26 @@ class _Pairs:
         for role, folder in self.folders.items():
             found = partners_among(names, stems, folder.media)
             paths[role] = [f"{folder.path}/{name}" if name else None for name in found]
+        if "reference" in self.folders and paths.keys().isdisjoint(REFERENCES[1:]):
+            paths |= self._numbered_references(names, stems)
         return paths
+
+    def _numbered_references(
+        self, names: list[str], stems: list[str]
+    ) -> dict[str, list[str | None]]:
+        """By role, the full paths of the references, where one folder holds them all."""
+        folder = self.folders["reference"]
+        found = numbered_partners(names, stems, folder.media)
+        most = max(found, key=len)
+        if len(most) > len(REFERENCES):
+            raise UserError(
+                f"{names[found.index(most)]} has {len(most)} references in {folder.path}. "
+                f"Keep at most {len(REFERENCES)}."
+            )
+        return {
+            role: [f"{folder.path}/{own[place]}" if place < len(own) else None for own in found]
+            for place, role in enumerate(REFERENCES[: len(most)])
+        }
 
 
 def _ai_toolkit_caches(files: list[str]) -> set[str]:

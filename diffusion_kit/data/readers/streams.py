@@ -262,7 +262,7 @@ def bucketed(
 ) -> Iterator[list[Item]]:
     """Yield all of `items` in shuffled batches of one shape, holding at most `buffer` at a time."""
     rng = random.Random(seed)
-    buckets: dict[tuple[int, ...], list[Item]] = defaultdict(list)
+    buckets: dict[object, list[Item]] = defaultdict(list)
 
     def draw_batch() -> list[Item]:
         full = [shape for shape, bucket in buckets.items() if len(bucket) >= batch_size]
@@ -278,7 +278,7 @@ def bucketed(
     capacity = max(buffer, batch_size)
     held = 0
     for item in items:
-        buckets[item.shape].append(item)
+        buckets[item.shape, item.reference_sizes].append(item)
         held += 1
         if held >= capacity:
             batch = draw_batch()

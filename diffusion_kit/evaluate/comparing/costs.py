@@ -19,7 +19,7 @@ from ...core.errors import writing
 from ...core.io.files import whole_file
 from ...core.io.text import read_json
 from ...core.parts import encoders_of
-from ...data.cache.feed import role_read_by
+from ...data.cache.feed import distinct_captions, role_read_by
 from ..drawing import plain_batches
 from ...parallel.process_group import usual_device
 from ...train.run import Run
@@ -61,6 +61,8 @@ def _encoding_seconds(run: Run, device: torch.device) -> float:
             continue
         batch, *_ = plain_batches(run.data, _TIMED_SAMPLES)
         inputs: Tensor | list[str] = batch.captions
+        if sees := getattr(encoder, "sees", None):
+            inputs = distinct_captions(batch, sees)[:_TIMED_SAMPLES]
         if encoder.reads == "pixels":
             role = role_read_by(name)
             pixels = batch.paired[role] if role else batch.pixels

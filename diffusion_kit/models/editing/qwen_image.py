@@ -32,7 +32,7 @@ class QwenEditFamily(QwenImageFamily):
         return image
 
     @classmethod
-    def encode_text(  # type: ignore[override]
+    def encode_text(
         cls, pipeline: Any, captions: list[str], **options: Any
     ) -> dict[str, list[Tensor]]:
         """For each caption and its `pictures`, states of (tokens, width), and a mask of ones."""
