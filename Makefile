@@ -12,11 +12,11 @@ BUILD_SITE := rm -rf _proc && $(WITH_QUARTO) $(BIN)/nbdev-docs
 
 # gpu-check builds nothing: it takes .venv if that is there, and otherwise the machine's own Python.
 GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/ready)),$(BIN)/python,$(PYTHON))
-SAMPLED := parts|mapped|text|digest|source|layouts|pictures|cache|load|convs|flux|vae|lora|sample|groups|denoise|tread|strategy|trainer|fit|resume|plot|compare|config|reopen|judge|verdicts|trick|entries|readme
+SAMPLED := parts|needs|tensors|proof|inpainting|mapped|text|digest|source|layouts|pictures|cache|load|convs|flux|vae|lora|sample|groups|denoise|tread|strategy|trainer|fit|resume|plot|compare|config|reopen|judge|verdicts|trick|entries|readme
 OUT ?= runs/gpu-check
 WHEELS ?= wheels
 
-.PHONY: demo lab test test-all sweep floors bench gpu-check gpu-wheels export readme docs docs-sample
+.PHONY: demo lab test test-all sweep survey floors bench gpu-check gpu-wheels export readme docs docs-sample
 
 demo: .venv/ready  ## Train a small model on the embedded data
 	$(BIN)/diffusion-kit demo
@@ -37,6 +37,10 @@ test-all: test .venv/extras  ## The same, then the slow suites; these download f
 
 sweep: .venv/ready  ## The exhaustive cases that CI leaves out, and each benchmark at reduced length
 	$(PYTEST) -m sweep
+
+survey: .venv/ready  ## Every pipeline with no adapter of its own, against the tables of nbs/pipelines.qmd
+	$(BIN)/pip install --quiet --upgrade --target .venv/ftfy ftfy
+	PYTHONPATH="$(CURDIR)/.venv/ftfy" $(BIN)/pytest tests/test_general.py
 
 floors:  ## The families, stored formats and readers, on the oldest release series that settings.ini allows
 	$(PYTHON) -m venv --clear .venv/floors

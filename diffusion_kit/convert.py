@@ -15,6 +15,7 @@ import yaml
 
 from diffusion_kit.convert_data import (
     Keys,
+    diffusion_pipe,
     finetrainers,
     given,
     kohya,
@@ -243,6 +244,7 @@ _READERS: dict[str, Callable[[Keys], dict[str, Any]]] = {
     "diffusion-trainer": _diffusion_trainer,
     "ai-toolkit": ai_toolkit_job,
     _KOHYA_TRAINING: kohya_training,
+    "diffusion-pipe": diffusion_pipe,
     "musubi": musubi,
     "kohya": kohya,
     "finetrainers": finetrainers,
@@ -260,6 +262,8 @@ def _trainer_of(table: Any) -> str | None:
         return "ai-toolkit"
     if "pretrained_model_name_or_path" in flattened(table):
         return _KOHYA_TRAINING
+    if isinstance(table.get("directory"), list):
+        return "diffusion-pipe"
     datasets = table.get("datasets")
     if not isinstance(datasets, list):
         return None
@@ -297,7 +301,8 @@ def converted(path: Path) -> str:
         raise UserError(
             f"{path} is no config that we can convert. "
             "Give diffusion-trainer's config, with `dataset_paths`, ai-toolkit's job file, "
-            "kohya's training file, or a data set file of kohya, musubi or finetrainers."
+            "kohya's training file, or a data set file of kohya, musubi, diffusion-pipe or "
+            "finetrainers."
         )
     keys = Keys(flattened(table) if trainer == _KOHYA_TRAINING else table)
     try:

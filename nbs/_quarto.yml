@@ -44,6 +44,7 @@ website:
             - tutorials/several_gpus.ipynb
             - tutorials/text_to_image.ipynb
             - tutorials/controlnet.ipynb
+            - tutorials/editing.ipynb
             - tutorials/video.ipynb
             - tutorials/distill.ipynb
             - tutorials/critic.ipynb
@@ -64,6 +65,10 @@ website:
         - section: Guides
           contents:
             - families.qmd
+            - pipelines.qmd
+            - references.qmd
+            - inpainting_and_video.qmd
+            - subjects.qmd
             - model_files.qmd
             - methods.qmd
             - one_card.qmd
@@ -114,6 +119,7 @@ website:
                 - api/addons/layersync.ipynb
                 - api/addons/dispersive.ipynb
                 - api/addons/contrastive.ipynb
+                - api/addons/preservation.ipynb
             - section: Evaluation
               contents:
                 - api/evaluate/validate.ipynb
@@ -169,6 +175,9 @@ website:
             - auto: "api/models/*.ipynb"
             - {section: "The SiT's layers", contents: "api/models/layers/*"}
             - {section: Families, contents: "api/models/families/*"}
+            - {section: Editing, contents: "api/models/editing/*"}
+            - {section: Inpainting and image-to-video, contents: "api/models/conditioned/*"}
+            - {section: The general adapter, contents: "api/models/general/*"}
             - {section: Encoders, contents: "api/models/encoders/*"}
             - {section: Adapters, contents: "api/models/adapters/*"}
             - {section: Single files, contents: "api/models/files/*"}
