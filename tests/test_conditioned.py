@@ -109,7 +109,7 @@ def test_the_recipe_has_an_estimate(name):
     assert result.exit_code == 0, result.output
 
 
-@each(CONDITIONED, in_ci=["wan_i2v"])
+@each(CONDITIONED, in_ci=["flux_fill", "wan_i2v", "hunyuan_video_i2v"])
 def test_the_cache_changes_nothing_and_the_stock_pipeline_takes_the_lora(name):
     options = store(name) | {"lora": {"rank": 2, "alpha": 7}}
     settings = {"steps": 2, "batch_size": 2, "optimizer": {"lr": 0.03}} | QUIET
@@ -251,3 +251,59 @@ def test_on_a_simulated_card_the_other_expert_stays_on_the_host(name):
         dk.fit(model, rows(name), steps=1, batch_size=2, workers=0, progress=False)
         if name in EXPERTS:
             assert not any(map(gpu.holds, model.experts.other.parameters()))
+
+
+class Steps(dk.Addon):
+    """Keeps the steps of a run, with their pixels."""
+
+    needs_pixels = True
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def before_forward(self, model, step):
+        self.seen.append(step)
+
+
+def test_the_datas_mask_is_flipped_with_its_picture():
+    half = Image.new("L", (16, 16))
+    half.paste(255, (0, 0, 8, 16))
+    for folder in map(Path, ["photos", "holes"]):
+        folder.mkdir()
+        half.save(folder / "a.png")
+    data = dk.source("photos", columns={"inpaint_mask": "../holes"}, flip=True, default_caption="a")
+    steps = Steps()
+    dk.fit(
+        tiny_conditioned("sd_inpaint"),
+        data,
+        addons=[steps],
+        steps=6,
+        batch_size=1,
+        cache="cache",
+        **QUIET,
+    )
+    for step in steps.seen:
+        assert torch.equal(step.references.mask, (step.batch.pixels[:, :1] > 0).float())
+    assert {step.references.mask[0, 0, 0, 0].item() for step in steps.seen} == {0, 1}
+
+
+@each(["ltx_i2v", "hunyuan_video_i2v"])
+def test_a_cached_first_frame_is_that_of_the_flipped_clip(name):
+    data = dk.source(rows(name), flip=True)
+    steps = Steps()
+    run = dk.fit(
+        tiny_conditioned(name), data, addons=[steps], steps=4, batch_size=2, cache="cache", **QUIET
+    )
+    for step in steps.seen:
+        assert "first_frame" in step.batch.encoded
+        assert_close(step.references.latents[0], run.model.encode(step.batch.pixels[:, :, :1]))
+
+
+@each(["flux_fill", "wan22_i2v"])
+def test_two_processes_train_as_one_does(name):
+    options = store(name) | {"lora": {"rank": 2}}
+    settings = {"steps": 2, "batch_size": 1, "optimizer": {"lr": 0.01}, "cache": "cache"} | QUIET
+    one = dk.fit(dk.load("tiny", **options), rows(name), accumulate=2, **settings)
+    two = dk.fit(dk.load("tiny", **options), rows(name), devices=2, **settings)
+    assert_close(trained(two.model), trained(one.model), atol=1e-4, rtol=0)
