@@ -20,6 +20,7 @@ from ...core.encoders import Fields
 from ...core.errors import UserError
 from ...core.family import Family
 from ...core.noising import timestep
+from ...core.patterns import unwrap
 from ..families.pipelines import PipelineFamily
 from .calls import Axes, joined, row_of
 from .latents import Layout
@@ -58,7 +59,7 @@ class GeneralFamily(PipelineFamily):
 
     def __init__(self, rehearse: Rehearsal) -> None:
         pipeline = rehearse.pipeline
-        super().__init__(getattr(pipeline, rehearse.part), pipeline.scheduler)
+        super().__init__(unwrap(getattr(pipeline, rehearse.part)), pipeline.scheduler)
         self.rehearse = rehearse
         self.pipeline = pipeline
         self.pipeline_name = type(pipeline).__name__

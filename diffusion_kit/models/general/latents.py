@@ -77,12 +77,12 @@ class Layout:
 
     def pack(self, x: Tensor) -> Tensor:
         """One sample, in the decoder's order, as the pipeline holds it."""
-        self.inverse = to_device(self.inverse, x.device)
+        self.inverse = self.inverse.to(x.device)
         return x.flatten()[self.inverse].view(self.packed_shape)
 
     def unpack(self, latents: Tensor) -> Tensor:
         """The inverse of `pack`."""
-        self.order = to_device(self.order, latents.device)
+        self.order = self.order.to(latents.device)
         return latents.flatten()[self.order]
 
 # %% ../../../nbs/api/models/general/latents.ipynb #e87c8ecc

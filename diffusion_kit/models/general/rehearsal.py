@@ -201,13 +201,18 @@ class Rehearsal:
             for name, network in networks.items()
         }
 
+        def read_text(call: Call) -> Any:
+            """Run the real text encoders, on their own device."""
+            encoders = nn.ModuleList(networks[name] for name in networks if "text" in name)
+            device = next((p.device for p in encoders.parameters()), take.device)
+            args, kwargs = tree_map_only(torch.device, lambda _: device, call)
+            own.update(networks, device=device, _execution_device=device)
+            result = in_fp32(kind.encode_prompt(cast, *args, **kwargs))
+            own.update(stand_ins, device=take.device, _execution_device=take.device)
+            return tree_map_only(Tensor, lambda x: x.to(take.device), result)
+
         def encode_prompt(*args: Any, **kwargs: Any) -> Any:
-            if take.text is not None:
-                result = take.text[len(take.texts)]
-            else:
-                own.update(networks)
-                result = in_fp32(kind.encode_prompt(cast, *args, **kwargs))
-                own.update(stand_ins)
+            result = read_text((args, kwargs)) if take.text is None else take.text[len(take.texts)]
             take.texts.append(result)
             return result
 

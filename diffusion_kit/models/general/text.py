@@ -98,12 +98,10 @@ class RehearsedText(Encoder):
         return tree_flatten(self.rehearse(take).texts)[0]
 
     def _as_negative(self, plain: list[Any], options: Mapping[str, Any]) -> list[Any]:
-        """`plain`, with its tensors replaced in order by those that guidance adds to it."""
+        """`plain`, with its first tensors replaced in order by those that guidance adds to it."""
         pairs = zip(plain, self._leaves("a", options), strict=False)
         added = [guided for leaf, guided in pairs if leaf is None and guided is not None]
-        if len(added) != sum(isinstance(leaf, Tensor) for leaf in plain):
-            return plain
-        return [added.pop(0) if isinstance(leaf, Tensor) else leaf for leaf in plain]
+        return [added.pop(0) if added and isinstance(leaf, Tensor) else leaf for leaf in plain]
 
     def _read(self, caption: str) -> Fields:
         leaves = self._leaves(caption, {})
