@@ -14,6 +14,7 @@ from diffusion_kit.parallel.mesh import Division
 from diffusion_kit.parallel.ranks import DataParallel
 from diffusion_kit.sizing import activations
 from diffusion_kit.sizing.needs import needs_of
+from diffusion_kit.tiny_conditioned import tiny_conditioned
 from diffusion_kit.tiny_pipelines import PIPELINES, tiny_clips, tiny_pipeline
 
 FRAMES = {"wan": 5, "hunyuan_video": 5, "ltx": 5, "latte": 3}
@@ -174,3 +175,38 @@ def test_the_command(tmp_path):
     assert "Give each source a `resolution`" in said("--card", "24")
     assert "as it is" in said("data.0.resolution=32", "--card", "24")
     assert "No settings were found" in said("data.0.resolution=32", "--card", "0.001")
+
+
+def test_the_activations_of_an_editor(tmp_path):
+    tiny_pipeline("flux_kontext").save_pretrained(tmp_path / "base")
+    model = {"name": str(tmp_path / "base"), "lora": {"rank": 2}, "max_length": 8}
+    options = {"batch_size": 2, "accumulate": 2, "steps": 1, "cache": str(tmp_path / "cache")}
+    config = {"model": model, "data": {"path": "unread", "resolution": 64}} | options
+    needs = needs_of(config)
+    assert "1 reference" in needs.batch
+    rows = [row | {"reference": row["image"]} for row in tiny_clips(4, 64)]
+    dk.fit(dk.load(**model), rows, trainer=Profiled, progress=False, cpu=True, **options)
+    assert needs.training["activations"] == pytest.approx(Profiled.peak, rel=0.1)
+
+
+@sweep
+@pytest.mark.parametrize("name", ["qwen_image_edit_plus", "flux2"])
+def test_each_reference_that_the_data_names_is_counted(name, tmp_path):
+    tiny_pipeline(name).save_pretrained(tmp_path)
+
+    def needs(**columns):
+        data = {"path": "unread", "resolution": 64, "columns": columns}
+        model = {"name": str(tmp_path), "lora": {"rank": 2}}
+        return needs_of({"model": model, "data": data, "cache": "cache"})
+
+    one, two = needs(reference="a"), needs(reference="a", reference_2="b")
+    assert one.training["activations"] < two.training["activations"]
+    assert "2 reference" in two.batch
+
+
+@sweep
+def test_an_inpainter_keeps_its_vae_on_the_device(tmp_path):
+    tiny_conditioned("flux_fill").save_pretrained(tmp_path)
+    model = {"name": str(tmp_path), "lora": {"rank": 2}}
+    needs = needs_of({"model": model, "data": {"path": "unread", "resolution": 16}, "cache": "c"})
+    assert "VAE" in needs.training and "text encoders" not in needs.training

@@ -16,8 +16,9 @@ from diffusion_kit.config import fit_config, read_config
 from diffusion_kit.convert import converted
 from diffusion_kit.models.adapters.text_lora import COMPONENTS, text_layer, text_lora_of
 from diffusion_kit.models.checkpoints.converting import opened_to_rename
-from diffusion_kit.testing import Interrupt
+from diffusion_kit.testing import Interrupt, assert_same, tiny_sit
 from diffusion_kit.tiny_pipelines import tiny_clips, tiny_pipeline
+from diffusion_kit.train.checkpoint.resolved import flat
 
 sweep = pytest.mark.sweep
 NAMES = ["sdxl", *(pytest.param(name, marks=sweep) for name in ("sd", "sd3", "flux"))]
@@ -329,3 +330,64 @@ def test_a_training_file_of_kohya_converts_and_trains(base, tmp_path, monkeypatc
     run = fit_config(read_config(tmp_path / "run.yaml", ["progress=false", "workers=0"]))
     assert [group["lr"] for group in run.optimizer.param_groups] == [1e-4, 1e-5, 1e-3]
     assert run.samples == 8 and run.settings.objective.prior_loss_weight == 0.5
+
+
+def masked_rows(levels):
+    """A picture for each level, whose mask has that level on its left quarter."""
+    rows = []
+    for number, level in enumerate(levels):
+        mask = Image.new("L", (8, 8))
+        mask.paste(level, (0, 0, 2, 8))
+        rows.append({"image": Image.new("RGB", (8, 8), (40 * number,) * 3), "mask": mask})
+    return rows
+
+
+def test_a_run_may_begin_with_samples_that_do_not_count():
+    options = OPTIONS | {"batch_size": 1, "steps": 2}
+    first_losses = []
+    for levels in ([0, 255], [255, 0]):
+        run = dk.fit(tiny_sit(classes=0, channels=3), masked_rows(levels), **options)
+        first_losses.append(run.history[0]["loss"])
+    assert min(first_losses) == 0
+
+    for steps in (2, 10**6):
+        with pytest.raises(dk.UserError, match=r"gets a gradient.*masks"):
+            model = tiny_sit(classes=0, channels=3)
+            dk.fit(model, masked_rows([0, 0]), **options | {"steps": steps})
+    for levels in ([0, 255], [255, 0]):  # a fresh SiT passes no gradient to a LoRA
+        with pytest.raises(dk.UserError, match="gets a gradient"):
+            model = dk.load("sit-nano", masked_rows(levels), lora={"rank": 2}, depth=1)
+            dk.fit(model, masked_rows(levels), **options)
+
+
+class Halved(dk.Denoise):
+    def __init__(self):
+        super().__init__(loss="l1")
+
+    def sample_weights(self, model, step):
+        return 0.5
+
+
+@pytest.mark.parametrize("kind", [dk.Denoise, Halved])
+def test_a_run_with_masks_resumes_with_the_loss_that_it_began_with(kind, tmp_path, monkeypatch):
+    def fit(**options):
+        model = tiny_sit(classes=0, channels=3)
+        options |= {"objective": kind(), "steps": 3}
+        return dk.fit(model, masked_rows([255, 255]), **OPTIONS | options)
+
+    def stopped(out, step):
+        return fit(out=tmp_path / out, resume=True, callbacks=[Interrupt(step)])
+
+    def without_the_key(facts):
+        return {key: value for key, value in flat(facts).items() if "normalize_mask" not in key}
+
+    with monkeypatch.context() as before_the_key:
+        before_the_key.setattr(dk.Denoise, "normalize_mask", False)
+        before_the_key.setattr("diffusion_kit.train.checkpoint.identity.flat", without_the_key)
+        by_area = fit()
+        stopped("old", 1)
+    stopped("old", 2)
+    assert_same(fit(out=tmp_path / "old", resume=True), by_area)
+
+    stopped("new", 1)
+    assert_same(fit(out=tmp_path / "new", resume=True), fit())

@@ -89,20 +89,22 @@ def _shorten(model: Family) -> dict[nn.Module, int]:
     return gone
 
 
-def _loss(model: Family, shape: Sequence[int]) -> Tensor:
+def _loss(model: Family, shape: Sequence[int], references: int) -> Tensor:
     count = shape[0]
     step = Step(torch.zeros(shape), torch.zeros(count), blank_condition(model, count))
     step.clean, step.noise, step.target = (torch.zeros(shape) for _ in range(3))
-    step.references = blank_references(model, shape)
+    step.references = blank_references(model, shape, references)
     if model.needs_control:
         step.control = torch.zeros(count, 3, *(side * model.vae.scale for side in shape[2:]))
     return nn.functional.mse_loss(model.forward(step).float(), step.target)
 
 
-def step_bytes(model: Family, shape: Sequence[int], precision: str, checkpointing: bool) -> int:
+def step_bytes(
+    model: Family, shape: Sequence[int], precision: str, checkpointing: bool, references: int = 0
+) -> int:
     """The most that a step holds beside the weights and gradients, on a batch of `shape`.
 
-    `model` is `weightless`, and is of no use afterwards.
+    `model` is `weightless`, and is of no use afterwards. An editor gets so many `references`.
     """
     gone = _shorten(model)
     meter = _Meter()
@@ -117,7 +119,7 @@ def step_bytes(model: Family, shape: Sequence[int], precision: str, checkpointin
 
         with meter:
             with autocast(model.device, precision):
-                loss = _loss(model, shape)
+                loss = _loss(model, shape, references)
             loss.backward()
     left = {block: after - before for (block, before), (_, after) in pairwise(entries)}
     return meter.peak + sum(count * left[block] for block, count in gone.items())

@@ -6,6 +6,7 @@
 __all__ = ['Needs', 'needs_of']
 
 # %% ../../nbs/api/sizing/needs.ipynb #00f2bf0c
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from ..data.cache.filling import pictures_at_once
 from ..models.adapters.base import has_base
 from ..models.adapters.block_swap import chosen_blocks, swappable_weights
 from ..models.checkpoints.profiles import TRACKED
+from ..models.encoders.vae import Vae
 from ..models.families.pipelines import PipelineFamily
 from ..models.sit import PRESETS
 from ..optim.groups import param_groups
@@ -87,6 +89,7 @@ class _Batch(NamedTuple):
     frames: int | None
     height: int
     width: int
+    references: int = 0  # of each sample, for an editor
 
     @property
     def pixels(self) -> int:
@@ -95,10 +98,20 @@ class _Batch(NamedTuple):
 
     def __str__(self) -> str:
         size = "x".join(str(side) for side in (self.frames, self.height, self.width) if side)
-        return f"{self.samples} sample(s) of {size}"
+        beside = f", each with {self.references} reference(s) of that size"
+        return f"{self.samples} sample(s) of {size}{beside if self.references else ''}"
 
 
-def _batches(sources: list[dict[str, Any]], batch_size: int) -> list[_Batch]:
+def _references(model: Family, source: dict[str, Any]) -> int:
+    """How many references an editor gets with each sample of `source`."""
+    if not (isinstance(model, PipelineFamily) and model.appends_references):
+        return 0
+    roles = [role for role, column in (source.get("columns") or {}).items() if column]
+    named = sum(role.startswith("reference") for role in roles) or int("control" in roles)
+    return named or int(model.needs_references or model.most_references == 1)
+
+
+def _batches(model: Family, sources: list[dict[str, Any]], batch_size: int) -> list[_Batch]:
     """The largest micro-batch of each source, or none if the size of one is not known."""
     batches = []
     for source in sources:
@@ -107,8 +120,14 @@ def _batches(sources: list[dict[str, Any]], batch_size: int) -> list[_Batch]:
             return []
         height, width = (resolution, resolution) if isinstance(resolution, int) else resolution
         longest = max(frames) if isinstance(frames, list) else frames
-        batches.append(_Batch(source.get("batch_size") or batch_size, longest, height, width))
+        samples = source.get("batch_size") or batch_size
+        batches.append(_Batch(samples, longest, height, width, _references(model, source)))
     return batches
+
+
+def _seen_tokens(model: Family, batch: _Batch) -> int:
+    """The tokens that a reference adds to Qwen's text. With several, each is shown at 384x384."""
+    return (batch.pixels if model.most_references == 1 else 384**2) // 28**2
 
 
 def _input_shape(model: Family, batch: _Batch) -> tuple[int, ...]:
@@ -121,9 +140,9 @@ def _input_shape(model: Family, batch: _Batch) -> tuple[int, ...]:
     return batch.samples, channels, *sides
 
 
-def _vae_bytes(model: Family, batch: _Batch, tiles: Any, is_cached: bool) -> int:
+def _vae_bytes(vae: Vae, batch: _Batch, tiles: Any, is_cached: bool) -> int:
     """The VAE's weights, and the activations of as many samples as it encodes at once."""
-    module = model.vae.module
+    module = vae.module
     count = pictures_at_once(batch.pixels, "cuda") if is_cached else batch.samples
     frames = [batch.frames] if batch.frames else []
     height, width = batch.height, batch.width
@@ -132,8 +151,8 @@ def _vae_bytes(model: Family, batch: _Batch, tiles: Any, is_cached: bool) -> int
         given = tiles.get("size") if isinstance(tiles, Mapping) else None
         tile = given or getattr(module, "tile_sample_min_height", 512)
         height, width = min(tile, height), min(tile, width)
-        size += count * batch.pixels * 3 * model.vae.dtype.itemsize  # all of the pixels wait there
-    return size + encoding_bytes(model.vae, (count, 3, *frames, height, width))
+        size += count * batch.pixels * 3 * vae.dtype.itemsize  # all of the pixels wait there
+    return size + encoding_bytes(vae, (count, 3, *frames, height, width))
 
 # %% ../../nbs/api/sizing/needs.ipynb #996ce4de
 @dataclass
@@ -191,7 +210,7 @@ def needs_of(config: dict[str, Any]) -> Needs:
     if devices > 1 and not mesh.plans:  # the gradients are copied into these to be sent
         needs.training["DDP's buffers"] = sizes["trained weights"]
 
-    batches = _batches(sources, with_defaults(fit, arguments)["batch_size"])
+    batches = _batches(model, sources, with_defaults(fit, arguments)["batch_size"])
     needs.unmeasured = _why_unmeasured(model, batches)
     if text := text_encoder_bytes(loading):
         needs.encoders["text encoders"] = text
@@ -199,11 +218,18 @@ def needs_of(config: dict[str, Any]) -> Needs:
     if not needs.unmeasured:
         if model.vae:
             largest = max(batches, key=lambda batch: batch.pixels)
-            needs.encoders["VAE"] = _vae_bytes(model, largest, loading.get("tile_vae"), is_cached)
-        batch = max(batches, key=lambda batch: batch.samples * batch.pixels)
+            tiles = loading.get("tile_vae")
+            if model.needs_pixels and is_cached:  # it encodes the masked pictures at every step
+                needs.training["VAE"] = _vae_bytes(copy.deepcopy(model.vae), largest, tiles, False)
+            needs.encoders["VAE"] = _vae_bytes(model.vae, largest, tiles, is_cached)
+        batch = max(batches, key=lambda each: each.samples * each.pixels * (1 + each.references))
+        if isinstance(model, PipelineFamily) and model.text_sees_references:
+            model.max_length += batch.references * _seen_tokens(model, batch)
         checkpointing = bool(arguments.get("gradient_checkpointing"))
         shape = _input_shape(model, batch)
-        needs.training["activations"] = step_bytes(model, shape, precision, checkpointing)
+        needs.training["activations"] = step_bytes(
+            model, shape, precision, checkpointing, batch.references
+        )
         needs.batch = str(batch)
     if not is_cached:  # they run in each step, beside the denoiser
         needs.training |= needs.encoders

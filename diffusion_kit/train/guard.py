@@ -21,6 +21,7 @@ from .run import Row, Run
 
 # %% ../../nbs/api/train/guard.ipynb #02849618
 _LARGEST_BUFFER = 10**6  # larger ones are constant tables, and need not be put back
+_MOST_EMPTY = 50  # updates with no loss, with which a run may begin
 
 
 def _no_gradient(reason: str) -> UserError:
@@ -40,6 +41,7 @@ class Guard:
         self.strategy = strategy
         self.streaks = dict.fromkeys(optimizers, 0)  # updates that each has skipped in a row
         self.is_whole = True  # false while an update has moved only some of the run's state
+        self._empty = 0  # the model's first steps, in which no sample counted
         self._last_skipped = -1  # the latest update that `run.skipped` has counted
         self._last_failed: dict[str, int] = {}  # likewise, for each optimizer's streak
         self._with_buffers = [m for m in run.learner.modules() if list(m.buffers(recurse=False))]
@@ -87,21 +89,35 @@ class Guard:
         """Note that no checkpoint may be written until this update is complete."""
         self.is_whole = False
 
-    def accept(self, name: str) -> None:
-        """Let the optimizer `name` step, unless that would be its first step and an idle one."""
+    def accept(self, name: str, turn: Turn | None = None) -> None:
+        """Let the optimizer `name` step, unless that would be its first step and an idle one.
+
+        If every loss of its `turn` is 0, the model is judged by its next step.
+        """
         optimizer = self.optimizers[name]
         self.streaks[name] = 0
         self._buffers = None
-        if optimizer.steps:
+        if optimizer.steps > (self._empty if name == "model" else 0):
             return
         if name == "model":
             denoiser = set(self.run.model.denoiser.parameters())
             if optimizer.gradient_norm([p for p in optimizer.parameters if p in denoiser]) == 0:
-                raise _no_gradient("on the first update, every gradient is zero or missing")
+                self._without_gradient(turn)
         elif not optimizer.early_norms and all(p.grad is None for p in optimizer.parameters):
             raise UserError(
                 f"The losses of the phase {name!r} give no gradient to its optimizer's weights. "
                 "Check that they call that module, with no detach or no_grad on the way."
+            )
+
+    def _without_gradient(self, turn: Turn | None) -> None:
+        if turn is None or any(turn.losses.values()):
+            raise _no_gradient("on the first update, every gradient is zero or missing")
+        self._empty += 1
+        if self._empty > _MOST_EMPTY or self.run.step + 1 == self.run.steps:
+            raise UserError(
+                "Nothing in the model gets a gradient: the loss was 0 in each of the first "
+                f"{self._empty} update(s). Check that the masks are not all black, and that the "
+                "samples' weights are not all 0."
             )
 
     def skip(self, name: str, turn: Turn) -> Row:

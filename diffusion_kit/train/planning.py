@@ -29,6 +29,7 @@ from ..models.adapters.base import has_base, is_quantized
 from ..models.checkpoints.listing import checkpoints_in
 from ..models.checkpoints.storage import read_facts
 from ..models.sit import PRESETS
+from ..objectives.denoise import Denoise
 from ..parallel.mesh import Division
 from ..parallel.process_group import on_cpu
 from .checkpoint.identity import has_objective
@@ -154,10 +155,26 @@ _FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
+def _given_to(part: Part) -> set[str]:
+    """The names of the arguments that `part` was built with."""
+    args, kwargs = part.constructor_arguments
+    return {*kwargs, *inspect.signature(type(part)).bind_partial(*args, **kwargs).arguments}
+
+
+def _keep_masked_loss(run: Run, identity: dict[str, Any]) -> None:
+    """A run that began by dividing its masked loss by the whole area goes on so."""
+    objective = run.settings.objective
+    if not isinstance(objective, Denoise) or "normalize_mask" in _given_to(objective):
+        return
+    sources = run.data.sources
+    may_have_masks = any("mask" in s.index.facts or s.preparation.transform for s in sources)
+    if may_have_masks and not identity.get("objective.normalize_mask"):  # early runs lack the key
+        objective.normalize_mask = False
+
+
 def _keep_first_defaults(addon: Addon) -> None:
     """A run of format 1 goes on with the defaults that it began with."""
-    args, kwargs = addon.constructor_arguments
-    given = inspect.signature(type(addon)).bind_partial(*args, **kwargs).arguments
+    given = _given_to(addon)
     defaults = _FORMAT_1_DEFAULTS.get(name_of("addon", type(addon)), {})
     vars(addon).update({key: value for key, value in defaults.items() if key not in given})
 
@@ -177,6 +194,8 @@ def _recall(run: Run) -> bool:
         if stored["format"] == 1 and run.plan.continues:
             for addon in run.settings.addons:
                 _keep_first_defaults(addon)
+        if run.plan.continues:
+            _keep_masked_loss(run, stored["identity"])
         vars(run.model).update(stored["learnt"])
         return has_objective(run, stored["identity"])
     return False

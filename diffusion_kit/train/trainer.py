@@ -130,7 +130,7 @@ class Trainer:
         turn = self.tally.read(phase.name, optimizer)  # the one wait for the device
 
         if turn.is_finite:
-            self.guard.accept(phase.name)
+            self.guard.accept(phase.name, turn)
             optimizer.clip(turn.gradient_norm)
             optimizer.step()
             if phase.name == "model":

@@ -131,8 +131,8 @@ def _entries(key: str, down: Tensor, up: Tensor, kind: str | None) -> dict[str, 
 def _check_format(kind: str | None, format: str, is_dora: bool) -> None:
     if kind is None:
         raise UserError(
-            f"The {format} format is not for this model, which neither ComfyUI nor kohya's scripts "
-            "run. Use format merged."
+            f"The {format} format is not for this model, since we have no table of its layers' "
+            "names there. Use format merged."
         )
     if format == "kohya" and (kind not in _KOHYA_LAYERS or is_dora):
         raise UserError(

@@ -44,9 +44,14 @@ def blank_variant(model: PipelineFamily, task: Task | None) -> PipelineFamily:
     return model if family is type(model) else family(model.denoiser)
 
 
-def blank_references(model: Family, shape: Sequence[int]) -> References | None:
-    """Zeros for a batch of latents of `shape`, if `model` inpaints or animates a picture."""
+def blank_references(model: Family, shape: Sequence[int], edited: int = 0) -> References | None:
+    """Zeros for a batch of latents of `shape`, if `model` inpaints or animates a picture.
+
+    An editor gets `edited` references, each of the sample's size.
+    """
     latents = torch.zeros(shape)
+    if edited:
+        return References([], latents=[latents] * edited)
     count, _, *_, height, width = shape
     if isinstance(model, Inpainting):
         mask = torch.zeros(count, 1, height * model.vae.scale, width * model.vae.scale)

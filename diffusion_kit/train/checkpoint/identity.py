@@ -34,6 +34,7 @@ from ...data.readers.cells import cells_digest
 from ...data.selection import Source
 from ...models.adapters.text_lora import text_lora_of
 from ...models.checkpoints.storage import read_facts
+from ...objectives.denoise import Denoise
 from ...optim.optimizers import maker_of
 from .resolved import flat, resolved
 from ..run import Run
@@ -129,6 +130,8 @@ def _of_part(kind: str, part: Objective | Addon) -> Identity:
     kept = {key: value for key, value in describe(kind, part).items() if value is not part}
     logs, attributes = attributes_of(part)
     given = _arguments(part) | kept
+    if isinstance(part, Denoise):  # a resume reads this, also of a subclass that does not take it
+        given.setdefault("normalize_mask", part.normalize_mask)
     settings = {key: value for key, value in given.items() if id(value) not in map(id, logs)}
     others = {key: value for key, value in attributes.items() if key not in given}
     if is_own(part):  # these read the same, whether a config or Python built the part
