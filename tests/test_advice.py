@@ -116,7 +116,8 @@ def test_every_advised_setting_is_one_that_a_config_takes():
     for path, value in advised:
         if value in ("nf4", "adamw8bit"):  # these need a GPU, or a package
             continue
-        name = "someone/pipeline" if path == "model.subfolder" else "sit-nano"
+        of_stock_models = ("model.subfolder", "model.expert", "model.task")
+        name = "someone/pipeline" if path in of_stock_models else "sit-nano"
         typed = ADVICE.fullmatch(setting(path, value))[3]
         config = override({"model": name, "data": "pictures", "steps": 1}, [typed])
         read_sections(config)

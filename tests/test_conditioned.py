@@ -1,6 +1,7 @@
 """Inpainting and image-to-video models train from disk, and diffusers opens what comes out."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 import diffusion_kit as dk
 from diffusion_kit.cli import main
 from diffusion_kit.config import fit_config, read_config
+from diffusion_kit.core.family import null_condition_for
 from diffusion_kit.models.adapters.lora_files import LORA_FILE
 from diffusion_kit.models.conditioned.choices import as_chosen
 from diffusion_kit.models.files.names import original_names
@@ -170,6 +172,21 @@ def test_tread_gives_a_kept_token_what_it_has_with_the_others_masked(name, monke
     model.forward(step.copy())
     routed, masked = (out if torch.is_tensor(out) else out[model.tokens_out] for out in outputs)
     assert_close(routed.flatten(0, 1), masked[seen], atol=1e-4, rtol=1e-4)
+
+
+def test_a_teachers_unguided_pass_sees_a_black_picture_as_in_sampling():
+    model = dk.load(tiny_conditioned("hunyuan_video_i2v"))
+    batch = dk.Batch.of([dk.source(rows("hunyuan_video_i2v"))[0]])
+    step = dk.Denoise().prepare(model, batch, torch.Generator())
+    black = replace(step.references, pixels=[torch.full_like(step.references.pixels[0], -1)])
+    assert_close(null_condition_for(model, step), model.condition_with([""], [None], black))
+
+
+def test_the_cache_key_follows_how_the_text_encoder_is_shown_pictures():
+    model = dk.load(tiny_conditioned("hunyuan_video_i2v"))
+    before = model.text_encoder.identity
+    model.pipeline.image_processor.image_mean = [0.1, 0.2, 0.3]
+    assert model.text_encoder.identity != before
 
 
 def two_loras():

@@ -16,7 +16,7 @@ from pydantic import FiniteFloat, PositiveInt
 from torch import Tensor
 
 from ..core.errors import UserError
-from ..core.family import Family
+from ..core.family import Family, null_condition_for
 from ..core.noising import add_noise
 from ..core.parts import Objective
 from ..core.passes import as_teacher
@@ -170,9 +170,7 @@ class Distill(Objective):
         step = self._denoise.prepare(model, batch, generator)
         null_condition = None
         if self._weight != 1:
-            null_condition = model.condition_with(
-                [""] * len(batch), [None] * len(batch), step.references
-            )
+            null_condition = null_condition_for(model, step)
         if self.num_inference_steps:
             return self._few_step_target(model, step, null_condition, self.num_inference_steps)
         return replace(step, target=self._teacher_prediction(model, step, null_condition))

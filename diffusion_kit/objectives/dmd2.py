@@ -19,7 +19,7 @@ from torch.func import functional_call
 from torch.nn.functional import mse_loss, softplus
 
 from ..core.errors import UserError, setting
-from ..core.family import Family
+from ..core.family import Family, null_condition_for
 from ..core.hooks import training_mode
 from ..core.noising import Shift, add_noise, prediction_of, shifted
 from ..core.parts import Objective, Phase
@@ -280,8 +280,7 @@ class Dmd2(Objective):
         prediction = teacher.forward(step.copy(guidance_scale=self._scale)).float()
         weight = teacher.guidance_weight(self._scale)
         if weight != 1:
-            count = len(step.t)
-            null_condition = teacher.condition_with([""] * count, [None] * count, step.references)
+            null_condition = null_condition_for(teacher, step)
             uncond = teacher.forward(step.copy(condition=null_condition, guiding=True)).float()
             prediction = teacher.guide(prediction, uncond, weight)
         return _clean_estimate(teacher, step, prediction)

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..core.errors import UserError
-from ..core.family import Family
+from ..core.family import Family, null_condition_for
 from ..core.types import Step, Stream
 from .denoise import Denoise
 
@@ -49,10 +49,7 @@ def velocities(model: Family, step: Step, condition: Any) -> list[Tensor]:
 
 def null_velocities(model: Family, step: Step) -> list[Tensor]:
     """`velocities` with no caption and no label."""
-    count = len(step.t)
-    return velocities(
-        model, step, model.condition_with([""] * count, [None] * count, step.references)
-    )
+    return velocities(model, step, null_condition_for(model, step))
 
 
 @contextmanager

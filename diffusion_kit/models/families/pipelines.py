@@ -53,6 +53,14 @@ def _bare_tokenizer(
     return getattr(component, "tokenizer", component)
 
 
+def _picture_settings(pipeline: "DiffusionPipeline") -> list[str]:
+    """How `pipeline` sizes and scales the pictures that its text encoder reads."""
+    holder = getattr(pipeline, "processor", pipeline)  # as for the tokenizer
+    keys = ("size", "crop_size", "resample", "image_mean", "image_std", "patch_size", "merge_size")
+    settings = holder.image_processor.to_dict()
+    return [str(settings.get(key)) for key in keys]
+
+
 class _PipelineText(Encoder):
     """All the text encoders of a pipeline as one, run by `read`, a family's `encode_text`."""
 
@@ -91,6 +99,8 @@ class _PipelineText(Encoder):
             "tokenizers": [tokenizer_facts(_bare_tokenizer(each)) for each in self.tokenizers],
             "max_length": self.max_length,
         }
+        if self.sees:
+            settings["pictures"] = _picture_settings(self.pipeline)
         if not self.read.__module__.startswith("diffusion_kit."):  # a user's code may change
             settings["code"] = self.read
         return settings
