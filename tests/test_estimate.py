@@ -23,7 +23,7 @@ sweep = pytest.mark.sweep
 
 
 def allocated(profiler):
-    """The most bytes that were allocated and not freed while `profiler` ran, and the last.
+    """The most bytes that were allocated and not freed while `profiler` ran.
 
     The moments within a convolution or attention are left out, for the CPU's own workspaces.
     """
@@ -35,7 +35,7 @@ def allocated(profiler):
         if event.name().startswith(("aten::convolution", "aten::_scaled_dot_product")):
             within = ((event.start_ns() <= times) & (times <= event.end_ns())).nonzero()[:, 0]
             totals[within[:-1]] = 0
-    return totals.max().item(), totals[-1].item()
+    return totals.max().item()
 
 
 class Profiled(dk.Trainer):
@@ -45,7 +45,7 @@ class Profiled(dk.Trainer):
         super().accumulate(phase, micro_batches[:1])
         with profile(profile_memory=True) as profiler:
             super().accumulate(phase, micro_batches[1:])
-        Profiled.peak, _ = allocated(profiler)
+        Profiled.peak = allocated(profiler)
 
 
 def estimated_and_counted(model, size, frames=None, **options):
@@ -102,7 +102,7 @@ def test_the_encoders_turn(tmp_path):
     weights = [
         sum(p.nbytes for p in e.module.parameters()) for e in (model.vae, model.text_encoder)
     ]
-    assert sizes["VAE"] == pytest.approx(weights[0] + allocated(profiler)[0], rel=0.1)
+    assert sizes["VAE"] == pytest.approx(weights[0] + allocated(profiler), rel=0.1)
     assert sizes["text encoders"] == weights[1]
 
 
@@ -116,12 +116,13 @@ def test_the_buffers_of_ddp(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         strategy = DataParallel(torch.device("cpu"), Division(1, 1, 1, 1))
-        with profile(profile_memory=True) as profiler, strategy.wrapping(denoiser):
-            pass
+        with strategy.wrapping(denoiser) as ddp:
+            buckets = ddp.reducer._get_zeros_like_grad_buckets()
     finally:
         dist.destroy_process_group()
     buffers = estimate(config | {"devices": 2})["DDP's buffers"]
-    assert buffers == pytest.approx(allocated(profiler)[1], rel=0.01)
+    assert not ddp.gradient_as_bucket_view  # so they are a second copy of the gradients
+    assert buffers == pytest.approx(sum(each.buffer().nbytes for each in buckets), rel=0.01)
 
 
 def test_swapped_blocks_leave_the_estimate_but_for_two():

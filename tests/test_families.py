@@ -253,7 +253,7 @@ def test_check_estimates_memory_with_no_data():
 
 
 @pytest.mark.slow
-def test_an_fp8_base_trains_in_two_processes_as_in_one():
+def test_an_fp8_base_trains_in_two_processes_as_in_one(quick_ranks):
     def losses(**options):
         model = dk.load(tiny_pipeline("flux"), lora={"rank": 2}, dtype="fp8")
         sgd = {"name": "sgd", "lr": 0.5}

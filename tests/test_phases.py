@@ -38,7 +38,9 @@ def train(steps=5, **options):
         pytest.param("ddp", 2, "bf16", marks=pytest.mark.sweep),
     ],
 )
-def test_two_ranks_give_what_one_gives_and_hand_over_to_it(parallel, replicas, precision, tmp_path):
+def test_two_ranks_give_what_one_gives_and_hand_over_to_it(
+    parallel, replicas, precision, tmp_path, quick_ranks
+):
     alone = dict(accumulate=2 * replicas, precision=precision)
     shared = dict(accumulate=2, precision=precision, devices=2, parallel=parallel)
     close = dict(atol=1e-5 if precision == "fp32" else 1e-3, rtol=1e-3)
@@ -65,7 +67,7 @@ class ByHand(dk.Trainer):
 
 
 @pytest.mark.slow
-def test_a_trainer_that_sets_gradients_itself_keeps_the_ranks_in_step():
+def test_a_trainer_that_sets_gradients_itself_keeps_the_ranks_in_step(quick_ranks):
     two, one = train(devices=2, trainer=ByHand), train(accumulate=2)
     assert_close(two.learner.state_dict(), one.learner.state_dict(), atol=1e-5, rtol=1e-3)
 

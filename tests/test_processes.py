@@ -109,7 +109,7 @@ class Poison(dk.Addon):
 
 
 @pytest.mark.slow
-def test_ranks_skip_together_and_one_process_goes_on_from_their_checkpoint(tmp_path):
+def test_ranks_skip_together_and_one_process_goes_on_from_their_checkpoint(tmp_path, quick_ranks):
     options = dict(
         steps=8, batch_size=1, optimizer=SGD, schedule="cosine", clip_norm=0.5, ema=0.5, cpu=True
     )
@@ -196,7 +196,7 @@ def test_a_killed_shard_stops_all_and_leaves_a_checkpoint(tmp_path, parallel, ac
 
 
 @pytest.mark.slow
-def test_a_picture_that_one_rank_cannot_read_leaves_a_checkpoint(tmp_path):
+def test_a_picture_that_one_rank_cannot_read_leaves_a_checkpoint(tmp_path, quick_ranks):
     """Under FSDP, where saving needs every rank."""
     (photos := tmp_path / "photos").mkdir()
     for number in range(4):
@@ -231,7 +231,7 @@ def test_a_picture_that_one_rank_cannot_read_leaves_a_checkpoint(tmp_path):
 
 
 @pytest.mark.slow
-def test_ddp_synchronises_once_for_each_update_and_allows_unused_weights():
+def test_ddp_synchronises_once_for_each_update_and_allows_unused_weights(quick_ranks):
     class Sometimes(dk.Addon):
         def setup(self, model):
             self.scale = torch.nn.Parameter(torch.ones(1))
@@ -255,11 +255,11 @@ def test_ddp_synchronises_once_for_each_update_and_allows_unused_weights():
                     partial(self.noted, name, getattr(torch.distributed, name)),
                 )
 
-        def noted(self, name, collective, *args):
+        def noted(self, name, collective, *args, **options):
             self.calls.append(
                 "vote" if args[2:] and args[2] else name
             )  # a vote names the hosts' own group
-            return collective(*args)
+            return collective(*args, **options)
 
         def after_step(self, run):
             if run.world_size > 1:

@@ -137,7 +137,7 @@ class Watch(dk.Addon):
 
 
 @pytest.mark.slow
-def test_two_ranks_log_the_metrics_and_see_the_gradients_of_one():
+def test_two_ranks_log_the_metrics_and_see_the_gradients_of_one(quick_ranks):
     def history(**options):
         return train(tiny_sit(), 4, addons=[Watch()], callbacks=[Norm()], **options).history
 
