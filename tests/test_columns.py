@@ -153,6 +153,15 @@ def test_an_extra_keeps_its_other_role(tmp_path):
         assert sample.caption == sample.extras["prompt"] == "judge 1"
 
 
+def test_a_column_of_text_that_is_called_reference():
+    rows = [{"image": Image.new("L", (4, 4)), "reference": "Smith 2019"}]
+    sample = dk.source(rows, extras=["reference"])[0]
+    assert sample.extras == {"reference": "Smith 2019"} and not sample.paired
+    with pytest.raises(dk.UserError, match=r"data\.0\.columns\.reference=null"):
+        dk.source(rows)
+    assert not dk.source(rows, columns={"reference": None})[0].paired
+
+
 def test_a_late_row_of_a_stream_is_not_rounded_and_is_checked():
     rewards = [1] * 40 + [0.5, "high"]
     rows = [{"raw": [0.0], "reward": reward} for reward in rewards]

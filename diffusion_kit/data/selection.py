@@ -269,6 +269,11 @@ class Source:
             [f"{key}: {fault}" for key, fault in self.broken.items()],
             f"cannot be read. Mend or remove them, or use {setting('data.skip_broken', True)}",
         )
+        if any(fault.startswith("its reference:") for fault in self.broken.values()):
+            lines.append(
+                "If the column `reference` names no pictures, leave it out with "
+                f"{setting('data.columns.reference', None)}."
+            )
         if captions:
             lines += _fault_lines(
                 self._uncaptioned(), f"have no caption, which a text model needs. {_CAPTION_CURE}"

@@ -183,6 +183,8 @@ def find_columns(
         if role in chosen or (role in _MAIN_ROLES and not _MAIN_ROLES.isdisjoint(found)):
             continue
         named = [by_name[name] for name in names if name in by_name]
+        if role in REFERENCES:  # an extra of that name is a citation or a number
+            named = [column for column in named if column not in extras.values()]
         if not named:
             continue
         free = [column for column in named if column not in found.values()]
