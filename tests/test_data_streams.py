@@ -10,9 +10,8 @@ from pathlib import Path
 
 import datasets
 import pytest
-import torch
 from PIL import Image
-from torch import nn
+from test_data_training import Scaled
 from torch.testing import assert_close
 
 import diffusion_kit as dk
@@ -63,15 +62,6 @@ def server(folder):
 
 def keys(data, count, **options):
     return [batch.keys for batch in islice(dk.batches(data, 2, **options), count)]
-
-
-class Scaled(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.factor = nn.Parameter(torch.ones(()))
-
-    def forward(self, x, t, condition):
-        return self.factor * x
 
 
 def train(data, steps, **options):
