@@ -7,8 +7,6 @@ __all__ = ['LARGE', 'remembered', 'remembered_file_id', 'digest_in_fp32', 'joine
 
 # %% ../../../nbs/api/core/memory/digests.ipynb #0f1c0d2f
 import json
-import os
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -18,7 +16,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..io.files import file_id, own_folder, whole_file
+from ..io.files import file_id, note_named, seconds_to_next_tick, whole_file
 from .mapped import Stamp, places_of, stamp_of
 
 # %% ../../../nbs/api/core/memory/digests.ipynb #26f95904
@@ -27,16 +25,12 @@ _PIECE = 2**18  # values that are converted at a time, so that they stay in the 
 
 
 def _note_path(topic: str) -> Path:
-    name = xxhash.xxh3_128_hexdigest(ascii(topic).encode())
-    return own_folder() / "notes" / f"{name}.note"
+    return note_named(xxhash.xxh3_128_hexdigest(ascii(topic).encode()))
 
 
 def _read_note(topic: str) -> dict[str, str]:
-    path = _note_path(topic)
-    with suppress(OSError):
-        os.utime(path)  # notes that nobody uses are deleted in time
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(_note_path(topic).read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
 
@@ -57,9 +51,7 @@ def remembered(topic: str, compute: Callable[[], str]) -> str:
 
 def _has_settled(stamp: Stamp) -> bool:
     """A second write within one tick of the file system's clock would keep the stamp."""
-    counts_whole_seconds = stamp.changed % 10**9 == 0
-    tick = 2.0 if counts_whole_seconds else 0.02
-    return time.time() - stamp.changed / 1e9 > tick
+    return seconds_to_next_tick(stamp.changed) == 0
 
 
 def remembered_file_id(path: Path) -> str:

@@ -24,7 +24,7 @@ import xxhash
 from numpy.typing import NDArray
 from tqdm import tqdm  # as text, since most surveys end before a widget would be worth making
 
-from ...core.io.files import own_folder, whole_file
+from ...core.io.files import note_named, seconds_to_next_tick, whole_file
 
 # %% ../../../nbs/api/data/readers/scan_cache.ipynb #9d20eb6a
 _Stamps = NDArray[np.uint64]
@@ -60,14 +60,6 @@ def _stats(paths: Sequence[str]) -> NDArray[np.int64]:
         return np.array([_stat_or_zeros(path) for path in paths], np.int64)
 
 
-def _wait_for_next_tick(changed_ns: int) -> None:
-    """Sleep until the file system's clock has moved on from the change time `changed_ns`."""
-    counts_whole_seconds = changed_ns % 10**9 == 0
-    tick = 2.0 if counts_whole_seconds else 0.02
-    remaining = changed_ns / 1e9 + tick - time.time()
-    time.sleep(min(tick, max(0, remaining)))
-
-
 class _Snapshot(NamedTuple):
     paths: Sequence[str]
     stats: NDArray[np.int64]
@@ -90,7 +82,7 @@ class Watch:
             stamps = _scrambled(stamps ^ column.astype(np.uint64))
         # A second write within one tick of the clock keeps the stamp, so read only after that tick.
         change_times = stats[:, 3]
-        _wait_for_next_tick(int(change_times.max(initial=0)))
+        time.sleep(seconds_to_next_tick(int(change_times.max(initial=0))))
         return stamps
 
     def add_folders(self, root: Path, names: Sequence[str]) -> None:
@@ -125,10 +117,7 @@ _MISSING_OR_DAMAGED = (  # what reading such a note raises
 def note_path(topic: str) -> Path:
     """Give the path at which to keep a note on `topic`. Asking for it counts as using the note."""
     digest = hashed(f"{_VERSION} {topic}")
-    path = own_folder() / "notes" / f"{digest:016x}.note"
-    with suppress(OSError):
-        os.utime(path)
-    return path
+    return note_named(f"{digest:016x}")
 
 
 def remove_old_notes(folder: Path) -> None:
