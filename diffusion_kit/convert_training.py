@@ -13,6 +13,7 @@ from typing import Any
 from .convert_data import Keys, ai_toolkit, given, kohya
 from .core.errors import UserError
 from .core.io.config_files import parse_file
+from .models.files.tensors import MODEL_SUFFIXES
 
 # %% ../nbs/api/convert_training.ipynb #acfd14e7
 _OPTIMIZERS = ("adamw", "adam", "adamw8bit", "lion", "prodigy")
@@ -20,7 +21,7 @@ _UNCONVERTED = "it is not converted; the reference lists our settings"
 
 
 def _is_one_file(name: str) -> bool:
-    return name.endswith((".safetensors", ".sft", ".ckpt", ".gguf"))
+    return name.endswith(MODEL_SUFFIXES)
 
 
 def _optimizer(keys: Keys, name_key: str, lr_key: str, adapts_text: bool) -> dict[str, Any]:

@@ -11,9 +11,11 @@ import tempfile
 import weakref
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 import xxhash
 from parallel_cases import TORCHRUN
 
@@ -149,6 +151,43 @@ def test_a_spill_on_disk_is_no_longer_mapped_when_it_is_deleted(tmp_path, monkey
     assert result["weight"].sum() == 64 * 64
 
 
+def files_under(tensors):
+    """The inode of the file that each of `tensors` lies in, or 0."""
+    mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    spans = [(range(*(int(end, 16) for end in m[0].split("-"))), int(m[4])) for m in mappings]
+    return [next(inode for span, inode in spans if t.data_ptr() in span) for t in tensors]
+
+
+def weights_of(model):
+    return [*model.denoiser.parameters(), *model.text_encoder.module.parameters()]
+
+
+def converted_weights_are_shared(base, rank):
+    file = base / "transformer/diffusion_pytorch_model.safetensors"
+    tokens = torch.tensor([[3, 4, 1]])
+    for options in [
+        {"lora": {"rank": 1}},  # widened to fp32
+        {"lora": {"rank": 1}, "dtype": "fp8", "quantize_text": "int8"},
+        {"from_files": file, "dtype": "fp16"},
+        {"from_scratch": True},
+    ]:
+        if rank == 1:
+            dist.barrier()  # so this one always takes, and the other does not wait for it
+        model = dk.load(base, **options)
+        if rank == 0:
+            dist.barrier()
+        assert model.pipeline.text_encoder_2(tokens, output_hidden_states=True).hidden_states
+
+        large = [p for p in weights_of(model) if p.nbytes >= 4096]
+        inodes = [None, None]
+        dist.all_gather_object(inodes, files_under(large))
+        assert inodes[0] == inodes[1] and all(inodes[0]), options
+        assert unshared_bytes(large) == 0, options
+        with patch.dict(os.environ, LOCAL_WORLD_SIZE="1"):
+            alone = dk.load(base, **options)
+        torch.testing.assert_close(weights_of(model), weights_of(alone), atol=0, rtol=0)
+
+
 def in_each_process(base, folder):
     rank = int(os.environ["RANK"])
     model = dk.load(base, dtype="bf16")
@@ -157,6 +196,8 @@ def in_each_process(base, folder):
     run = dk.fit(model, tiny_clips(2), ema=0.5, out=folder / "run", **options)
     trained = [*model.denoiser.parameters(), *run.ema.weights.values()]
     exported = unshared_bytes(trained) / size_of(model)
+
+    converted_weights_are_shared(base, rank)
 
     # The last row is one that only the second process keeps.
     other = dk.load(tiny_pipeline("flux"))
@@ -169,8 +210,11 @@ def in_each_process(base, folder):
 @pytest.mark.slow
 def test_fsdp_under_torchrun_holds_one_copy_on_a_machine(base, tmp_path):
     command = [*TORCHRUN, "--nproc-per-node=2", __file__, base, tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    (temporary := tmp_path / "temporary").mkdir()
+    variables = os.environ | {"TMPDIR": str(temporary)}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=variables)
     assert done.returncode == 0, done.stderr[-5000:]
+    assert not list(temporary.glob("diffusion-kit-*"))
     for rank in range(2):
         loaded, exported = json.loads((tmp_path / f"{rank}.json").read_text())
         assert loaded < 0.1 and exported < 0.1

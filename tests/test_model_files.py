@@ -34,6 +34,7 @@ from diffusion_kit.models.adapters.lora_formats import save_lora_as
 from diffusion_kit.models.files.names import original_names
 from diffusion_kit.models.files.parts import marked_scheduler
 from diffusion_kit.models.pretrained import pretrained
+from diffusion_kit.models.stock import read_model
 from diffusion_kit.testing import Interrupt, randomize, tiny_step
 from diffusion_kit.tiny_pipelines import PIPELINES, randomize_lora, tiny_clips, tiny_pipeline
 
@@ -405,6 +406,18 @@ def test_a_text_encoder_with_no_head_is_the_same_for_every_seed(tmp_path):
     files = {"text_encoder": written(tmp_path / "text.safetensors", weights)}
     first, second = (dk.load(base, from_files=files, seed=seed).text_encoder for seed in (0, 1))
     assert first.identity == second.identity  # which names the cache
+
+    written(base / "text_encoder/model.safetensors", weights)
+    assert dk.load(base, seed=2).text_encoder.identity == first.identity
+
+
+def test_a_head_that_is_tied_to_the_embeddings_is_not_cleared(tmp_path):
+    encoder = _pipeline("qwen_image").text_encoder
+    config = copy.deepcopy(encoder.config)
+    config.tie_word_embeddings = True
+    (tied := type(encoder)(config)).save_pretrained(tmp_path)
+    assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
+    assert_close(read_model(type(tied), str(tmp_path), "", None).state_dict(), tied.state_dict())
 
 
 def scaled_fp8(weights, ending):

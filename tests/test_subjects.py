@@ -369,10 +369,12 @@ class Halved(dk.Denoise):
 
 
 @pytest.mark.parametrize("kind", [dk.Denoise, Halved])
-def test_a_run_with_masks_resumes_with_the_loss_that_it_began_with(kind, tmp_path, monkeypatch):
+def test_a_run_with_masks_resumes_with_the_loss_that_it_began_with(
+    kind, tmp_path, monkeypatch, caplog
+):
     def fit(**options):
         model = tiny_sit(classes=0, channels=3)
-        options |= {"objective": kind(), "steps": 3}
+        options = {"objective": kind(), "steps": 3} | options
         return dk.fit(model, masked_rows([255, 255]), **OPTIONS | options)
 
     def stopped(out, step):
@@ -386,8 +388,14 @@ def test_a_run_with_masks_resumes_with_the_loss_that_it_began_with(kind, tmp_pat
         before_the_key.setattr("diffusion_kit.train.checkpoint.identity.flat", without_the_key)
         by_area = fit()
         stopped("old", 1)
+        stopped("overruled", 1)
     stopped("old", 2)
     assert_same(fit(out=tmp_path / "old", resume=True), by_area)
+
+    assert "whole area" not in caplog.text
+    if kind is dk.Denoise:
+        fit(out=tmp_path / "overruled", resume=True, objective=kind(normalize_mask=True))
+        assert "whole area" in caplog.text
 
     stopped("new", 1)
     assert_same(fit(out=tmp_path / "new", resume=True), fit())

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Shift', 'prediction_of', 'make_scheduler', 'timestep', 'add_noise', 'Prediction', 'shifted', 'ends_in_pure_noise',
-           'with_zero_terminal_snr']
+           'rescaled_to_pure_noise', 'with_zero_terminal_snr']
 
 # %% ../../nbs/api/core/noising.ipynb #1d17b372
 import inspect
@@ -124,19 +124,11 @@ def ends_in_pure_noise(scheduler: Any) -> bool:
     return has_the_setting and bool(scheduler.config.rescale_betas_zero_snr)
 
 
-def with_zero_terminal_snr(scheduler: Any) -> Any:
+def rescaled_to_pure_noise(scheduler: Any) -> Any:
     """`scheduler` with pure noise as its last level, and with sampling started from there.
 
     A class that cannot do that, such as SD 1.5's PNDM, gives way to DDIM.
     """
-    prediction = prediction_of(scheduler)
-    if prediction == "flow":
-        raise UserError("A flow ends in pure noise already. Leave `zero_terminal_snr` out.")
-    if prediction == "epsilon":
-        raise UserError(
-            "With zero terminal SNR, the last level's input is its noise, so a model that predicts "
-            f"epsilon learns nothing there. Use {setting('model.prediction', 'v')} as well."
-        )
     changes = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
     kind = type(scheduler)
     settings = dict(scheduler.config)
@@ -145,3 +137,16 @@ def with_zero_terminal_snr(scheduler: Any) -> Any:
         settings["clip_sample"] = False
     accepted = inspect.signature(kind).parameters
     return kind(**{key: value for key, value in settings.items() if key in accepted} | changes)
+
+
+def with_zero_terminal_snr(scheduler: Any) -> Any:
+    """`rescaled_to_pure_noise`, for a scheduler with which a model can learn at that level."""
+    prediction = prediction_of(scheduler)
+    if prediction == "flow":
+        raise UserError("A flow ends in pure noise already. Leave `zero_terminal_snr` out.")
+    if prediction == "epsilon":
+        raise UserError(
+            "With zero terminal SNR, the last level's input is its noise, so a model that predicts "
+            f"epsilon learns nothing there. Use {setting('model.prediction', 'v')} as well."
+        )
+    return rescaled_to_pure_noise(scheduler)

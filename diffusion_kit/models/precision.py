@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from ..core.encoders import DTYPES, Dtype
 from ..core.errors import UserError
 from ..core.family import Family
+from ..core.memory.neighbours import convert_once
 from ..core.passes import replaced
 from .adapters.base import base_weights, has_base
 
@@ -71,9 +72,17 @@ def store_as(model: Family, dtype: str) -> None:
     """Cast the denoiser's weights in place, all but a LoRA's or a ControlNet's."""
     if dtype == "fp8" and not has_base(model.denoiser):
         raise UserError("fp8 is for a frozen base. Add a `lora`, or choose another dtype.")
-    for p, target in dtypes_for(model, dtype).items():
+    targets = dtypes_for(model, dtype)
+
+    def convert() -> None:
+        for p, target in targets.items():
+            p.data = rounded(p.data, target)
+
+    for p in targets:
         p.grad = None
-        p.data = rounded(p.data, target)
+    if any(p.dtype != target for p, target in targets.items()):
+        in_order = [str(targets.get(p)) for p in model.denoiser.parameters()]
+        convert_once(model.denoiser, in_order, convert)
 
 
 def stored_as(model: Family) -> str | None:

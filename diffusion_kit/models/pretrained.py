@@ -26,6 +26,7 @@ from ..core.encoders import DTYPES
 from ..core.errors import UserError, suggest
 from ..core.family import Family
 from ..core.memory.digests import digest_in_fp32, joined
+from ..core.memory.neighbours import build_once
 from ..core.provenance import FRESH
 from .adapters.base import base_id, base_weights
 from .adapters.controlnet import add_controlnet
@@ -49,6 +50,7 @@ from .encoders.tiles import tile
 from .families.pipelines import PipelineFamily
 from .families.table import FAMILY_OF_PIPELINE
 from .files.parts import FromFiles, marked_scheduler, parts_in
+from .files.tensors import MODEL_SUFFIXES
 from .general.proof import checked_part
 from diffusion_kit.models.hub_files import (
     downloaded,
@@ -170,7 +172,7 @@ def _read_stock(
         assert family.built_as is not None
         if from_scratch:
             kind: Any = family.built_as
-            return kind.from_config(config).eval()
+            return build_once([kind, config], lambda: kind.from_config(config).eval())
         with ExitStack() as stack:
             if quantize:
                 stack.enter_context(quantizing())
@@ -335,7 +337,7 @@ def _check_card(name: str, card: Card, into: object, quantize: object) -> None:
 
 
 def _check_stored(name: str) -> None:
-    if name.endswith((".safetensors", ".gguf", ".ckpt", ".sft")) and not Path(name).is_dir():
+    if name.endswith(MODEL_SUFFIXES) and not Path(name).is_dir():
         raise UserError(
             f"{name} is a single file, which holds no configs or tokenizers. Name the model that "
             f"it was made from too, as in load('owner/name', from_files={name!r}), or set "

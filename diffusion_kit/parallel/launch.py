@@ -28,7 +28,13 @@ import torch
 import torch.distributed as dist
 
 from ..core.errors import Diverged, UserError
-from ..core.memory.packing import IN_MEMORY, pack, spill_file, unpack
+from diffusion_kit.core.memory.packing import (
+    IN_MEMORY,
+    pack,
+    register_transformers,
+    spill_file,
+    unpack,
+)
 from .process_group import PATIENCE, usual_device
 
 # %% ../../nbs/api/parallel/launch.ipynb #74beadb1
@@ -57,20 +63,6 @@ def _join(folder: Path, rank: int, device: torch.device) -> None:
     dist.init_process_group(backend, store, PATIENCE, rank=rank, world_size=world_size)
 
 
-def _register_transformers() -> None:
-    """Let the transformers models that were just unpickled give their hidden states.
-
-    That library notes a class's outputs only when an instance is initialised, in each process.
-    """
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is None:
-        return
-    base = modeling.PreTrainedModel
-    models = {type(each): each for each in gc.get_objects() if base in type(each).__mro__}
-    for kind, model in models.items():
-        base.__init__(object.__new__(kind), copy.deepcopy(model.config))  # builds no layers
-
-
 def _work(folder: Path) -> None:
     rank = int(os.environ["RANK"])
     apart = (folder / "apart").exists()
@@ -81,7 +73,7 @@ def _work(folder: Path) -> None:
                 file.write(base64.b64encode(cloudpickle.dumps(event)) + b"\n")
 
     job, cpu, spill = unpack((folder / "job").read_bytes(), "cpu" if apart else None)
-    _register_transformers()
+    register_transformers(gc.get_objects())
     device = _take_device(rank, cpu)
     if apart:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"):

@@ -22,6 +22,7 @@ from ..core.errors import UserError
 from ..core.family import Family
 from ..models.card import read_card, weights_folder
 from ..models.conditioned.blank import blank_variant
+from ..models.encoders.quantized import quantizable_layers
 from ..models.encoders.vae import Vae
 from ..models.families.pipelines import PipelineFamily
 from ..models.families.table import FAMILY_OF_PIPELINE
@@ -117,11 +118,7 @@ _BYTES_PER_WEIGHT = {"int8": 1.0, "fp8": 1.0, "nf4": 0.5 + 4 / 64}
 
 
 def _encoder_bytes(encoder: nn.Module, dtype: str, bits: str | None) -> float:
-    in_blocks = {
-        layer.weight
-        for name, layer in encoder.named_modules()
-        if isinstance(layer, nn.Linear) and any(map(str.isdigit, name.split(".")))
-    }
+    in_blocks = {encoder.get_parameter(f"{name}.weight") for name in quantizable_layers(encoder)}
     wide = DTYPES[widened(dtype)].itemsize
     narrow = _BYTES_PER_WEIGHT[bits] if bits else wide
     return sum(p.numel() * (narrow if p in in_blocks else wide) for p in encoder.parameters())

@@ -7,18 +7,16 @@ __all__ = ['check_swap', 'check_plan']
 
 # %% ../../nbs/api/train/limits.ipynb #323a446b
 from collections.abc import Iterator
-from contextlib import suppress
 
 import torch
 
 from ..core.encoders import half_precision
-from ..core.errors import UserError, log, setting
+from ..core.errors import UserError
 from ..core.family import Family
 from ..core.parts import Objective, overrides
 from ..models.adapters.base import controlnet_of, is_quantized
 from ..models.adapters.block_swap import require_frozen, swapped_blocks
 from ..models.adapters.text_lora import text_lora_of
-from ..models.checkpoints.storage import read_facts
 from ..objectives.denoise import Denoise
 from ..objectives.distill import Distill
 from ..objectives.dmd2 import Dmd2
@@ -99,19 +97,6 @@ def check_swap(run: Run) -> None:
         )
 
 
-def _warn_if_masks_count_anew(run: Run, objective: Denoise) -> None:
-    has_masks = any("mask" in source.index.facts for source in run.data.sources)
-    if not (run.out and run.plan.continues and has_masks and objective.normalize_mask):
-        return
-    with suppress(UserError, KeyError):  # a bad folder gets its own message later
-        if "objective.normalize_mask" not in read_facts(run.out)["identity"]:
-            log.warning(
-                "This run began with its masked loss divided by the whole area, and now it is "
-                "divided by the mask's. To go on as before, use "
-                f"{setting('objective.normalize_mask', False)}."
-            )
-
-
 def _check_objective(run: Run) -> None:
     objective = run.settings.objective
     if text_lora_of(run.model.denoiser) and isinstance(objective, Distill | Dmd2):
@@ -123,8 +108,6 @@ def _check_objective(run: Run) -> None:
         return
     if objective.prior_loss_weight != 1 or objective.class_pictures:
         check_class_pictures(run.data, objective.class_pictures)
-    if type(objective) is Denoise:
-        _warn_if_masks_count_anew(run, objective)
 
 
 def check_plan(run: Run) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..core.errors import UserError, setting
+from ..core.errors import UserError, log, setting
 from ..core.family import Family, warn_of_unread_text
 from ..core.identity import weights_id
 from ..core.parts import Addon, Part
@@ -162,14 +162,21 @@ def _given_to(part: Part) -> set[str]:
 
 
 def _keep_masked_loss(run: Run, identity: dict[str, Any]) -> None:
-    """A run that began by dividing its masked loss by the whole area goes on so."""
+    """A run that began by dividing its masked loss by the whole area goes on so, or is warned."""
     objective = run.settings.objective
-    if not isinstance(objective, Denoise) or "normalize_mask" in _given_to(objective):
+    key = "objective.normalize_mask"  # which early runs lack
+    if not isinstance(objective, Denoise) or identity.get(key):
         return
-    sources = run.data.sources
-    may_have_masks = any("mask" in s.index.facts or s.preparation.transform for s in sources)
-    if may_have_masks and not identity.get("objective.normalize_mask"):  # early runs lack the key
-        objective.normalize_mask = False
+    has_masks = any("mask" in source.index.facts for source in run.data.sources)
+    may_make_masks = any(source.preparation.transform for source in run.data.sources)
+    if "normalize_mask" not in _given_to(objective):
+        if has_masks or may_make_masks:
+            objective.normalize_mask = False
+    elif has_masks and objective.normalize_mask and key not in identity:  # no check will see it
+        log.warning(
+            "This run began with its masked loss divided by the whole area, and now it is "
+            f"divided by the mask's. To go on as before, use {setting(key, False)}."
+        )
 
 
 def _keep_first_defaults(addon: Addon) -> None:

@@ -6,7 +6,6 @@
 __all__ = ['opened_to_rename', 'opened_to_merge']
 
 # %% ../../../nbs/api/models/checkpoints/converting.ipynb #631f03fa
-import inspect
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +35,7 @@ from ..load import load
 from ..precision import widened
 from ..pretrained import pretrained, skeleton
 from ..sharing.public import hub_id
+from ..stock import no_parts
 
 # %% ../../../nbs/api/models/checkpoints/converting.ipynb #d41e31ab
 def _hollow_base(name: str, revision: str | None, task: Task | None) -> Family | None:
@@ -49,15 +49,11 @@ def _hollow_base(name: str, revision: str | None, task: Task | None) -> Family |
     if family.needs_references or task:  # so that the card's prompt has its pictures
         model = blank_variant(family(model.denoiser), task)
     kind: type[DiffusionPipeline] = getattr(diffusers, index["_class_name"])
-    parameters = inspect.signature(kind).parameters
-    parts: dict[str, Any] = {key: None for key, p in parameters.items() if p.default is p.empty}
-    parts |= {model.part: model.denoiser, "scheduler": scheduler_from(schedule)}
-    if "requires_safety_checker" in parameters:
-        parts["requires_safety_checker"] = False
+    parts = no_parts(kind) | {model.part: model.denoiser, "scheduler": scheduler_from(schedule)}
     model.pipeline = kind(**parts)
     # The model card says whether it has these, and nothing runs them.
     model.vae = Encoder(nn.Module())
-    model.reads_text = "text_encoder" in parameters
+    model.reads_text = "text_encoder" in parts
     if origin := hub_id(name):
         note_origin(model, origin)
     return model

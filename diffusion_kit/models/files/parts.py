@@ -6,7 +6,6 @@
 __all__ = ['FromFiles', 'fetched', 'parts_in', 'marked_scheduler']
 
 # %% ../../../nbs/api/models/files/parts.ipynb #9ac4cf03
-import inspect
 import os
 import re
 from collections.abc import Mapping
@@ -14,12 +13,13 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import unquote
 
-from diffusers import DDIMScheduler, SchedulerMixin
+from diffusers import SchedulerMixin
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from pydantic import AfterValidator
 
 from ...core.errors import UserError, listing, log
+from ...core.noising import rescaled_to_pure_noise
 from .tensors import Tensors, keys_in
 
 # %% ../../../nbs/api/models/files/parts.ipynb #ad28aaf1
@@ -159,17 +159,16 @@ def marked_scheduler(scheduler: SchedulerMixin, file: Path) -> SchedulerMixin:
     keys = keys_in(file)
     if any(key.startswith("edm_") for key in keys):
         raise UserError(f"{file} has an EDM schedule, which we do not train. Use another model.")
-    changes: dict[str, Any] = {}
-    if "v_pred" in keys:
-        changes["prediction_type"] = "v_prediction"
-    if "ztsnr" in keys:
-        changes |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
-    if not changes:
+    if not {"v_pred", "ztsnr"} & set(keys):
         return scheduler
     if "beta_schedule" not in scheduler.config:
         raise UserError(f"{file} is marked v_pred or ztsnr, and its base is a flow. Name another.")
-    # Its config may also hold the settings of other schedulers, which it ignores.
-    if changes.keys() <= inspect.signature(type(scheduler)).parameters.keys():
-        return scheduler.from_config(scheduler.config, **changes)
-    log.warning(f"{file.name} is marked ztsnr, which {type(scheduler).__name__} lacks. Using DDIM.")
-    return DDIMScheduler.from_config(scheduler.config, clip_sample=False, **changes)
+    if "v_pred" in keys:
+        scheduler = scheduler.from_config(scheduler.config, prediction_type="v_prediction")
+    if "ztsnr" not in keys:
+        return scheduler
+    rescaled = rescaled_to_pure_noise(scheduler)
+    if type(rescaled) is not type(scheduler):
+        kind = type(scheduler).__name__
+        log.warning(f"{file.name} is marked ztsnr, which {kind} lacks. Using DDIM.")
+    return rescaled
