@@ -168,6 +168,7 @@ website:
           contents:
             - auto: "api/data/*.ipynb"
             - {section: Readers, contents: "api/data/readers/*"}
+            - {section: Shards, contents: "api/data/shards/*"}
             - {section: Media, contents: "api/data/media/*"}
             - {section: The cache, contents: "api/data/cache/*"}
         - section: Models

@@ -1,8 +1,11 @@
-"""Indexes of shards and parquet files: what a start reads, what it keeps, and what it leaves."""
+"""Indexes: what a start reads, what it keeps, and what it leaves."""
 
 import gc
+import json
+import os
 import pickle
 import sys
+from functools import partial
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -13,8 +16,11 @@ import pytest
 from PIL import Image
 
 import diffusion_kit as dk
-from diffusion_kit.data.readers.shard_index import read_shards
+from diffusion_kit.data.readers import tables, values
+from diffusion_kit.data.readers.layouts import read as read_path
 from diffusion_kit.data.readers.tables import read_parquets
+from diffusion_kit.data.shards import shard_index
+from diffusion_kit.data.shards.shard_index import read_shards
 from diffusion_kit.testing import write_shard
 from diffusion_kit.train.checkpoint.identity import _of_source
 
@@ -112,6 +118,132 @@ def test_an_index_holds_no_python_object_for_each_row(write, read, tmp_path):
     assert sys.getallocatedblocks() - before < 500
     copy = pickle.loads(pickle.dumps(index))
     assert copy.captions == index.captions and copy.item(999).read() == index.item(999).read()
+
+
+def write_folder(folder, layout, rewards):
+    """The same small picture for each of `rewards`, which a manifest has as a column."""
+    rows = []
+    picture(0, 2).save(content := BytesIO(), "png")
+    for n, reward in enumerate(rewards):
+        file = folder / (
+            f"{n % 3 + 1}_fox/{n}.png" if layout in ("kohya", "classes") else f"{n}.png"
+        )
+        file.parent.mkdir(exist_ok=True, parents=True)
+        file.write_bytes(content.getvalue())
+        if layout in ("sidecars", "kohya"):
+            file.with_suffix(".txt").write_text(f"it's {n}")
+        rows.append(
+            {"file_name": file.name, "text": f"it's {n}", "split": "train", "reward": reward}
+        )
+    if layout == "jsonl":
+        (folder / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    if layout == "csv":
+        lines = [rows[0], *(map(str, row.values()) for row in rows)]
+        (folder / "metadata.csv").write_text("\n".join(map(",".join, lines)))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "sidecars",
+        "csv",
+        *(pytest.param(each, marks=pytest.mark.sweep) for each in ["classes", "kohya", "jsonl"]),
+    ],
+)
+def test_nor_does_that_of_a_folder_or_a_manifest(layout, tmp_path):
+    write_folder(tmp_path / "data", layout, [n / 2 for n in range(400)])
+    options = {"extras": ["reward"]} if layout in ("csv", "jsonl") else {"layout": layout}
+    read_path(tmp_path / "data", **options)
+    gc.collect()
+    before = sys.getallocatedblocks()
+    index = read_path(tmp_path / "data", **options)
+    gc.collect()
+    assert sys.getallocatedblocks() - before < 300
+    copy = pickle.loads(pickle.dumps(index))
+    assert copy.captions == index.captions and copy.item(399).read() == index.item(399).read()
+    assert copy.item(399).values == ({"extras.reward": 199.5} if "extras" in options else {})
+
+
+def write_rewards(folder, layout, rewards):
+    if layout == "tar":
+        members = {}
+        for n, reward in enumerate(rewards):
+            members |= {f"{n}.png": picture(n, 2), f"{n}.json": json.dumps({"reward": reward})}
+        write_shard(folder / "0.tar", members)
+    elif layout == "parquet":
+        file = write_parquet(folder, 0, range(len(rewards)))
+        table = pyarrow.parquet.read_table(file).append_column("reward", [rewards])
+        pyarrow.parquet.write_table(table, file)
+    else:
+        write_folder(folder, layout, rewards)
+
+
+@pytest.mark.parametrize("layout", ["tar", "parquet", "csv", "jsonl"])
+def test_an_extra_is_checked_again_only_if_it_is_broken_or_changed(layout, tmp_path, monkeypatch):
+    checked = []
+    value_of = values.value_of
+    monkeypatch.setattr(values, "value_of", lambda cell: checked.append(cell) or value_of(cell))
+
+    def start():
+        checked.clear()
+        column = read_path(tmp_path / "data", extras=["reward"]).values["extras.reward"]
+        return len(checked), column.kind.dtype, column.faults, list(column.digests)
+
+    write_rewards(tmp_path / "data", layout, [1, None, 3])
+    count, *found = start()
+    assert count == 3 and found[:2] == ["int64", {1: "is missing"}]
+    assert start() == (1, *found)
+    write_rewards(tmp_path / "data", layout, [1.5, 2.5, 3.5])
+    digests = list(values.Column([1.5, 2.5, 3.5]).digests)
+    assert (start(), start()) == ((3, "float32", {}, digests), (0, "float32", {}, digests))
+
+
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's list of mappings")
+
+
+def mapped_and_open(home):
+    return Path("/proc/self/maps").read_text().count(str(home)), len(os.listdir("/proc/self/fd"))
+
+
+@ON_LINUX
+def test_shards_past_the_limit_on_mappings_are_read_and_none_stays_open(
+    tmp_path, home, monkeypatch
+):
+    limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+    assert limit // 4 < shard_index.mappable(limit) < limit // 2
+    monkeypatch.setattr(shard_index, "mappable", partial(min, 5))
+    files = [write_tar(tmp_path / "data", n, [n]) for n in range(20)]
+    _, open_before = mapped_and_open(home)
+    for _ in ("cold", "warm"):
+        index = read_shards(files, "data", {})
+        assert index.captions == [f"it's {n}" for n in range(20)]
+        mappings, open_files = mapped_and_open(home)
+        assert mappings == 5 and open_files <= open_before
+
+
+@ON_LINUX
+def test_parquet_files_past_that_limit_are_held_if_small_and_else_refused(
+    tmp_path, home, monkeypatch
+):
+    files = [write_parquet(tmp_path / "data", n, [n]) for n in range(20)]
+    _, open_before = mapped_and_open(home)
+    for spare, expected in [(20, 20), (19, 0)]:
+        monkeypatch.setattr(tables, "mappable", partial(min, spare))
+        index = read_mapped(files, "data", {})
+        mappings, open_files = mapped_and_open(home)
+        assert len(index.keys) == 20 and mappings == expected and open_files <= open_before
+    monkeypatch.setattr(tables, "_MOST_IN_MEMORY", 0)
+    with pytest.raises(dk.UserError, match=r"20 parquet files are more.*stream"):
+        read_mapped(files, "data", {})
+
+
+def test_a_first_start_lists_the_notes_once_and_not_for_each_shard(tmp_path, home, monkeypatch):
+    files = [write_tar(tmp_path / "data", n, [n]) for n in range(10)]
+    listed = []
+    glob = Path.glob
+    monkeypatch.setattr(Path, "glob", lambda path, *rest: listed.append(path) or glob(path, *rest))
+    read_shards(files, "data", {})
+    assert listed.count(home / "notes") == 2  # for the old ones, and the unfinished ones
 
 
 def test_a_broken_picture_is_named_at_every_start(tmp_path):

@@ -1,20 +1,25 @@
 """Streams of shards: who reads what, and where a run goes on. Reads are counted by a server."""
 
+import json
 import shutil
 import threading
 from collections import Counter
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from pathlib import Path
 
 import datasets
+import huggingface_hub
 import pytest
+import xxhash
 from PIL import Image
 from test_data_training import Scaled
 from torch.testing import assert_close
 
 import diffusion_kit as dk
+from diffusion_kit.data.shards.marks import remote_id
 from diffusion_kit.testing import write_shard
 
 SHARDS, ROWS = 32, 8
@@ -42,6 +47,18 @@ class Handler(SimpleHTTPRequestHandler):
         self.server.asked.append(Path(self.path).name)
         super().do_GET()
 
+    def do_HEAD(self):
+        if self.server.head_refusal:
+            self.send_error(self.server.head_refusal)
+        else:
+            super().do_HEAD()
+
+    def end_headers(self):
+        file = Path(self.translate_path(self.path))
+        if self.server.tags and file.is_file():
+            self.send_header("ETag", f'"{xxhash.xxh64_hexdigest(file.read_bytes())}"')
+        super().end_headers()
+
     def copyfile(self, source, outputfile):
         outputfile.write(source.read(self.server.cuts.pop() if self.server.cuts else -1))
 
@@ -49,15 +66,29 @@ class Handler(SimpleHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64  # or requests that come at once wait a second to be let in
+
+
+@contextmanager
+def serving(handler):
+    with Server(("127.0.0.1", 0), handler) as server:
+        server.asked = []
+        server.root = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture
 def server(folder):
-    """Serves the shards. `asked` has each request's file, and `cuts` the next replies' lengths."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
-        server.asked, server.cuts = [], []
-        server.address = f"http://127.0.0.1:{server.server_port}/{{00..{SHARDS - 1}}}.tar"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    """Serves the shards. `asked` has each GET's file, and `cuts` the next replies' lengths."""
+    with serving(partial(Handler, directory=folder)) as server:
+        server.cuts, server.tags, server.head_refusal = [], True, None
+        server.address = f"{server.root}/{{00..{SHARDS - 1}}}.tar"
         yield server
-        server.shutdown()
 
 
 def keys(data, count, **options):
@@ -195,12 +226,99 @@ def test_a_source_that_was_made_before_the_change_is_refused_too(folder, tmp_pat
 def test_a_resume_warns_of_a_remote_shard_that_changed_at_its_place(
     server, folder, tmp_path, caplog
 ):
+    server.tags = False  # and the sizes stay
     data = dk.source(server.address, buffer=2, lanes=2)
     train(data, 3, out=tmp_path / "run")
     for shard in range(SHARDS):
         write(folder, shard, shift=5)
     train(data, 5, out=tmp_path / "run", resume=True)
     assert "other batches than it gave before the checkpoint" in caplog.text
+
+
+@pytest.mark.parametrize("head_refusal", [None, 403])
+def test_remote_shards_are_known_by_their_tags_and_sizes(head_refusal, server, folder):
+    flow = dk.source(server.address).flow
+    first = flow.fetched_id()
+    server.head_refusal = head_refusal
+    server.asked.clear()
+    assert flow.fetched_id() == first and len(server.asked) == (SHARDS if head_refusal else 0)
+    assert dk.source(server.address + "?token=renewed").flow.fetched_id() == first
+    found = [first]
+    for change in [
+        partial(write, folder, 20, shift=5),  # of the same size
+        partial(setattr, server, "tags", False),
+        partial((folder / "21.tar").write_bytes, b"shorter"),
+        (folder / "22.tar").unlink,
+    ]:
+        change()
+        found.append(flow.fetched_id())
+    assert None not in found and len(set(found)) == 5
+
+
+class Busy(Handler):
+    def do_GET(self):
+        self.send_response(503)
+        SimpleHTTPRequestHandler.end_headers(self)
+
+    do_HEAD = do_GET
+
+
+def test_a_server_that_does_not_answer_gives_a_warning_without_secrets(caplog):
+    with serving(Busy) as server:
+        assert remote_id([f"{server.root}/0.tar?token=secret"]) is None
+        assert remote_id([server.root.replace("//", "//me:secret@") + "/0.tar"]) is None
+    assert "0.tar has changed: HTTP Error 503" in caplog.text and "a password" in caplog.text
+    assert "secret" not in caplog.text
+
+
+class Hub(Handler):
+    """Lists the files of a repository. `commits` has each one's hashes."""
+
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        reply = {"id": "our/set"}
+        if "/tree/" in self.path:
+            hashes = self.server.commits[self.path.partition("/tree/")[2].partition("/")[0]]
+            reply = [
+                {"type": "file", "path": f"data/{number}.parquet", "size": 9, "oid": each}
+                for number, each in enumerate(hashes)
+            ]
+        self.send_response(200)
+        SimpleHTTPRequestHandler.end_headers(self)
+        self.wfile.write(json.dumps(reply).encode())
+
+
+def test_the_hubs_files_are_known_by_their_hashes_and_not_by_their_commit(monkeypatch):
+    with serving(Hub) as server:
+        server.commits = {"first": "abcx", "same": "abcy", "other": "abdx"}
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.root)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(huggingface_hub.HfFileSystem, "cachable", False)
+        first, same, other = (
+            remote_id([f"hf://datasets/our/set@{commit}/data/{n}.parquet" for n in range(3)])
+            for commit in server.commits
+        )
+    assert first == same != other and None not in (first, other)
+    assert sum("/tree/" in path for path in server.asked) == 3
+
+
+def test_a_local_repository_is_known_by_its_files(folder):
+    flow = as_repository(folder).flow
+    first = flow.fetched_id()
+    shutil.copyfile(folder / "repository/0.parquet", folder / "repository/7.parquet")
+    assert first and flow.fetched_id() != first
+
+
+def test_a_connection_that_drops_within_a_sample_loses_no_caption(server, folder):
+    members = {}
+    for n in range(ROWS):
+        members |= {f"{n}.png": picture(n), f"{n}.txt": str(n)}
+    write_shard(folder / "00.tar", members)
+    flow = dk.source(f"{server.root}/00.tar").flow
+    server.cuts.append(5 * 1024)  # after the third picture
+    assert [row.get("caption") for _, row in flow.rows(None)] == list(map(str, range(ROWS)))
 
 
 def test_a_dropped_connection_loses_no_sample(server):

@@ -240,6 +240,7 @@ def as_mask(image: Image.Image) -> Image.Image:
     return mask
 
 # %% ../../../nbs/api/data/media/pictures.ipynb #69c25a30
+@lru_cache(256)
 def window_for(
     native: Size, size: Size, place: tuple[float, float] = (0.5, 0.5), scaled: bool = True
 ) -> Window:

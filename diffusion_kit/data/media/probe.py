@@ -8,8 +8,6 @@ __all__ = ['Media', 'FACTS', 'UNREADABLE', 'Member', 'Facts', 'as_media', 'opene
 # %% ../../../nbs/api/data/media/probe.ipynb #bc04c625
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from io import BytesIO
 from typing import IO, NamedTuple
 
@@ -19,6 +17,7 @@ import xxhash
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
+from .headers import plain_shape
 from .latents import read_latent
 from diffusion_kit.data.media.pictures import (
     animation_times,
@@ -84,6 +83,8 @@ def _integer_picture(levels: Tensor) -> Image.Image:
 
 def as_media(value: object) -> Media:
     """A data set's `value` as a path, a `Member`, bytes, an image or a float tensor."""
+    if isinstance(value, (bytes, Member, str)):  # first, since asking for a tensor is slow
+        return value
     if isinstance(value, dict) and value.keys() <= {"bytes", "path"}:
         value = value.get("bytes") or value.get("path")  # how `datasets` stores a picture
     if isinstance(value, list | np.ndarray):
@@ -99,18 +100,15 @@ def as_media(value: object) -> Media:
     return value
 
 
-@contextmanager
-def opened(media: str | Member | bytes) -> Iterator[IO[bytes]]:
-    """A path, a member of a tar file, or bytes, as a binary file to read."""
+def opened(media: str | Member | bytes) -> IO[bytes]:
+    """A path, a member of a tar file, or bytes, as a binary file to read and then close."""
     if isinstance(media, bytes):
-        yield BytesIO(media)
-    elif isinstance(media, Member):
+        return BytesIO(media)
+    if isinstance(media, Member):
         with open(media.archive, "rb", buffering=512) as file:  # read no further than its block
             file.seek(media.offset)
-            yield BytesIO(file.read(media.size))
-    else:
-        with open(media, "rb") as file:
-            yield file
+            return BytesIO(file.read(media.size))
+    return open(media, "rb")
 
 
 @pixel_limit
@@ -219,6 +217,9 @@ def look(value: object, latent: bool = False, thorough: bool = True) -> Facts:
     """
     try:
         media = as_media(value)
+        if isinstance(media, bytes) and not (latent or thorough) and (shape := plain_shape(media)):
+            channels, height, width = shape
+            return Facts(channels, 0, height, width, *digest(media))
         facts = _facts(media, latent, thorough)
         high, low = digest(media)
     except UNREADABLE as error:

@@ -31,8 +31,8 @@ from diffusion_kit.data.readers.index import (
     Index,
     caption_of,
     look_at_files,
+    read_paths,
     refuse_extras,
-    row_of,
 )
 from diffusion_kit.data.readers.partners import (
     beside,
@@ -352,7 +352,7 @@ def read_files(
     prefix = f"{folder}/".removeprefix("./")
     return Index(
         layout="sidecars",
-        read=partial(row_of, paths),
+        read=read_paths(paths),
         facts=look_at_files(root, paths, watch),
         keys=[prefix + name for name in chosen],
         names=row_names,

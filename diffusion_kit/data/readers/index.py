@@ -6,7 +6,7 @@
 __all__ = ['Role', 'Columns', 'Row', 'Rows', 'SplitCell', 'REFERENCES', 'PAIRED', 'MOST_CHARACTERS', 'EXTRA', 'ANY_COLUMN',
            'NAMES', 'extra_roles', 'value_roles', 'extra_column', 'refuse_extras', 'find_columns', 'by_role',
            'unused_columns', 'caption_of', 'Item', 'lines_up', 'fault_of', 'media_roles', 'look_at_row', 'no_media',
-           'Index', 'row_of', 'look_at_files']
+           'Index', 'row_of', 'read_paths', 'look_at_files']
 
 # %% ../../../nbs/api/data/readers/index.ipynb #db0c08b9
 import math
@@ -25,6 +25,7 @@ from ..media.latents import LATENTS
 from ..media.pictures import PICTURES
 from ..media.probe import FACTS, Facts, look
 from ..media.videos import VIDEOS
+from .cells import Texts, coded, packed_paths
 from .scan_cache import Watch, recall
 from .values import Column, Kind, Value, value_digest
 
@@ -291,6 +292,8 @@ def lines_up(media: Facts, main: Facts) -> bool:
 def _present(facts: Mapping[str, Facts]) -> dict[str, Facts]:
     """`facts` without the later references that a row does not have."""
     present = dict(facts)
+    if len(present) == 1:
+        return present
     for role in reversed(REFERENCES[1:]):
         if role in present:
             if present[role].fault != "it is missing":
@@ -311,7 +314,7 @@ def fault_of(facts: Mapping[str, Facts], caption: str) -> str:
             previous = REFERENCES[max(0, REFERENCES.index(role) - 1)]
             if previous not in facts:
                 return f"it has a {role}, and no {previous}"
-        elif not lines_up(media, main):
+        elif media is not main and not lines_up(media, main):
             cure = "; if they need not line up, name it as a reference" if role == "control" else ""
             sizes = f"{main.height}x{main.width}, and its {role} {media.height}x{media.width}"
             return f"it is {sizes}{cure}"
@@ -345,8 +348,11 @@ def look_at_row(
     caption: str,
     thorough: bool,
 ) -> tuple[dict[str, Facts], dict[str, Value], str]:
-    """For a row that is in no index: the facts about its media, its values, and its fault or ""."""
-    facts = {role: look(row.get(role), role == "latents", thorough) for role in media_roles(roles)}
+    """For a row that is in no index: the facts about its media, its values, and its fault or "".
+
+    `roles` are as `media_roles` gives them.
+    """
+    facts = {role: look(row.get(role), role == "latents", thorough) for role in roles}
     facts = _present(facts)
     values = {}
     for role, kind in kinds.items():
@@ -453,6 +459,15 @@ class Index:
             self.left_out.add(row)
             self.faults.pop(row, None)
 
+    def pack(self) -> None:
+        """Keep no Python object for each row. Call it once a split has been taken."""
+        for name in ("keys", "names", "captions", "places"):
+            if isinstance(texts := getattr(self, name), list):
+                setattr(self, name, Texts(texts))
+        if isinstance(self.labels, list):
+            self.labels = coded(self.labels)
+        self.splits = ()
+
     def facts_of(self, row: int) -> dict[str, Facts]:
         """Give the facts about the media that row number `row` has, by role."""
         return _present({role: Facts(*facts[row].item()) for role, facts in self.facts.items()})
@@ -472,8 +487,9 @@ class Index:
             )
 
         cells = self.read(row)
+        roles = media_roles(self.facts)
         caption = caption_of(cells.get("caption", self.captions[row]), key)
-        facts, values, fault = look_at_row(cells, self.facts, self.kinds, caption, thorough=False)
+        facts, values, fault = look_at_row(cells, roles, self.kinds, caption, thorough=False)
         if fault:
             raise UserError(f"Cannot read {key}: {fault}. Mend the data set's code.")
         return Item(partial(dict, cells), facts, key, caption, class_name, shape, values)
@@ -482,6 +498,11 @@ class Index:
 def row_of(columns: Mapping[str, Sequence[object]], row: int) -> Row:
     """Take entry number `row` from each role's column."""
     return {role: column[row] for role, column in columns.items()}
+
+
+def read_paths(paths: Mapping[str, Sequence[str | None]]) -> Callable[[int], Row]:
+    """The `read` of an index whose media are files, given each role's `paths`."""
+    return partial(row_of, {role: packed_paths(own) for role, own in paths.items()})
 
 
 def look_at_files(

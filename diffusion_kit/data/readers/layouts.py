@@ -54,7 +54,8 @@ from diffusion_kit.data.readers.splits import (
 )
 from .streams import Flow, flow_of
 from .subfolders import read_folder
-from .tar_files import SHARDS, is_remote, stream_shards
+from ..shards.marks import is_remote
+from ..shards.tar_files import SHARDS, stream_shards
 
 # `tables` and `shard_index` are imported only where they are needed: `datasets`, Arrow and pandas
 # cost time and memory that a folder of pictures need not pay.
@@ -243,12 +244,14 @@ def _read_object(data: Any, name: str, options: _Options) -> Index | Flow:
 
 
 def _read_hub(repository: str, name: str, options: _Options) -> Index | Flow:
-    from diffusion_kit.data.readers.tables import load_hub
+    from diffusion_kit.data.readers.tables import load_hub, stream_hub
 
-    table = load_hub(repository, options.config, options.split, options.revision, options.stream)
-    if options.stream:
-        return flow_of(table, name, options.columns, files=[None] * table.num_shards)
-    return _read_object(table, name, options)
+    which = repository, options.config, options.split, options.revision
+    if not options.stream:
+        return _read_object(load_hub(*which), name, options)
+    table, files = stream_hub(*which)
+    flow = flow_of(table, name, options.columns, files=[None] * table.num_shards)
+    return replace(flow, fetched=files)
 
 
 def _all_end_in(paths: list[str], *suffixes: str) -> bool:
@@ -275,7 +278,7 @@ def _read_files(folder: Path, paths: list[str], name: str, options: _Options) ->
     if _all_end_in(paths, *SHARDS):
         can_seek = not is_remote(paths[0]) and _all_end_in(paths, ".tar")
         if can_seek and not options.stream:
-            from diffusion_kit.data.readers.shard_index import read_shards
+            from diffusion_kit.data.shards.shard_index import read_shards
 
             return read_shards(paths, name, columns)
         shards = [path if is_remote(path) else os.path.abspath(path) for path in paths]
@@ -541,4 +544,5 @@ def read(
     splits = take_split(found, split, name)
     if not split_taken and split_name(split) not in (None, "all", *splits):
         raise UserError(f"{name} has no split {split!r}. Leave `split` out.")
+    found.pack()
     return found

@@ -9,7 +9,6 @@ __all__ = ['MANIFESTS', 'read_parquet', 'is_label_list', 'read_manifests', 'list
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,13 +29,13 @@ from diffusion_kit.data.readers.index import (
     find_columns,
     look_at_files,
     media_roles,
-    row_of,
+    read_paths,
     unused_columns,
 )
 from .labels import number_labels
 from .partners import stem
-from .scan_cache import Watch
-from .values import Column, written_cells
+from .scan_cache import Piece, Watch, hashed
+from .values import Column, packed_cells, written_cells
 
 if TYPE_CHECKING:
     import pyarrow
@@ -188,7 +187,10 @@ def _row_names(folder: Path, records: Sequence[_Record], role: str) -> list[str]
     return [stem(path or "") for path in paths]
 
 
-def _index_records(layout: str, folder: Path, records: Sequence[_Record], watch: Watch) -> Index:
+def _index_records(
+    layout: str, folder: Path, records: Sequence[_Record], watch: Watch, stamp: int = 0
+) -> Index:
+    """`stamp` changes with all that the records' extras depend on."""
     roles = media_roles({role for record in records for role in record.values})
     listed = {}
     for role in roles:
@@ -206,14 +208,15 @@ def _index_records(layout: str, folder: Path, records: Sequence[_Record], watch:
 
     captions = [caption_of(record.values.get("caption"), record.where) for record in records]
     labels, classes = number_labels([record.values.get("label") for record in records])
-    extras = {
-        role: Column(record.values[role] for record in records)
-        for role in extra_roles(records[0].values)
-    }
     first_manifest = records[0].where.rpartition(", line")[0]
+    extras = {}
+    for role in extra_roles(records[0].values):
+        cells = packed_cells([record.values[role] for record in records])
+        piece = Piece(f"{role} {os.path.abspath(first_manifest)}", stamp, len(records))
+        extras[role] = Column.noted(cells, [piece])
     return Index(
         layout=layout,
-        read=partial(row_of, full_paths),
+        read=read_paths(full_paths),
         facts=look_at_files(first_manifest, full_paths, watch),
         keys=[path or record.where for path, record in zip(main_paths, records, strict=True)],
         names=_row_names(folder, records, main_role),
@@ -243,14 +246,15 @@ def read_manifests(
     If the manifests were found among the `files` of that folder, the unlisted ones count as unused.
     """
     watch = Watch()
-    watch.add([str(path.absolute()) for path in manifests])
+    stamps = watch.add([str(path.absolute()) for path in manifests])
+    stamp = hashed(f"{stamps.tolist()} {sorted(columns.items())}")
     records = []
     unused: dict[str, None] = {}  # an ordered set
     for path in manifests:
         own_records, own_unused = _read_records(path, columns)
         records += own_records
         unused |= dict.fromkeys(own_unused)
-    index = _index_records("metadata" if files else "manifest", folder, records, watch)
+    index = _index_records("metadata" if files else "manifest", folder, records, watch, stamp)
     index.unused = [*unused, *_unlisted(index, folder, files, manifests)]
     return index
 

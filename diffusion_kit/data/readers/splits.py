@@ -186,7 +186,7 @@ def in_split(
         row_split = _split_of_cell(cell)
         if row_split is None and cell and column_name(cell[0]).endswith("split"):
             row_split = "train"  # or a row with an empty cell would be in every split
-        if wanted is None:
+        if wanted is None and (len(seen) > 1 or (row_split or "train") not in seen):
             seen.add(row_split or "train")
             refuse_splits(f"The stream of {key}", seen)
         if wanted in (None, "all") or row_split in (None, wanted):

@@ -6,7 +6,6 @@
 __all__ = ['Shard', 'Flow', 'flow_of', 'bucketed']
 
 # %% ../../../nbs/api/data/readers/streams.ipynb #c5880d85
-import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,12 +15,11 @@ from itertools import count, islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import xxhash
 
 from ...core.errors import UserError, setting
 from ...core.identity import digest_of
 from ...core.seeds import seeded
-from ..media.probe import FACTS, look, reason
+from ..media.probe import FACTS, look
 from diffusion_kit.data.readers.index import (
     Columns,
     Index,
@@ -34,14 +32,12 @@ from diffusion_kit.data.readers.index import (
 )
 from .labels import label_of, name_of_number, number_labels
 from .objects import as_row
-from .scan_cache import Watch, recall
 from .values import Column, Kind
+from ..shards.marks import local_id, remote_id
 
 # %% ../../../nbs/api/data/readers/streams.ipynb #705e3814
 _HEAD_ROWS = 32  # samples that are checked before training
 _MOST_READ = 10_000  # samples, to learn the classes
-_MARK = np.dtype([("digest", "u8"), ("fault", "O")])
-_MARKED_BYTES = 2**16  # at a file's start, middle and end
 
 
 class Shard(NamedTuple):
@@ -55,43 +51,32 @@ class Shard(NamedTuple):
     file: str | None = None  # if it is local
 
 
-def _mark(path: str) -> tuple[int, str]:
-    """A digest of a file's size, start, middle and end, and its fault."""
-    try:
-        size = os.path.getsize(path)
-        digest = xxhash.xxh3_64(str(size).encode())
-        with open(path, "rb") as file:
-            for offset in (0, (size - _MARKED_BYTES) // 2, size - _MARKED_BYTES):
-                file.seek(max(offset, file.tell()))
-                digest.update(file.read(_MARKED_BYTES))
-    except OSError as error:  # which is reported when the shard's turn comes
-        return 0, reason(error)
-    return digest.intdigest(), ""
-
-
 @dataclass(frozen=True)
 class Flow:
     """A stream that can be read again and again.
 
     `rows(seed)` yields one pass of keys and rows. `classes` has the names that the stream states,
     and `value_roles` the roles of its extras and its raw samples. `shards` are its parts, if they
-    can be read one by one.
+    can be read one by one. `fetched` are the files that a server or `datasets` gives it.
     """
 
     rows: Rows
     classes: Sequence[str] = ()
     value_roles: Sequence[str] = ()
     shards: Sequence[Shard] = ()
+    fetched: Sequence[str] = ()
 
     @property
     def shards_id(self) -> str:
         """A digest of the shards. Local ones count by content, and others by name."""
         files = [shard.file for shard in self.shards if shard.file]
-        if not files:
-            return digest_of([shard.name for shard in self.shards])
-        stamps = Watch().add(files)
-        marks = recall(f"marks {files[0]}", stamps, lambda row: _mark(files[row]), _MARK)
-        return digest_of(marks["digest"])
+        return local_id(files) if files else digest_of([shard.name for shard in self.shards])
+
+    def fetched_id(self) -> str | None:
+        """A digest of what is known of the `fetched` files as they are now, if anything is."""
+        if not self.fetched:
+            return None
+        return (remote_id if "://" in self.fetched[0] else local_id)(self.fetched)
 
     def through(self, step: Callable[..., Iterator[tuple[str, Row]]], *arguments: Any) -> Self:
         """This stream with `step(rows, *arguments, x)` in place of each `rows(x)`."""
@@ -120,12 +105,13 @@ class Flow:
         Unless `thorough`, a picture's header is trusted, and the picture is not decoded. `kinds`
         says, by role, what the values must be like.
         """
+        roles = media_roles(roles)
         for key, row in rows:
             caption = caption_of(row.get("caption"), key)
             facts, values, fault = look_at_row(row, roles, kinds, caption, thorough)
             label = self._class_name(row.get("label"))
             # Only the media are still to be read, and each tensor is costly to send to a worker.
-            media = {role: row.get(role) for role in media_roles(roles)}
+            media = {role: row.get(role) for role in roles}
             item = Item(partial(dict, media), facts, key, caption, label, values=values)
             yield item, row.get("fault") or fault
 
