@@ -4,6 +4,7 @@ Their weights are random. Each peak is reported beside what `check --memory` exp
 """
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,14 +86,28 @@ def train(stage: Stage, target: Target) -> Figures:
     return figures
 
 
-def same_gradients(stage: Stage) -> Figures:
+def to_nf4(block: torch.nn.Module, device: torch.device) -> None:
+    """Quantise the linear layers of `block` on `device`."""
+    from bitsandbytes.nn.modules import Linear4bit
+
+    for name, layer in list(block.named_modules()):
+        if type(layer) is torch.nn.Linear and "lora_" not in name:
+            sizes = (layer.in_features, layer.out_features, layer.bias is not None)
+            small = Linear4bit(*sizes, compute_dtype=torch.float32, quant_type="nf4")
+            small.load_state_dict(layer.state_dict())
+            block.set_submodule(name, small.requires_grad_(False).to(device))
+
+
+def same_gradients(stage: Stage, in_nf4: bool = False) -> Figures:
     """Real streams race, as simulated ones cannot. These blocks are quick and their copies slow."""
     results = []
     for count in (0, 6):
         sizes: Any = {"depth": 6, "width": 32 if stage.tiny else 2048, "heads": 2}
-        model = dk.load("sit-nano", channels=1, lora={"rank": 2}, block_swap=count, **sizes)
-        randomize(model.denoiser)
-        model.to(stage.device)
+        model = dk.load("sit-nano", channels=1, lora={"rank": 2}, **sizes)
+        randomize(model.denoiser.train())
+        for block in model.blocks if in_nf4 else ():
+            to_nf4(block, stage.device)
+        dk.load(model, block_swap=count).to(stage.device)
         x = torch.linspace(-1, 1, 128, device=stage.device).view(2, 1, 8, 8)
         with sdpa_kernel(SDPBackend.MATH):  # whose backward pass is deterministic
             for _ in range(10):
@@ -105,6 +120,10 @@ def same_gradients(stage: Stage) -> Figures:
 def run(stage: Stage) -> None:
     transformers.logging.set_verbosity_error()
     stage.check("block_swap keeps the gradients", same_gradients)
+    if find_spec("bitsandbytes"):
+        stage.check("block_swap keeps those of an nf4 base", same_gradients, True)
+    else:
+        stage.skip("block_swap keeps those of an nf4 base", "bitsandbytes is not installed")
     for name, target in TARGETS.items():
         figures = stage.check(name, train, target)
         if figures:  # a rehearsal has only the estimate

@@ -16,6 +16,7 @@ from weakref import WeakSet
 import accelerate
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -107,7 +108,13 @@ class SimulatedGpu(TorchFunctionMode):
 
     def _backward(self, loss, retain_graph=False, **_):
         seed = torch.ones_like(loss)
-        with self:  # `loss.backward()` would come back here
+        apply = BackwardCFunction.apply
+
+        def with_labels(ctx, *gradients):  # which were made out of our sight
+            return apply(ctx, *self._place(gradients) if self.holds(loss) else gradients)
+
+        # `loss.backward()` would come back here.
+        with self, patch.object(BackwardCFunction, "apply", with_labels):
             torch.autograd.graph._engine_run_backward(
                 (loss,), (seed,), bool(retain_graph), False, (), True, accumulate_grad=True
             )
@@ -148,7 +155,7 @@ class SimulatedGpu(TorchFunctionMode):
         crosses = to_gpu != self.holds(tensor)
         if crosses:
             self._note_copy(tensor, to_gpu, non_blocking)
-        result = tensor.to(dtype=dtype, copy=crosses or kwargs.get("copy", False))
+        result = Tensor.to(tensor, dtype=dtype, copy=crosses or kwargs.get("copy", False))
         return self._place(result) if to_gpu else result
 
     def _check_index(self, tensor, index):

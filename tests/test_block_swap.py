@@ -7,11 +7,13 @@ from weakref import ref
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer
 from simulated_gpu import poison, simulated_gpu, storage_of
 from torch.testing import assert_close
 
 import diffusion_kit as dk
 from diffusion_kit.core.identity import plain_parts
+from diffusion_kit.core.memory.packing import pack, spill_file, unpack
 from diffusion_kit.models.adapters import block_swap
 from diffusion_kit.models.adapters.block_swap import swapped_blocks
 from diffusion_kit.parallel.mesh import Division
@@ -32,13 +34,18 @@ sweep = pytest.mark.sweep
 simulated = pytest.mark.skipif(torch.cuda.is_available(), reason="the simulation needs no GPU")
 
 
+def parts_of(weight):
+    state = getattr(weight, "quant_state", None)
+    return [weight, state.absmax] if state is not None else plain_parts(weight)
+
+
 class Fetches(list):
     """Weak references to the memory of each block's copies, in the order of their fetching."""
 
     most = 0  # blocks whose copies were alive at once
 
     def note(self, copies):
-        parts = [part for weight in copies.values() for part in plain_parts(weight)]
+        parts = [part for weight in copies.values() for part in parts_of(weight)]
         self.append([ref(storage_of(part)) for part in parts])
         self.most = max(self.most, self.alive)
         for released in self[:-2]:
@@ -127,6 +134,74 @@ def test_a_quantized_base(flux, fetches):
     models = [dk.load(flux, lora={"rank": 2}, quantize="int8", block_swap=n) for n in (0, 3)]
     assert_equal(*(gradients(randomize_lora(model), tiny_clips(2)) for model in models))
     assert fetches.most == 2 and models[0].sample(PROMPT) == models[1].sample(PROMPT)
+
+
+@pytest.fixture
+def nf4(flux, monkeypatch):
+    """Loads Flux through diffusers, with bitsandbytes' CPU kernels standing in for a GPU's."""
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    quantizer = BnB4BitDiffusersQuantizer
+    monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
+    monkeypatch.setattr(quantizer, "update_device_map", lambda *args: {"": "cpu"})
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)  # no repacking
+
+    def load(count, dtype="fp32", nested=False, lora=None):
+        config = {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_compute_dtype": {"fp32": "float32", "bf16": "bfloat16"}[dtype],
+            "bnb_4bit_use_double_quant": nested,
+        }
+        options = {"quantize": config, "dtype": dtype, "block_swap": count}
+        model = dk.load(flux, lora={"rank": 2} | (lora or {}), **options)
+        assert type(model.blocks[-1].proj_mlp.weight) is bitsandbytes.nn.Params4bit
+        return randomize_lora(model)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("loading", "options"),
+    [
+        ({"dtype": "bf16"}, {"gradient_checkpointing": True}),
+        pytest.param({"nested": True}, {"addons": ["tread"]}, marks=sweep),
+        pytest.param({}, {"precision": "bf16"}, marks=sweep),
+        pytest.param({"lora": {"dora": True}}, {}, marks=sweep),
+        pytest.param({}, {"compile": {"backend": "aot_eager"}}, marks=sweep),
+    ],
+    ids=str,
+)
+def test_an_nf4_base(nf4, loading, options, fetches):
+    models = [nf4(count, **loading) for count in (0, 3)]
+    assert_equal(*(gradients(model, tiny_clips(2), cpu=True, **options) for model in models))
+    assert fetches.most == 2 and models[0].sample(PROMPT) == models[1].sample(PROMPT)
+    with pytest.raises(dk.UserError, match="fullgraph"):
+        gradients(models[1], tiny_clips(2), cpu=True, compile={"fullgraph": True})
+
+
+@simulated
+def test_an_nf4_base_leaves_the_device_to_the_encoders_and_swaps_its_scales(nf4, fetches, tmp_path):
+    expected = gradients(nf4(0), tiny_clips(2), cpu=True, cache=tmp_path / "cpu")
+    with spill_file() as spill:  # as `devices` sends it to each rank
+        model = unpack(pack(nf4(3), spill))
+    weights = set(model.denoiser.parameters())
+    beside = []
+    with simulated_gpu(sees_reruns=True) as gpu:
+
+        def on_device():
+            return {p for p in weights if any(map(gpu.holds, parts_of(p)))}
+
+        model.to("cuda")  # where a real card has it from the start
+        hosted = {p for block in swapped_blocks(model) for p in block.weights.values()}
+        assert on_device() == weights - hosted
+        assert all(gpu.holds(part) for p in on_device() for part in parts_of(p))
+
+        for layer in (model.vae.module.encoder, model.pipeline.text_encoder_2):
+            layer.register_forward_pre_hook(lambda *_: beside.append(len(on_device())))
+        assert_equal(gradients(model, tiny_clips(2), cache=tmp_path / "card"), expected)
+        assert set(beside) == {0} and fetches.most == 2 and not fetches.alive
+        assert on_device() == weights - hosted
 
 
 @sweep
@@ -261,8 +336,10 @@ def test_what_cannot_work_is_refused():
 
     bitsandbytes = pytest.importorskip("bitsandbytes")
     model = lora_sit()
-    model.blocks[-1].ff[0].base_layer = bitsandbytes.nn.Linear4bit(32, 128)
-    with pytest.raises(dk.UserError, match="cannot release a Params4bit"):
+    model.blocks[-1].ff[0].base_layer = bitsandbytes.nn.Linear8bitLt(
+        32, 128, has_fp16_weights=False
+    )
+    with pytest.raises(dk.UserError, match="cannot release a Int8Params"):
         dk.load(model, block_swap=1)
     assert not swapped_blocks(model)
 

@@ -238,9 +238,17 @@ def test_addons_on_an_fp8_base_train_as_on_the_cpu(family):
 def test_a_lora_trains_on_an_nf4_base(tmp_path):
     pytest.importorskip("bitsandbytes")
     tiny_pipeline("flux").save_pretrained(tmp_path / "flux")
-    model = dk.load(tmp_path / "flux", lora={"rank": 2}, dtype="bf16", quantize="nf4")
+    model = dk.load(tmp_path / "flux", lora={"rank": 2}, dtype="bf16", quantize="nf4", block_swap=2)
+    beside = []
+
+    def look(*_):
+        beside.append(any(p.is_cuda for p in model.denoiser.parameters()))
+
+    model.vae.module.encoder.register_forward_pre_hook(look)
     assert torch.uint8 in {p.dtype for p in model.denoiser.parameters()}
-    run = dk.fit(model, tiny_clips(4, 16), steps=2, optimizer={"lr": 0.01}, out=tmp_path / "run")
+    options = {"optimizer": {"lr": 0.01}, "cache": tmp_path / "cache", "out": tmp_path / "run"}
+    run = dk.fit(model, tiny_clips(4, 16), steps=2, **options)
+    assert set(beside) == {False}  # the base left the card while the cache filled
     assert dk.load(run.out).to("cuda").sample(prompt := {"num_inference_steps": 2}) == run.sample(
         prompt
     )

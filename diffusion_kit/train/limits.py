@@ -16,6 +16,7 @@ from ..core.family import Family
 from ..core.parts import Objective, overrides
 from ..models.adapters.base import controlnet_of, is_quantized
 from ..models.adapters.block_swap import require_frozen, swapped_blocks
+from ..models.adapters.four_bit import is_4bit
 from ..models.adapters.text_lora import text_lora_of
 from ..objectives.denoise import Denoise
 from ..objectives.distill import Distill
@@ -94,6 +95,11 @@ def check_swap(run: Run) -> None:
         raise UserError(
             "CUDA graphs need each weight at one address, and block_swap moves them. "
             "Set compile=True, or leave block_swap out."
+        )
+    weights = [weight for block in blocks for weight in block.weights.values()]
+    if given.get("fullgraph") and any(map(is_4bit, weights)):
+        raise UserError(
+            "A swapped block in 4 bits does not compile as one graph. Leave compile.fullgraph out."
         )
 
 

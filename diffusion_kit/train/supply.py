@@ -19,6 +19,7 @@ from accelerate.utils import gather_object
 
 from ..core.encoders import visiting
 from ..core.errors import UserError, log, setting
+from ..core.memory.turns import making_way
 from ..core.parts import encoders_of
 from ..core.types import Batch
 from ..data.cache.cache import feed_of
@@ -54,7 +55,9 @@ def feed_for(run: Run, device: torch.device) -> Iterator[Feed]:
     with visiting(encoders.values()):
         if feed.stores:
             workers = reading_of(settings, device)["workers"]
-            fill(feed, device, workers, run.rank, run.world_size, gather_object, settings.progress)
+            share = (run.rank, run.world_size, gather_object)
+            with making_way(run.model.denoiser):  # an nf4 base is on the GPU from the start
+                fill(feed, device, workers, *share, settings.progress)
         yield feed
 
 

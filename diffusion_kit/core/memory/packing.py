@@ -107,6 +107,20 @@ def _is_large(value: Any) -> bool:
     return value.untyped_storage().nbytes() >= _PAGE
 
 
+def _is_own_kind(value: Any) -> bool:
+    """Whether `value` is of a subclass that torch would unpickle as a plain parameter."""
+    is_subclass = nn.Parameter in type(value).__mro__[1:]
+    return is_subclass and value.__class__.__reduce_ex__ is nn.Parameter.__reduce_ex__
+
+
+def _parameter(kind: type[nn.Parameter], values: Tensor, requires_grad: bool) -> Tensor:
+    return Tensor._make_subclass(kind, values, requires_grad)  # noqa: SLF001
+
+
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
+
+
 class _Call:
     """Unpickles as `function(*arguments)`, once, however many things refer to it."""
 
@@ -187,6 +201,9 @@ def pack(
         def reducer_override(self, value: Any) -> Any:
             if _is_large(value) and (value.is_cpu or as_result):
                 return packer.reduce(value)
+            if _is_own_kind(value):  # an nf4 weight needs its class to move its scales
+                arguments = (type(value), value.data, value.requires_grad)
+                return _parameter, arguments, vars(value), None, None, _set_attributes
             return super().reducer_override(value)
 
     pickled = io.BytesIO()

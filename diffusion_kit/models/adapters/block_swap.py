@@ -19,11 +19,21 @@ from torch.utils.checkpoint import checkpoint
 from ...core.errors import UserError
 from ...core.family import Family
 from ...core.identity import plain_parts
+from ...core.passes import replaced
 from .base import Switches, switched_to, switches_of
+from .four_bit import is_4bit, saving_linear, scales_of, weight_like
 
 # %% ../../../nbs/api/models/adapters/block_swap.ipynb #c0f11781
+def _parts(weight: Tensor) -> list[Tensor]:
+    """The tensors that hold the values of `weight`, with its scales if it is quantised."""
+    return [weight, *scales_of(weight)] if is_4bit(weight) else plain_parts(weight)
+
+
 def _empty_on(device: torch.device, weight: Any) -> Tensor:
     """Room on `device` for `weight`, and for its scales if it is quantised."""
+    if is_4bit(weight):
+        scales = [_empty_on(device, scale) for scale in scales_of(weight)]
+        return weight_like(weight, _empty_on(device, weight.data), scales)
     if not hasattr(weight, "__tensor_flatten__"):
         return torch.empty_like(weight, device=device)
     names, layout = weight.__tensor_flatten__()
@@ -51,7 +61,7 @@ class _Copies:
     @torch.no_grad()
     def _fill(self, weights: dict[str, Tensor]) -> None:
         for name, weight in weights.items():
-            pairs = zip(plain_parts(self._copies[name]), plain_parts(weight), strict=True)
+            pairs = zip(_parts(self._copies[name]), _parts(weight), strict=True)
             for target, source in pairs:
                 target.copy_(source, non_blocking=self._device.type == "cuda")
 
@@ -91,6 +101,17 @@ def _holding(block: nn.Module, values: dict[str, Any]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _releasing_4bit(block: nn.Module, copies: dict[str, Tensor]) -> Iterator[None]:
+    """For the length of a `with`, the 4-bit layers of `block` keep none of the `copies`."""
+    with ExitStack() as stack:
+        for name in (name for name, weight in copies.items() if is_4bit(weight)):
+            layer = block.get_submodule(name.removesuffix(".weight"))
+            if isinstance(layer, nn.Linear):  # an embedding has no backward pass
+                stack.enter_context(replaced(layer, "forward", partial(saving_linear, layer)))
+        yield
+
+
 def _is_backward() -> bool:
     return torch._C._current_graph_task_id() != -1  # noqa: SLF001
 
@@ -112,7 +133,11 @@ class SwappedBlock:
 
     def _run(self, switches: Switches, is_training: bool, /, *args: Any, **kwargs: Any) -> Any:
         copies = self.swap.take(self, is_training)
-        with switched_to(switches), _holding(self.block, copies):
+        with (
+            switched_to(switches),
+            _holding(self.block, copies),
+            _releasing_4bit(self.block, copies),
+        ):
             return self.forward(*args, **kwargs)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,9 +160,9 @@ class SwappedBlock:
         with _holding(self.block, dict.fromkeys(weights)):
             move_block()
         for weight in weights.values():
-            if not hasattr(weight, "__tensor_flatten__"):
+            if type(weight) is nn.Parameter:
                 weight.data = weight.data.to(convert(weight.new_empty(0)).dtype)
-            for part in plain_parts(weight):
+            for part in _parts(weight):
                 part.data = part.data.cpu()
                 if device.type == "cuda":
                     part.data = part.data.pin_memory()
@@ -259,10 +284,11 @@ def _check_swappable(block: nn.Module, weights: dict[str, nn.Parameter]) -> None
             "does. Take that off, or leave block_swap out."
         )
     for weight in weights.values():
-        if type(weight) is not nn.Parameter and not hasattr(weight, "__tensor_flatten__"):
+        is_known = is_4bit(weight) or hasattr(weight, "__tensor_flatten__")
+        if type(weight) is not nn.Parameter and not is_known:
             raise UserError(
                 f"block_swap cannot release a {type(weight).__name__}, which its library keeps "
-                "for the backward pass. Use quantize=int8 or dtype=fp8, or leave block_swap out."
+                "for the backward pass. Set quantize to int8 or nf4, or leave block_swap out."
             )
 
 

@@ -38,7 +38,7 @@ def _savings(run: Run, batch: Batch | None) -> list[str]:
         setting("model.dtype", "bf16"): has_frozen_base and not stored_as(model),
         setting("model.dtype", "fp8"): has_frozen_base and stored_as(model) != "fp8",
         "a higher model.block_swap, which keeps frozen blocks on the host": can_swap,
-        setting("model.quantize", "nf4"): can_quantize and not swapped,
+        setting("model.quantize", "nf4"): can_quantize,
         setting("model.lora.rank", 16): not has_frozen_base,
         setting("optimizer.name", "adamw8bit"): has_large_state,
         setting("optimizer.offload", True): has_large_state,
