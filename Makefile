@@ -33,7 +33,7 @@ test: .venv/ready  ## Lint, types, every API notebook and the quick tests
 test-all: test .venv/extras  ## The same, then the slow suites; these download five models
 	$(PYTEST) -m "slow and not sweep"
 	PYTHONPATH="$(CURDIR)/.venv/torchao" $(BIN)/pytest tests/test_notebooks.py tests/test_block_swap.py \
-		tests/test_model_files.py -k quantize
+		tests/test_model_files.py tests/test_estimate.py -k quantize -m "not sweep"
 
 sweep: .venv/ready  ## The exhaustive cases that CI leaves out, and each benchmark at reduced length
 	$(PYTEST) -m sweep

@@ -48,7 +48,8 @@ def _training_savings(config: dict[str, Any], needs: Needs) -> Iterator[list[str
             if batch_size % parts == 0 and is_worth_a_try:
                 yield [f"batch_size={batch_size // parts}", f"accumulate={accumulate * parts}"]
 
-    if needs.has_base and dtype in ("fp32", "bf16") and precision in (None, "bf16"):
+    can_round = needs.has_base and not model.get("quantize")
+    if can_round and dtype in ("fp32", "bf16") and precision in (None, "bf16"):
         yield ["model.dtype=fp8"]
     if arguments["ema"] is not None:
         yield ["ema.device=cpu"]

@@ -181,6 +181,7 @@ website:
             - {section: The general adapter, contents: "api/models/general/*"}
             - {section: Encoders, contents: "api/models/encoders/*"}
             - {section: Adapters, contents: "api/models/adapters/*"}
+            - {section: Reading stored models, contents: "api/models/reading/*"}
             - {section: Single files, contents: "api/models/files/*"}
             - {section: Sampling, contents: "api/models/sampling/*"}
             - {section: Opening checkpoints, contents: "api/models/checkpoints/*"}

@@ -30,3 +30,15 @@ def quick_ranks(processes, monkeypatch):
     from forked_ranks import ForkedRank
 
     monkeypatch.setattr("diffusion_kit.parallel.launch._start", partial(ForkedRank, processes))
+
+
+@pytest.fixture
+def nf4_on_the_cpu(monkeypatch):
+    """Lets `quantize="nf4"` load, with bitsandbytes' CPU kernels standing in for a GPU's."""
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer as Quantizer
+
+    monkeypatch.setattr("diffusion_kit.models.quantize._require_gpu", lambda: None)
+    monkeypatch.setattr(Quantizer, "validate_environment", lambda *args, **kwargs: None)
+    monkeypatch.setattr(Quantizer, "update_device_map", lambda *args: {"": "cpu"})
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)  # no repacking

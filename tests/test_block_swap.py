@@ -7,7 +7,6 @@ from weakref import ref
 import pytest
 import torch
 import torch.distributed as dist
-from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer
 from simulated_gpu import poison, simulated_gpu, storage_of
 from torch.testing import assert_close
 
@@ -137,14 +136,7 @@ def test_a_quantized_base(flux, fetches):
 
 
 @pytest.fixture
-def nf4(flux, monkeypatch):
-    """Loads Flux through diffusers, with bitsandbytes' CPU kernels standing in for a GPU's."""
-    bitsandbytes = pytest.importorskip("bitsandbytes")
-    quantizer = BnB4BitDiffusersQuantizer
-    monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
-    monkeypatch.setattr(quantizer, "update_device_map", lambda *args: {"": "cpu"})
-    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)  # no repacking
-
+def nf4(flux, nf4_on_the_cpu):
     def load(count, dtype="fp32", nested=False, lora=None):
         config = {
             "quant_method": "bitsandbytes",
@@ -155,7 +147,7 @@ def nf4(flux, monkeypatch):
         }
         options = {"quantize": config, "dtype": dtype, "block_swap": count}
         model = dk.load(flux, lora={"rank": 2} | (lora or {}), **options)
-        assert type(model.blocks[-1].proj_mlp.weight) is bitsandbytes.nn.Params4bit
+        assert type(model.blocks[-1].proj_mlp.weight).__name__ == "Params4bit"
         return randomize_lora(model)
 
     return load

@@ -1,14 +1,18 @@
 """`check --memory` against the allocator's own count in real runs, and `--card` against itself."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 import torch.distributed as dist
 from click.testing import CliRunner
+from other_pipelines import build
 from torch.profiler import profile
 
 import diffusion_kit as dk
 from diffusion_kit.cli import main
 from diffusion_kit.config import override
+from diffusion_kit.core.identity import plain_parts
 from diffusion_kit.estimate import estimate, memory_report
 from diffusion_kit.parallel.mesh import Division
 from diffusion_kit.parallel.ranks import DataParallel
@@ -90,6 +94,65 @@ def test_in_fp8_the_estimate_is_the_cpus_and_what_cuda_widens(monkeypatch, tmp_p
     monkeypatch.setattr(activations, "_FP32_ON_CUDA", set())
     estimated, counted = estimated_and_counted(model, 64, cache=str(tmp_path / "cache"))
     assert estimated == pytest.approx(counted, rel=0.05) and as_on_cuda > 1.1 * estimated
+
+
+def frozen_bytes(model):
+    frozen = [p for p in model.denoiser.parameters() if not p.requires_grad]
+    states = [p.quant_state for p in frozen if hasattr(p, "quant_state")]
+    scales = [tensor for state in states for tensor in (state.absmax, state.code)]
+    return sum(part.nbytes for p in [*frozen, *scales] for part in plain_parts(p))
+
+
+needs_torchao = pytest.mark.skipif(not find_spec("torchao"), reason="`make test-all` runs it")
+
+
+@pytest.mark.parametrize("format", ["nf4", pytest.param("int8", marks=needs_torchao)])
+@pytest.mark.parametrize("family", ["wan", pytest.param("flux", marks=sweep)])
+def test_the_weights_of_a_quantized_base(family, format, nf4_on_the_cpu, tmp_path):
+    tiny_pipeline(family).save_pretrained(tmp_path)
+    model = {"name": str(tmp_path), "lora": {"rank": 2}, "dtype": "bf16", "quantize": format}
+    sizes = estimate({"model": model, "data": "unread"})
+    assert sizes["frozen weights"] == pytest.approx(frozen_bytes(dk.load(**model)), rel=0.001)
+
+
+@sweep
+@pytest.mark.parametrize("format", ["nf4", pytest.param("int8", marks=needs_torchao)])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_activations_on_a_quantized_base(format, checkpointing, nf4_on_the_cpu, tmp_path):
+    pipeline = tiny_pipeline("flux")
+    stock = pipeline.transformer  # widened, until its weights matter beside its activations
+    pipeline.register_modules(transformer=stock.from_config(stock.config, num_attention_heads=16))
+    pipeline.save_pretrained(tmp_path / "base")
+    model = {"name": str(tmp_path / "base"), "lora": {"rank": 2}, "max_length": 8}
+    options = {"gradient_checkpointing": checkpointing, "cache": str(tmp_path / "cache")}
+    estimated, counted = estimated_and_counted(model | {"quantize": format}, 16, **options)
+    assert estimated == pytest.approx(counted, rel=0.1)
+
+
+@sweep
+def test_a_card_is_fitted_without_leaving_the_quantized_base(tmp_path):
+    tiny_pipeline("flux").save_pretrained(tmp_path)
+    model = {"name": str(tmp_path), "lora": {"rank": 2}, "quantize": "nf4", "dtype": "bf16"}
+    config = {"model": model, "data": {"path": "unread", "resolution": 8}, "batch_size": 1}
+    config |= {"cache": "cache", "gradient_checkpointing": True}
+    assert list(memory_report(config, card=1e-6))[-1].split()[0] == "model.block_swap=4"
+    with pytest.raises(dk.UserError, match="whichever is nearer"):
+        estimate(config | {"model": model | {"quantize": {"quant_method": "bitsandbytes"}}})
+
+
+@pytest.mark.parametrize(
+    "name", ["Sana", *(pytest.param(n, marks=sweep) for n in ("CogVideoX", "Chroma", "Mochi"))]
+)
+def test_the_weights_of_a_pipeline_with_no_family(name, tmp_path):
+    build(name).save_pretrained(tmp_path)
+    model = {"name": str(tmp_path), "lora": {"rank": 2}, "dtype": "fp8"}
+    config = {"model": model, "data": {"path": "unread", "resolution": 16}}
+    sizes, real = estimate(config), dk.load(**model)
+    trained = sum(p.nbytes for p in real.denoiser.parameters() if p.requires_grad)
+    assert (sizes["frozen weights"], sizes["trained weights"]) == (frozen_bytes(real), trained)
+    assert sizes["text encoders"] == sum(p.nbytes for p in real.text_encoder.module.parameters())
+    with pytest.raises(dk.UserError, match="only by running the model"):
+        list(memory_report(config, card=24))
 
 
 def test_the_encoders_turn(tmp_path):

@@ -59,6 +59,7 @@ class Provenance:
 
     loaded: Loaded | None = None  # if `load` made it from a name
     base: dict[str, Any] | None = None  # where a frozen base is stored, and its digest
+    start: dict[str, Any] | None = None  # where a pipeline that trains in full is stored, likewise
     seeds: frozenset[int] = frozenset()  # those that it has been trained with
     # Lends it the EMA of its latest run for the length of a block, unless it has changed since.
     average: Callable[[], AbstractContextManager[None]] | None = None

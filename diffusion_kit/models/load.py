@@ -9,19 +9,14 @@ __all__ = ['load', 'check_load']
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from diffusers import SchedulerMixin
 from pydantic import NonNegativeInt
 
 from ..core.errors import UserError, listing, log
 from ..core.family import Family
 from diffusion_kit.core.noising import (
-    ends_in_pure_noise,
-    make_scheduler,
-    prediction_of,
     with_zero_terminal_snr,
 )
 from ..core.patterns import select
@@ -29,30 +24,25 @@ from ..core.provenance import FRESH
 from ..core.seeds import seeded
 from ..core.settings import check, checked
 from ..data.chain import chain
-from .adapters.base import base_id, is_quantized
 from .adapters.block_swap import swap_blocks
 from .adapters.controlnet import add_controlnet
 from .adapters.lora import add_lora
 from .adapters.text_lora import text_lora_of
 from diffusion_kit.models.card import (
-    CARD_FILE,
     note_origin,
-    read_card,
-    read_prediction,
-    recall_length,
-    scheduler_from,
-    weights_folder,
 )
 from .checkpoints.reopen import checked_choice, is_checkpoint, reopen
 from .checkpoints.storage import read_facts
 from .detect import adapt
 from .families.sit import SiTFamily, add_time, check_predicts_flow
-from .hub_files import commit_of, downloaded, files_id, located
 from .precision import Storage, store_as
 from .predictions import PredictionSpec, prediction_from, prediction_settings
 from .presets import encoder_settings, preset
 from .pretrained import pretrained
 from .quantize import quantize_settings
+from .reading.bases import remember_base
+from .reading.starts import remember_start
+from .reading.targets import chosen_scheduler, inherit_from, set_prediction
 from .recipe import remember_recipe
 from .sit import PRESETS
 
@@ -98,60 +88,6 @@ def _checked_adapters(given: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return adapters
 
 
-def _scheduler(spec: str | dict[str, Any], like: SchedulerMixin) -> SchedulerMixin:
-    """The scheduler that `spec` asks for. A class name alone keeps the settings of `like`."""
-    if isinstance(spec, str):
-        settings = {key: value for key, value in like.config.items() if not key.startswith("_")}
-        return scheduler_from(settings | {"_class_name": spec})
-    settings = dict(spec)
-    class_name = str(settings.pop("name", type(like).__name__))
-    kind = type(scheduler_from({"_class_name": class_name}))
-    return kind(**check(kind, settings, "model.scheduler", typed=False))
-
-
-def _set_prediction(model: Family, spec: PredictionSpec) -> None:
-    model.prediction = prediction_from(spec)
-    prediction = "flow" if model.prediction else str(spec)
-    if prediction == prediction_of(model.scheduler):
-        return
-    model.scheduler = make_scheduler(prediction, like=model.scheduler)
-    if model.vae and prediction != "flow":
-        model.scheduler.register_to_config(clip_sample=False)  # latents do not lie in -1 to 1
-
-
-def _export_at(init: str | Path) -> Path:
-    """The folder that `init` means. Weights in a subfolder of an export mean that export."""
-    path = Path(downloaded(located(init), CARD_FILE)).expanduser().absolute()
-    above = path.parent.parent
-    if path.is_file() and (above / CARD_FILE).exists():
-        card = read_card(above)
-        if card and weights_folder(above, card) == path.parent:
-            return above
-    return path
-
-
-def _inherit_from(
-    model: Family, init: str | Path, chosen: dict[str, Any], trust_code: bool
-) -> None:
-    """If `init` is an export, take over how it was trained, but for what the user has `chosen`."""
-    export = _export_at(init)
-    card = read_card(export)
-    if not card:
-        return
-    model.distilled = card.get("distilled")
-    if not chosen.get("max_length"):
-        recall_length(model, card)
-    trained_with = scheduler_from(card["scheduler"])
-    if not chosen["prediction"]:
-        if own := read_prediction(card, export, trust_code):
-            _set_prediction(model, own)
-        elif not chosen["scheduler"]:
-            _set_prediction(model, prediction_of(trained_with))
-    keeps_levels = not chosen["scheduler"] and prediction_of(model.scheduler) == "v"
-    if keeps_levels and ends_in_pure_noise(trained_with):
-        model.scheduler = with_zero_terminal_snr(model.scheduler)
-
-
 def _train_only(model: Family, patterns: list[str]) -> None:
     weights = dict(model.denoiser.named_parameters())
     chosen = {name for pattern in patterns for name in select(pattern, weights)}
@@ -165,17 +101,6 @@ def _swapped_in_training(folder: Path) -> int | None:
     with suppress(UserError):  # no run wrote it
         return read_facts(run)["settings"].get("model.block_swap")
     return None
-
-
-def _remember_base(model: Family, stored: dict[str, Any]) -> None:
-    """Note where a frozen base is stored, so that an export can name it and need not copy it."""
-    commit = commit_of(stored["name"], stored.get("revision"))
-    base = stored | {"weights": base_id(model.denoiser)}
-    if commit:
-        base["revision"] = commit
-    if is_quantized(model.denoiser):  # the digest of the weights leaves out the quantised ones
-        base["files"] = files_id(stored["name"], stored.get("from_files"))
-    model.provenance = replace(model.provenance, base=base)
 
 # %% ../../nbs/api/models/load.ipynb #d9d6ca99
 @checked
@@ -231,9 +156,9 @@ def load(
             model = adapt(name)
 
         if scheduler:
-            model.scheduler = _scheduler(scheduler, model.scheduler)
+            model.scheduler = chosen_scheduler(scheduler, model.scheduler)
         if prediction:
-            _set_prediction(model, prediction)
+            set_prediction(model, prediction)
         if isinstance(model, SiTFamily):
             check_predicts_flow(model)
         if temporal:
@@ -242,7 +167,7 @@ def load(
             _ADDERS[key](model, **settings)
             if settings.get("init"):
                 chosen = options | {"prediction": prediction, "scheduler": scheduler}
-                _inherit_from(model, settings["init"], chosen, trust_code)
+                inherit_from(model, settings["init"], chosen, trust_code)
 
     if zero_terminal_snr:
         model.scheduler = with_zero_terminal_snr(model.scheduler)
@@ -267,8 +192,11 @@ def load(
     # No export can name these as its base: a preset's weights follow the version of torch, and a
     # checkpoint may be deleted.
     is_lasting = not is_preset and not is_checkpoint(source["name"])
-    if adapters and is_lasting and "into" not in source:
-        _remember_base(model, source)
+    if is_lasting and "into" not in source:
+        if adapters:
+            remember_base(model, source)
+        else:
+            remember_start(model, source | {"dtype": dtype})
     trained_for = prediction_settings(model)
     recipe = source | {"seed": seed, "prediction": trained_for, "lora": None, "dtype": dtype}
     recipe |= adapters

@@ -59,6 +59,11 @@ def quantizing() -> Iterator[None]:
         ) from error
 
 
+def _require_gpu() -> None:
+    if not torch.accelerator.is_available():
+        raise UserError("quantize=nf4 needs a GPU. On a CPU, use int8.")
+
+
 @quantizing()
 def quantization(spec: Any, dtype: torch.dtype) -> QuantizationConfigMixin:
     """The diffusers config for what `quantize_settings` gave, in a model that uses `dtype`."""
@@ -66,8 +71,7 @@ def quantization(spec: Any, dtype: torch.dtype) -> QuantizationConfigMixin:
         torchao = import_module("torchao.quantization")
         return diffusers.TorchAoConfig(torchao.Int8WeightOnlyConfig())
     if spec == "nf4":
-        if not torch.accelerator.is_available():
-            raise UserError("quantize=nf4 needs a GPU. On a CPU, use int8.")
+        _require_gpu()
         return diffusers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )

@@ -24,6 +24,7 @@ from ..models.adapters.block_swap import chosen_blocks, swappable_weights
 from ..models.checkpoints.profiles import TRACKED
 from ..models.encoders.vae import Vae
 from ..models.families.pipelines import PipelineFamily
+from ..models.general.family import LoneDenoiser
 from ..models.sit import PRESETS
 from ..optim.groups import param_groups
 from ..optim.optimizers import make_optimizer
@@ -182,6 +183,8 @@ def _swap_savings(model: Family) -> list[float]:
 def _why_unmeasured(model: Family, batches: list[_Batch]) -> str:
     if model.is_decoder:
         return "those of a VAE's decoder are not measured"
+    if isinstance(model, LoneDenoiser):
+        return "the general adapter learns them only by running the model. Train a few steps"
     if isinstance(model, PipelineFamily) and not model.vae:
         return "this denoiser has no VAE beside it. Name its whole pipeline"
     return "" if batches else "the pictures' size is not known. Give each source a `resolution`"

@@ -30,8 +30,10 @@ from ..models.hub_files import loading, located, read_config
 from ..models.load import load
 from ..models.precision import widened
 from ..models.presets import LOADERS, encoder_settings, preset
-from ..models.pretrained import skeleton
+from ..models.reading.skeleton import skeleton
 from ..models.sit import PRESETS
+from ..models.stock import class_of
+from .quantized import FORMATS, as_if_quantized
 
 # %% ../../nbs/api/sizing/weightless.ipynb #c15bea61
 def _config(arguments: Mapping[str, Any], file: str) -> dict[str, Any] | None:
@@ -92,9 +94,12 @@ def _refuse_unknown_sizes(arguments: Mapping[str, Any]) -> None:
             "counts. Leave it out, and add their size."
         )
     controlnet = arguments.get("controlnet")
-    if arguments.get("quantize") or (isinstance(controlnet, dict) and controlnet.get("init")):
+    if isinstance(controlnet, dict) and controlnet.get("init"):
+        raise UserError("The size of controlnet.init is in its weights. Leave that out.")
+    if arguments.get("quantize") and str(arguments["quantize"]) not in FORMATS:
         raise UserError(
-            "The size of a quantised base or of controlnet.init is in its weights. Leave that out."
+            "The size of a base is not known for a quantisation config of your own. "
+            "For an estimate, set model.quantize to int8 or nf4, whichever is nearer."
         )
 
 
@@ -110,6 +115,8 @@ def weightless(arguments: Mapping[str, Any]) -> Family:
             model.vae = SimpleNamespace(scale=8)  # a ControlNet's first layers follow it
         model = load(model, **additions)
     model.vae = model.vae if vae else None
+    if arguments.get("quantize"):
+        as_if_quantized(model.denoiser, arguments["quantize"])
     return model
 
 # %% ../../nbs/api/sizing/weightless.ipynb #d7a01cc1
@@ -126,14 +133,12 @@ def _encoder_bytes(encoder: nn.Module, dtype: str, bits: str | None) -> float:
 
 def text_encoder_bytes(arguments: Mapping[str, Any]) -> float:
     """The size of all the text encoders of the pipeline that these arguments of `load` name."""
-    import transformers  # slow to import
-
     if arguments["name"] in PRESETS or arguments.get("subfolder"):
         return 0
     total = 0.0
     for part, entry in (_config(arguments, "model_index.json") or {}).items():
-        if part.startswith("text_encoder") and entry[1]:
-            kind = getattr(transformers, entry[1])
+        if part.startswith("text_encoder") and isinstance(entry, list) and entry[1]:
+            kind = class_of(Path(arguments["name"]), part, *entry)
             config = kind.config_class.from_dict(_config(arguments, f"{part}/config.json") or {})
             with torch.device("meta"):
                 encoder = kind(config)

@@ -33,7 +33,8 @@ from ..families.table import FAMILY_OF_PIPELINE
 from ..hub_files import loading, read_config
 from ..load import load
 from ..precision import widened
-from ..pretrained import pretrained, skeleton
+from ..pretrained import pretrained
+from ..reading.skeleton import skeleton
 from ..sharing.public import hub_id
 from ..stock import no_parts
 

@@ -11,7 +11,7 @@ from ...core.family import Family
 from ...core.io.files import remove
 from ...models.card import CARD_FILE
 from ...models.checkpoints.listing import TEMPLATE
-from ...models.export import save
+from ...models.export import save_template
 from ..folder import RunFolder
 from ..run import Run
 
@@ -46,7 +46,9 @@ class Template:
         if _has_new_changes(self.run):
             self._remove()
         if not (self.path / CARD_FILE).exists():
-            save(self.model, self.path, samples=False)
+            weights = self.model.denoiser.named_parameters(remove_duplicate=False)
+            frozen = [name for name, _ in weights if f"denoiser.{name}" in self.run.learner.frozen]
+            save_template(self.model, self.path, frozen)
         self._is_written = True
 
     def discard(self) -> None:
