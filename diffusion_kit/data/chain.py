@@ -21,7 +21,8 @@ from PIL import Image
 from ..core.errors import UserError, listing, log, setting, suggest
 from ..core.seeds import derive
 from ..core.types import Sample
-from .readers.index import EXTRA, Index, Item
+from .readers.index import Index, Item
+from .readers.roles import EXTRA
 from .readers.scan_cache import hashed
 from .readers.values import widest
 from .selection import Pick, Shape, Source

@@ -54,7 +54,8 @@ from diffusion_kit.data.media.videos import (
     read_frames,
     ticks,
 )
-from .readers.index import EXTRA, PAIRED, REFERENCES, Item, extra_roles, lines_up
+from .readers.index import Item, lines_up
+from .readers.roles import EXTRA, PAIRED, REFERENCES, extra_roles
 from .readers.values import widest
 
 # %% ../../nbs/api/data/preparation.ipynb #60ad5058

@@ -24,15 +24,8 @@ from ..core.types import Sample
 from .captions import TRIGGER
 from .media.probe import Facts
 from .preparation import Preparation
-from diffusion_kit.data.readers.index import (
-    EXTRA,
-    PAIRED,
-    REFERENCES,
-    Index,
-    Item,
-    Row,
-    extra_roles,
-)
+from .readers.index import Index, Item
+from .readers.roles import EXTRA, PAIRED, REFERENCES, Row, extra_roles
 from .readers.scan_cache import hashed
 from .readers.streams import Flow
 from .readers.values import Kind

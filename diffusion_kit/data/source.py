@@ -26,8 +26,9 @@ from .buckets import BucketRule
 from .captions import CaptionRule
 from .media.videos import Clip
 from .preparation import Crop, Preparation
-from .readers.index import Index, Role
+from .readers.index import Index
 from .readers.layouts import Layout, is_local, read
+from .readers.roles import Role
 from .readers.streams import Flow
 from .selection import Source
 

@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from ..core.errors import UserError, log
 from ..core.seeds import derive
-from .readers.index import Item, Row
+from .readers.index import Item
+from .readers.roles import Row
 from .readers.scan_cache import hashed
 from .readers.streams import bucketed
 from .selection import Source

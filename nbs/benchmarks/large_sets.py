@@ -1,5 +1,6 @@
-"""The data of the page "Large data sets". As a script, it measures one start in a new process."""
+"""The data of the pages on large sets and throughput. As a script, it measures one start."""
 
+import csv
 import json
 import re
 import sys
@@ -56,6 +57,21 @@ def write_set(folder, shards, rows, pictures, suffix):
         unfinished = folder / "unfinished"
         pyarrow.parquet.write_table(pyarrow.table({"image": cells, "text": captions}), unfinished)
         unfinished.rename(last_written)
+
+
+def write_folder(folder, shard):
+    """Write a shard's files to `pictures`, and list them in list.csv, unless that exists."""
+    if (folder / "list.csv").exists():
+        return
+    (folder / "pictures").mkdir(parents=True, exist_ok=True)
+    with tarfile.open(shard) as archive:
+        for member in archive:
+            (folder / "pictures" / member.name).write_bytes(archive.extractfile(member).read())
+    with (folder / "list.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["file_name", "caption", "reward"])
+        for number, text in enumerate(sorted(folder.glob("pictures/*.txt"))):
+            writer.writerow([f"pictures/{text.stem}.png", text.read_text(), number / 8])
 
 
 def _megabytes(field):

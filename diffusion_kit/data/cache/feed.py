@@ -31,7 +31,8 @@ from ..chain import Chain
 from ..media.probe import as_media, digest
 from ..order import Draw
 from ..preparation import UNREAD, View
-from ..readers.index import PAIRED, REFERENCES, Item
+from ..readers.index import Item
+from ..readers.roles import PAIRED, REFERENCES
 from ..readers.scan_cache import hashed
 from ..selection import Source
 

@@ -19,16 +19,15 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from ...core.errors import UserError, listing
-from diffusion_kit.data.readers.index import (
+from .index import Index, no_media
+from .labels import number_labels
+from diffusion_kit.data.readers.roles import (
     Columns,
-    Index,
     caption_of,
     find_columns,
-    no_media,
     unused_columns,
     value_roles,
 )
-from .labels import number_labels
 from .scan_cache import Watch
 from .splits import plain_split
 from .values import Column

@@ -23,17 +23,7 @@ from ...core.io.text import read_text
 from ..media.latents import LATENTS
 from ..media.pictures import PICTURES
 from ..media.videos import VIDEOS
-from diffusion_kit.data.readers.index import (
-    MOST_CHARACTERS,
-    PAIRED,
-    REFERENCES,
-    Columns,
-    Index,
-    caption_of,
-    look_at_files,
-    read_paths,
-    refuse_extras,
-)
+from .index import MOST_CHARACTERS, Index, look_at_files, read_paths
 from diffusion_kit.data.readers.partners import (
     beside,
     numbered_partners,
@@ -41,6 +31,7 @@ from diffusion_kit.data.readers.partners import (
     partners_among,
     stem,
 )
+from .roles import PAIRED, REFERENCES, Columns, caption_of, refuse_extras
 from .scan_cache import Watch, recall
 
 # %% ../../../nbs/api/data/readers/folders.ipynb #740f52cd

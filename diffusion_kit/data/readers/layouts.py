@@ -24,15 +24,7 @@ from ...core.io.text import read_json
 from ..media.latents import LATENTS
 from .arrays import ARRAY_FILES, as_columns, read_array_file, read_arrays
 from .folders import LITTER, MEDIA, walk, with_suffix
-from diffusion_kit.data.readers.index import (
-    ANY_COLUMN,
-    EXTRA,
-    PAIRED,
-    Columns,
-    Index,
-    refuse_extras,
-    value_roles,
-)
+from .index import Index
 from diffusion_kit.data.readers.manifests import (
     MANIFESTS,
     is_label_list,
@@ -43,6 +35,14 @@ from diffusion_kit.data.readers.manifests import (
 )
 from .objects import read_objects
 from .partners import stem
+from diffusion_kit.data.readers.roles import (
+    ANY_COLUMN,
+    EXTRA,
+    PAIRED,
+    Columns,
+    refuse_extras,
+    value_roles,
+)
 from diffusion_kit.data.readers.splits import (
     in_split,
     plain_split,

@@ -18,22 +18,20 @@ from ...core.io.records import column_name, read_csv, read_jsonl, read_lines
 from ...core.io.text import read_json
 from ..media.latents import LATENTS
 from .folders import MEDIA, read_files, with_suffix
-from diffusion_kit.data.readers.index import (
+from .index import Index, look_at_files, read_paths
+from .labels import number_labels
+from .partners import stem
+from diffusion_kit.data.readers.roles import (
     NAMES,
     Columns,
-    Index,
     Row,
     by_role,
     caption_of,
     extra_roles,
     find_columns,
-    look_at_files,
     media_roles,
-    read_paths,
     unused_columns,
 )
-from .labels import number_labels
-from .partners import stem
 from .scan_cache import Piece, Watch, hashed
 from .values import Column, packed_cells, written_cells
 

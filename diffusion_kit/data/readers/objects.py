@@ -18,9 +18,10 @@ from ...core.errors import UserError, log
 from ...core.seeds import seeded
 from ...core.types import Sample
 from ..media.probe import FACTS, Facts, as_media, look, reason
-from diffusion_kit.data.readers.index import (
+from .index import Index
+from .labels import number_labels
+from diffusion_kit.data.readers.roles import (
     Columns,
-    Index,
     Row,
     by_role,
     caption_of,
@@ -31,7 +32,6 @@ from diffusion_kit.data.readers.index import (
     unused_columns,
     value_roles,
 )
-from .labels import number_labels
 from .values import Column
 
 # %% ../../../nbs/api/data/readers/objects.ipynb #cf788f59

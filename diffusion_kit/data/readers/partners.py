@@ -16,7 +16,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from ...core.errors import UserError
-from .index import PAIRED, REFERENCES
+from .roles import PAIRED, REFERENCES
 
 # %% ../../../nbs/api/data/readers/partners.ipynb #0df2c4d6
 # The words that mark a file as derived from a picture: those with a role, and maps with none.

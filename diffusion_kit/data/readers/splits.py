@@ -15,8 +15,9 @@ from typing import NamedTuple
 from ...core.errors import UserError, listing, setting, suggest
 from ...core.io.records import column_name
 from .cells import Coded, coded, mapped
-from .index import Index, Row, Rows, SplitCell, unused_columns
+from .index import Index, Rows
 from .labels import label_of
+from .roles import Row, SplitCell, unused_columns
 
 # %% ../../../nbs/api/data/readers/splits.ipynb #33de55bf
 _SPLIT_WORD = re.compile(

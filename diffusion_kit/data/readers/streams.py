@@ -20,18 +20,10 @@ from ...core.errors import UserError, setting
 from ...core.identity import digest_of
 from ...core.seeds import seeded
 from ..media.probe import FACTS, look
-from diffusion_kit.data.readers.index import (
-    Columns,
-    Index,
-    Item,
-    Row,
-    Rows,
-    caption_of,
-    look_at_row,
-    media_roles,
-)
+from .index import Index, Item, Rows, look_at_row
 from .labels import label_of, name_of_number, number_labels
 from .objects import as_row
+from .roles import Columns, Row, caption_of, media_roles
 from .values import Column, Kind
 from ..shards.marks import local_id, remote_id
 

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from ...core.errors import UserError, listing, log, setting
 from .folders import read_files
-from .index import PAIRED, Columns, Index
+from .index import Index
+from .roles import PAIRED, Columns
 from .splits import BY_FOLDER, split_folders
 
 # %% ../../../nbs/api/data/readers/subfolders.ipynb #2963284f

@@ -27,22 +27,21 @@ from ...core.io.files import whole_file
 from ...core.io.records import column_name
 from ..media.probe import FACTS, Facts, look
 from .cells import Cells, Coded, coded, mapped
-from diffusion_kit.data.readers.index import (
+from .index import Index, no_media
+from .labels import name_of_number, number_labels
+from .manifests import read_parquet
+from diffusion_kit.data.readers.roles import (
     NAMES,
     Columns,
-    Index,
     Row,
     SplitCell,
     caption_of,
     extra_roles,
     find_columns,
     media_roles,
-    no_media,
     unused_columns,
     value_roles,
 )
-from .labels import name_of_number, number_labels
-from .manifests import read_parquet
 from diffusion_kit.data.readers.scan_cache import (
     Piece,
     Watch,

@@ -22,18 +22,17 @@ from numpy.typing import NDArray
 from ...core.io.files import file_id, whole_file
 from ..media.probe import FACTS, Member, look
 from ..readers.cells import Cells, Coded, coded
-from diffusion_kit.data.readers.index import (
+from ..readers.index import Index, row_of
+from ..readers.labels import number_labels
+from ..readers.partners import beside, related_rows
+from diffusion_kit.data.readers.roles import (
     Columns,
-    Index,
     caption_of,
     extra_roles,
     find_columns,
     media_roles,
-    row_of,
     unused_columns,
 )
-from ..readers.labels import number_labels
-from ..readers.partners import beside, related_rows
 from diffusion_kit.data.readers.scan_cache import (
     Piece,
     Watch,

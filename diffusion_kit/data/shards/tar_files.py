@@ -26,9 +26,9 @@ from ...core.io.privacy import public_address
 from ...core.io.text import decode_text
 from ..media.probe import Member, opened
 from ..readers.folders import LITTER
-from diffusion_kit.data.readers.index import (
+from ..readers.index import MOST_CHARACTERS
+from diffusion_kit.data.readers.roles import (
     EXTRA,
-    MOST_CHARACTERS,
     Columns,
     Row,
     by_role,
