@@ -255,6 +255,17 @@ def test_remote_shards_are_known_by_their_tags_and_sizes(head_refusal, server, f
     assert None not in found and len(set(found)) == 5
 
 
+def test_a_resume_refuses_a_changed_remote_shard(server, folder, tmp_path):
+    data = dk.source(server.address, buffer=2, lanes=2)
+    resume = partial(train, data, out=tmp_path / "run", resume=True)
+    resume(1)
+    resume(2)
+    write(folder, 20, shift=5)
+    with pytest.raises(dk.UserError, match=r"data\.0\.files changed"):
+        resume(3)
+    assert resume(3, accept_changes=True).step == 3
+
+
 class Busy(Handler):
     def do_GET(self):
         self.send_response(503)

@@ -190,6 +190,8 @@ def _of_source(part: Source) -> Identity:
         facts[f"extras.{name}"] = "#" + digest_of([values])
     if part.flow and part.flow.shards:
         facts["shards"] = "#" + part.flow.shards_id
+    if part.flow and (fetched := part.flow.fetched_id()):
+        facts["files"] = "#" + fetched
     if part.flow or index.live:
         facts |= _of_live_source(part.settings["path"])
     return facts
