@@ -41,4 +41,5 @@ def nf4_on_the_cpu(monkeypatch):
     monkeypatch.setattr("diffusion_kit.models.quantize._require_gpu", lambda: None)
     monkeypatch.setattr(Quantizer, "validate_environment", lambda *args, **kwargs: None)
     monkeypatch.setattr(Quantizer, "update_device_map", lambda *args: {"": "cpu"})
-    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)  # no repacking
+    # No repacking for the CPU, which only newer versions do.
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False, raising=False)

@@ -15,6 +15,7 @@ from diffusion_kit.core.identity import plain_parts
 from diffusion_kit.core.memory.packing import pack, spill_file, unpack
 from diffusion_kit.models.adapters import block_swap
 from diffusion_kit.models.adapters.block_swap import swapped_blocks
+from diffusion_kit.models.adapters.four_bit import saving_linear
 from diffusion_kit.parallel.mesh import Division
 from diffusion_kit.parallel.ranks import DataParallel
 from diffusion_kit.testing import Interrupt, randomize, tiny_sit, tiny_step, tiny_table
@@ -170,6 +171,19 @@ def test_an_nf4_base(nf4, loading, options, fetches):
     assert fetches.most == 2 and models[0].sample(PROMPT) == models[1].sample(PROMPT)
     with pytest.raises(dk.UserError, match="fullgraph"):
         gradients(models[1], tiny_clips(2), cpu=True, compile={"fullgraph": True})
+
+
+def test_nf4_codes_are_given_transposed_as_older_bitsandbytes_needs(monkeypatch):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+
+    def matmul_before_0_50(x, codes, quant_state, bias):
+        weight = bitsandbytes.functional.dequantize_4bit(codes, quant_state)
+        return torch.nn.functional.linear(x, weight.t(), bias)
+
+    layer = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu")
+    expected = layer(x := torch.randn(2, 64))
+    monkeypatch.setattr(bitsandbytes, "matmul_4bit", matmul_before_0_50)
+    assert_close(saving_linear(layer, x), expected)
 
 
 @simulated

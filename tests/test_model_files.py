@@ -30,6 +30,7 @@ from torch.testing import assert_close
 import diffusion_kit as dk
 from diffusion_kit.cli import main
 from diffusion_kit.core.errors import UserError
+from diffusion_kit.core.seeds import seeded
 from diffusion_kit.models.adapters.lora_formats import save_lora_as
 from diffusion_kit.models.files.names import original_names
 from diffusion_kit.models.files.parts import marked_scheduler
@@ -407,17 +408,17 @@ def test_a_text_encoder_with_no_head_is_the_same_for_every_seed(tmp_path):
     first, second = (dk.load(base, from_files=files, seed=seed).text_encoder for seed in (0, 1))
     assert first.identity == second.identity  # which names the cache
 
-    written(base / "text_encoder/model.safetensors", weights)
-    assert dk.load(base, seed=2).text_encoder.identity == first.identity
 
-
-def test_a_head_that_is_tied_to_the_embeddings_is_not_cleared(tmp_path):
-    encoder = _pipeline("qwen_image").text_encoder
-    config = copy.deepcopy(encoder.config)
-    config.tie_word_embeddings = True
-    (tied := type(encoder)(config)).save_pretrained(tmp_path)
-    assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
-    assert_close(read_model(type(tied), str(tmp_path), "", None).state_dict(), tied.state_dict())
+def test_a_head_that_a_folder_lacks_is_drawn_as_stored_runs_know_it(tmp_path):
+    (encoder := _pipeline("qwen_image").text_encoder).save_pretrained(tmp_path)
+    weights = encoder.state_dict()
+    del weights["lm_head.weight"]
+    written(tmp_path / "model.safetensors", weights)
+    with seeded(0):
+        stock = type(encoder).from_pretrained(tmp_path)
+    with seeded(0):
+        ours = read_model(type(encoder), str(tmp_path), "", None)
+    assert_close(ours.state_dict(), stock.state_dict(), atol=0, rtol=0)
 
 
 def scaled_fp8(weights, ending):

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from other_pipelines import build
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import diffusion_kit as dk
@@ -77,6 +78,25 @@ def test_a_base_that_has_changed_is_refused_and_an_edited_one_is_copied(tmp_path
         dk.load(named)
     tables = [model.pipeline.text_encoder_2.shared.weight for model in (dk.load(copied), edited)]
     assert torch.equal(*tables)
+
+
+@pytest.mark.parametrize("loading", [{}, pytest.param({"lora": {"rank": 2}}, marks=sweep)], ids=str)
+def test_a_resume_tells_the_template_where_its_base_has_moved(loading, tmp_path):
+    tiny_pipeline("flux").save_pretrained(base := tmp_path / "base")
+    stopped(dk.load(base, **loading), out := tmp_path / "run", steps=3)
+    before, _ = opened(out)
+    base = base.rename(tmp_path / "moved")
+    options = OPTIONS | {"steps": 3, "callbacks": [Interrupt(2)]}
+    dk.fit(dk.load(base, **loading), tiny_clips(2, 16), out=out, **options)
+    assert_close(opened(out)[0], before, atol=0, rtol=0)
+
+
+def test_a_head_that_the_base_lacks_is_no_change_to_its_encoders(tmp_path):
+    tiny_pipeline("qwen_image").save_pretrained(base := tmp_path / "base")
+    file = base / "text_encoder/model.safetensors"
+    save_file({k: v.clone() for k, v in load_file(file).items() if "lm_head" not in k}, file)
+    assert not stopped(dk.load(base, seed=3), tmp_path / "run")  # the seed draws that head
+    assert opened(tmp_path / "run")
 
 
 @sweep

@@ -24,6 +24,10 @@ _EXTENSIONS = b"LKxXg"  # of the members that describe the next one, or the whol
 _MOST_EXTENSION_BYTES = 2**24
 _SKIPPED_AT_ONCE = 2**20  # bytes
 _DAMAGED = "a header in it is damaged"
+_SPARSE = (
+    "it holds a sparse file; pack it again without --sparse, "
+    "or with --no-read-sparse if your tar is bsdtar, as on macOS"
+)
 # What reading a bad tar file raises.
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
@@ -120,7 +124,7 @@ class Tar:
             if flag in _EXTENSIONS:
                 stated |= self._extension(flag, offset, size)
             elif flag == ord("S") or b"GNU.sparse.major" in stated or b"GNU.sparse.size" in stated:
-                raise OSError("it holds a sparse file; pack it again without --sparse")
+                raise OSError(_SPARSE)
             else:
                 stated = {}
                 if flag in _FILES and not name.endswith(b"/"):  # which is an old tar's folder

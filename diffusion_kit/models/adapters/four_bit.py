@@ -55,7 +55,9 @@ class _Matmul(torch.autograd.Function):
         ctx.bare_state = bare_state
         ctx.bias_dtype = x.dtype
         ctx.save_for_backward(codes, *scales)
-        return matmul_4bit(x, codes, quant_state=_with_scales(bare_state, scales), bias=bias)
+        state = _with_scales(bare_state, scales)
+        # Newer versions take the codes either way round, and older ones only transposed.
+        return matmul_4bit(x, codes.t(), quant_state=state, bias=bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -24,6 +24,7 @@ from ..card import CARD_FILE
 from ..detect import adapt, family_of_config
 from ..hub_files import commit_of, read_config
 from ..precision import store_as
+from ..stock import UNUSED_LAYERS
 
 # %% ../../../nbs/api/models/reading/starts.ipynb #d5359d14
 # The arguments of `pretrained` that decide the weights.
@@ -39,8 +40,10 @@ def _other_networks(model: Family) -> nn.Module:
 
 def _digests(model: Family, frozen: Collection[str]) -> dict[str, str]:
     weights = dict(model.denoiser.named_parameters(remove_duplicate=False))
+    others = _other_networks(model).named_parameters()
+    used = [p for name, p in others if set(name.split(".")).isdisjoint(UNUSED_LAYERS)]
     return {
-        "encoders": weights_id(_other_networks(model).parameters()),
+        "encoders": weights_id(used),
         "frozen weights": values_id([weights[name] for name in frozen if name in weights]),
     }
 

@@ -6,10 +6,13 @@
 __all__ = ['Template']
 
 # %% ../../../nbs/api/train/checkpoint/template.ipynb #1127c254
+from pathlib import Path
+
 from ...core.errors import writing
 from ...core.family import Family
 from ...core.io.files import remove
-from ...models.card import CARD_FILE
+from ...core.io.privacy import without_home
+from ...models.card import CARD_FILE, read_card
 from ...models.checkpoints.listing import TEMPLATE
 from ...models.export import save_template
 from ..folder import RunFolder
@@ -21,6 +24,16 @@ def _has_new_changes(run: Run) -> bool:
     origin = run.plan.origin
     assert origin
     return any(change["step"] >= origin.step for change in origin.facts.get("changes", ()))
+
+
+def _names_a_former_place(template: Path, model: Family) -> bool:
+    """Whether `template` names its base, and `model` was not loaded from there."""
+    card = read_card(template) or {}
+    named = card.get("start") or card.get("base") or {}
+    if named.get("name") in (None, "base"):  # it needs none, or has a copy
+        return False
+    loaded = without_home(model.provenance.start or model.provenance.base or {})
+    return any(named.get(key) != loaded.get(key) for key in ("name", "from_files"))
 
 
 class Template:
@@ -43,7 +56,7 @@ class Template:
         is_wanted = self.run.settings.checkpoint and self.folder.has_begun
         if self._is_written or not (self.path and is_wanted):
             return
-        if _has_new_changes(self.run):
+        if _has_new_changes(self.run) or _names_a_former_place(self.path, self.model):
             self._remove()
         if not (self.path / CARD_FILE).exists():
             weights = self.model.denoiser.named_parameters(remove_duplicate=False)
