@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # %% ../nbs/api/cli.ipynb #8b97112d
 _DEMO = [  # what the demo changes in the recipe `nano`
+    "steps=1000",
     "objective.condition_dropout=0.1",
     "validation={every: 500, seeds: 5}",
     f"validation.prompts={[{'label': label, 'num_inference_steps': 16} for label in range(10)]}",

@@ -1,4 +1,4 @@
-# A SiT of 0.6M weights from scratch, for small pictures in classes: the quickest start that we have found.
+# A SiT of 1.3M weights from scratch, for small pictures in classes: the quickest start that we have found.
 # It is tuned on CIFAR-10, for a few minutes on two cores and for sampling without guidance. For better pictures, raise steps.
 #
 #     diffusion-kit train nano data.0.path=pictures data.0.resolution=[32,32]
@@ -8,16 +8,16 @@ model:
   conv_width: 48
   conv_depth: 3
   patch_size: 4  # 64 tokens at 32 px
-  depth: 2
+  depth: 6
   rope: true
 data:
   - {path: "demo:fashion-mnist"}
 objective:
-  timesteps: {name: logit_normal, mean: -0.3, std: 1.2}
+  timesteps: {name: logit_normal, mean: -0.2, std: 1.5}
   condition_dropout: 0  # to sample with guidance, make this 0.1
 optimizer:
   name: muon
-  lr: 8e-3
+  lr: 5e-3
   momentum: 0.9
   betas: [0.9, 0.95]
   weight_decay: 0.05
@@ -25,9 +25,9 @@ optimizer:
   convolutions: true
   rules:
     - {match: convs|patch_embed|time_embed|out_proj, muon: true}
-    - {match: class_embed, lr: 6e-2}
-    - {match: modulation, muon: false}
+    - {match: class_embed, lr: 3e-2}
+    - {match: modulation, muon: false, lr: 2e-3}
 schedule: {name: wsd, warmup: 30, decay: 0.8}
 clip_norm: 0.5
 batch_size: 16
-steps: 1500
+steps: 3200

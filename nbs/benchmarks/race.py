@@ -44,7 +44,7 @@ BASELINE = {  # the best in `baseline.ipynb`
     "ema": {"sigma_rel": 0.1, "snapshot_every": 250},
     "checkpoint": {"every": 500, "keep": 100},
     "batch_size": 8,
-    "steps": 6000,
+    "steps": 8000,
 }
 BASELINE_EMA = {"sigma_rel": 0.05}
 
