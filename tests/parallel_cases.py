@@ -110,6 +110,13 @@ SWEPT |= {
     for name in ("video", "wan-lora", "hunyuan_video-lora", "mixture")
 }
 SWEPT |= {
+    "fsdp-compile",
+    "fsdp-dit",
+    "fsdp-spectral",
+    "pipeline-hunyuan_video",
+    "ddp+tensor",
+    "four-stages",
+    "tensor+pipeline",
     "tensor-spectral",
     "tensor-hunyuan_video",
     "ddp+pipeline",

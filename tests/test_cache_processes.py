@@ -123,7 +123,7 @@ def test_a_kill_keeps_every_finished_shard(tmp_path):
     assert counts(start(tmp_path, "devices=2")) == {"encoded": 300 - kept, "reused": kept}
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_two_runs_fill_one_cache_at_once(tmp_path):
     project(tmp_path, 100, side=64)
     results = [counts(process) for process in [start(tmp_path), start(tmp_path, "batch_size=3")]]

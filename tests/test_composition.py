@@ -75,7 +75,7 @@ def test_every_subset_trains_and_leaves_the_other_terms_alone():
     assert len({value for (_, name), value in found.items() if name == "denoise"}) == 8
 
 
-@families("sit", "flux", "wan")
+@families("sit", "flux", "wan", others=pytest.mark.sweep)
 def test_all_at_once_resume_exactly_with_lora_bf16_ema_and_validation(family, tmp_path):
     def train(**more):
         model = dk.load(tiny_model(family), lora={"rank": 2})

@@ -153,7 +153,8 @@ def write_folder(folder, layout, rewards):
 def test_nor_does_that_of_a_folder_or_a_manifest(layout, tmp_path):
     write_folder(tmp_path / "data", layout, [n / 2 for n in range(400)])
     options = {"extras": ["reward"]} if layout in ("csv", "jsonl") else {"layout": layout}
-    read_path(tmp_path / "data", **options)
+    for _ in range(2):  # a cold start and a warm one each fill some caches, once
+        read_path(tmp_path / "data", **options)
     gc.collect()
     before = sys.getallocatedblocks()
     index = read_path(tmp_path / "data", **options)

@@ -108,7 +108,7 @@ def test_stage_a(tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_stage_b(tmp_path):
     stage = rehearsed("b", tmp_path)
     flops = {
@@ -123,7 +123,7 @@ def test_stage_b(tmp_path):
     assert flops["fit with tread, eager"] < flops["fit, eager"] < flops["fit with reg, eager"]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_stage_c(tmp_path):
     stage = rehearsed("c", tmp_path)
     assert [len(check["size"]) for check in stage["checks"].values()] == [2, 2, 2, 3] and len(

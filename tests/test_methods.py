@@ -33,10 +33,13 @@ METHODS = {
     "post-hoc EMA": ({"ema": {"snapshot_every": 2}}, {}, {}),
     "decoder": ({"objective": DECODE}, VAE, {}),
 }
+SWEPT = {"edm", "improved meanflow", "dmd2 as a LoRA"}  # each has a near relative in CI
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in SWEPT)) for name in METHODS]
+)
 def test_a_method(name, quick_ranks):
     trick, shared, refusals = METHODS[name]
     report = dk.check_trick(trick, **{"model": {"depth": 2}, "steps": 4, "batch_size": 2} | shared)
