@@ -5439,6 +5439,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'diffusion_kit/models/layers/convs.py'),
                                                    'diffusion_kit.models.layers.convs._through': ( 'api/models/layers/convs.html#_through',
                                                                                                    'diffusion_kit/models/layers/convs.py')},
+            'diffusion_kit.models.layers.mimetic': { 'diffusion_kit.models.layers.mimetic.start_mimetic': ( 'api/models/layers/mimetic.html#start_mimetic',
+                                                                                                            'diffusion_kit/models/layers/mimetic.py')},
             'diffusion_kit.models.layers.spectrum': { 'diffusion_kit.models.layers.spectrum.Spectrum': ( 'api/models/layers/spectrum.html#spectrum',
                                                                                                          'diffusion_kit/models/layers/spectrum.py'),
                                                       'diffusion_kit.models.layers.spectrum.Spectrum.__init__': ( 'api/models/layers/spectrum.html#spectrum.__init__',

@@ -19,6 +19,7 @@ from ..data.chain import chain
 from .encoders.text import load_text_encoder
 from .encoders.vae import load_vae
 from .families.sit import SiTFamily
+from .layers.mimetic import start_mimetic
 from .sit import PRESETS, SiT
 
 # %% ../../nbs/api/models/presets.ipynb #a75a6b9f
@@ -75,6 +76,7 @@ def preset(
     spectral: bool = False,  # start from the flow of Gaussian pictures, and learn the rest
     conv_width: NonNegativeInt = 0,  # of convolutions around the tokens
     conv_depth: Annotated[int, Field(gt=0, le=256)] = 3,  # their blocks, on each side of the tokens
+    mimetic: bool = False,  # start attention as a trained model's looks, with the gates partly open
     vae: Any = None,  # to train on its latents
     text_encoder: Any = None,  # to train on captions
 ) -> tuple[Family, dict[str, Any]]:
@@ -121,6 +123,10 @@ def preset(
         model.size = data.usual_size
 
     arguments = {"name": name, "channels": channels, "classes": class_names, **architecture}
+    if mimetic:
+        for block in model.denoiser.blocks:
+            start_mimetic(block)
+        arguments["mimetic"] = True
     for role, encoder in encoders.items():
         arguments[role] = encoder.origin or encoder  # one that was built in memory has no origin
     return model, arguments
