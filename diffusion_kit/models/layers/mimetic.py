@@ -7,7 +7,7 @@ __all__ = ['start_mimetic']
 
 # %% ../../../nbs/api/models/layers/mimetic.ipynb #4f66e812
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..sit import Block
 
@@ -15,13 +15,19 @@ from ..sit import Block
 _GATE = 0.3  # at 1, a short run learns more slowly
 
 
+def _orthogonal_like(weight: Tensor) -> Tensor:
+    matrix = nn.init.orthogonal_(torch.empty_like(weight, dtype=torch.float64))
+    # Its last digits depend on the machine, and a run resumes only from the same starting weights.
+    return matrix.round(decimals=5)
+
+
 @torch.no_grad()
 def start_mimetic(block: Block) -> None:
     """Make a fresh `block` subtract from each token the mean of those that are like it."""
     attention = block.attn
-    nn.init.orthogonal_(attention.to_q.weight)
+    attention.to_q.weight.copy_(_orthogonal_like(attention.to_q.weight))
     attention.to_k.weight.copy_(attention.to_q.weight)
-    nn.init.orthogonal_(attention.to_v.weight)
+    attention.to_v.weight.copy_(_orthogonal_like(attention.to_v.weight))
     attention.to_out.weight.copy_(-attention.to_v.weight.T)
 
     _, _, gate, _, _, ff_gate = block.modulation.bias.chunk(6)
