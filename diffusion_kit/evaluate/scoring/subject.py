@@ -26,7 +26,7 @@ from ..saved import SavedRun
 from .npz import is_npz
 from .real import sizing_of
 from ...models.card import CARD_FILE
-from ...models.checkpoints.listing import holds_run
+from ...models.checkpoints.listing import holds_run, step_of
 from ...models.checkpoints.reopen import is_checkpoint
 from ...models.detect import adapt
 from ...models.load import load
@@ -145,4 +145,9 @@ def opened(given: Any, ema: Any = None, trust_code: bool = False) -> Iterator[Su
     model = load(path if path.exists() else given, ema=ema, trust_code=trust_code)
     run = _run_around(path)
     sources = parse_file(run / "config.yaml").get("data", []) if run else []
-    yield Subject(model, f"{given}{_weights_in_words(ema)}", run, trust_code, sources)
+    name = str(given)
+    if path == run and not (run / "final").is_dir():
+        assert model.provenance.loaded
+        checkpoint = Path(model.provenance.loaded.arguments["name"])
+        name += f", unfinished, at step {step_of(checkpoint)}"
+    yield Subject(model, f"{name}{_weights_in_words(ema)}", run, trust_code, sources)
