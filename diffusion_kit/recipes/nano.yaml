@@ -9,7 +9,7 @@ model:
   conv_depth: 3
   patch_size: 4  # 64 tokens at 32 px
   depth: 6
-  rope: true
+  mimetic: true
 data:
   - {path: "demo:fashion-mnist"}
 objective:
@@ -17,8 +17,8 @@ objective:
   condition_dropout: 0  # to sample with guidance, make this 0.1
 optimizer:
   name: muon
-  lr: 5e-3
-  momentum: 0.9
+  lr: 8e-3
+  momentum: 0.85
   betas: [0.9, 0.95]
   weight_decay: 0.05
   ns_steps: 3  # at this size, the usual five are a large part of an update
@@ -26,8 +26,8 @@ optimizer:
   rules:
     - {match: convs|patch_embed|time_embed|out_proj, muon: true}
     - {match: class_embed, lr: 3e-2}
-    - {match: modulation, muon: false, lr: 2e-3}
+    - {match: modulation, muon: false, lr: 5e-4}
 schedule: {name: wsd, warmup: 30, decay: 0.8}
 clip_norm: 0.5
 batch_size: 16
-steps: 3200
+steps: 1600

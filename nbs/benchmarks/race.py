@@ -84,10 +84,11 @@ def fit(task: str, settings: Settings, seed: int, **more: Any) -> Any:
 
 
 def trained(task: str, settings: Settings, seed: int) -> Path:
-    """The folder of this run, which is trained now unless it is there."""
+    """The folder of this run. One that is there already must be of the same model and data."""
     folder = OUT / task / f"{digest_of(settings)[:10]}-seed{seed}"
-    if not (folder / "final").exists():
-        fit(task, settings, seed, out=folder, resume=True)
+    fit(task, settings, seed, out=folder, resume=True)
+    if not (folder / "final").exists():  # or it would be scored early, and timed in full
+        raise RuntimeError(f"The run in {folder} was stopped. Run this again to finish it.")
     return folder
 
 
