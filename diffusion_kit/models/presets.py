@@ -20,7 +20,7 @@ from .encoders.text import load_text_encoder
 from .encoders.vae import load_vae
 from .families.sit import SiTFamily
 from .layers.mimetic import start_mimetic
-from .sit import PRESETS, SiT
+from .sit import PRESETS, Block, SiT
 
 # %% ../../nbs/api/models/presets.ipynb #a75a6b9f
 LOADERS: dict[str, Callable[..., Any]] = {"vae": load_vae, "text_encoder": load_text_encoder}
@@ -125,6 +125,7 @@ def preset(
     arguments = {"name": name, "channels": channels, "classes": class_names, **architecture}
     if mimetic:
         for block in model.denoiser.blocks:
+            assert isinstance(block, Block)
             start_mimetic(block)
         arguments["mimetic"] = True
     for role, encoder in encoders.items():
