@@ -19,6 +19,7 @@ from torch import nn
 
 from ..core.errors import UserError, suggest
 from ..core.family import Family
+from ..core.memory.aligned import align_trainable
 from ..core.provenance import FRESH
 from diffusion_kit.models.card import (
     CARD_FILE,
@@ -230,6 +231,7 @@ def pretrained(
         )
     if card:
         apply_card(model, card, folder, trust_code)
+        align_trainable(model.denoiser)
     if origin and not (card and "base" in card):  # an adapter's origin is that of its base
         note_origin(model, origin)
     if not (card and "base" in card):  # or else its base was read with these

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.family import Family
+from ..core.memory.aligned import align_trainable
 from ..core.shards import local_gradients
 from ..core.transfer import numbers_of
 
@@ -39,7 +40,9 @@ class Strategy:
         """Put `model` and the parts' `heads` on the device. Gives the model that trains."""
         for head in heads:
             head.to(self.device)
-        return model.to(self.device)
+        model.to(self.device)
+        align_trainable(model.denoiser)
+        return model
 
     def wrapping(self, learner: nn.Module) -> AbstractContextManager[nn.Module]:
         """A block with the module to call for a training pass of `learner`."""
