@@ -142,12 +142,14 @@ def opened(given: Any, ema: Any = None, trust_code: bool = False) -> Iterator[Su
             yield Subject(model, f"a {type(model.denoiser).__name__}{_weights_in_words(ema)}")
         return
     path = Path(given).expanduser().absolute()
-    model = load(path if path.exists() else given, ema=ema, trust_code=trust_code)
     run = _run_around(path)
+    was_unfinished = path == run and not (path / "final").is_dir()  # it may finish while it loads
+    model = load(path if path.exists() else given, ema=ema, trust_code=trust_code)
     sources = parse_file(run / "config.yaml").get("data", []) if run else []
     name = str(given)
-    if path == run and not (run / "final").is_dir():
+    if was_unfinished:
         assert model.provenance.loaded
-        checkpoint = Path(model.provenance.loaded.arguments["name"])
-        name += f", unfinished, at step {step_of(checkpoint)}"
+        weights = Path(model.provenance.loaded.arguments["name"])
+        if weights.parent.name == "checkpoints":
+            name += f", unfinished, at step {step_of(weights)}"
     yield Subject(model, f"{name}{_weights_in_words(ema)}", run, trust_code, sources)
