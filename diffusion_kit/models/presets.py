@@ -20,7 +20,7 @@ from .encoders.text import load_text_encoder
 from .encoders.vae import load_vae
 from .families.sit import SiTFamily
 from .layers.mimetic import start_mimetic
-from .sit import PRESETS, Block, SiT
+from .sit import PRESETS, SiT
 
 # %% ../../nbs/api/models/presets.ipynb #a75a6b9f
 LOADERS: dict[str, Callable[..., Any]] = {"vae": load_vae, "text_encoder": load_text_encoder}
@@ -116,7 +116,8 @@ def preset(
         channels = data.channels if data else 3
     text_width = text_encoder.width if text_encoder else 0
 
-    model = SiTFamily(SiT(channels, len(class_names), **architecture, text_width=text_width))
+    sit = SiT(channels, len(class_names), **architecture, text_width=text_width)
+    model = SiTFamily(sit)
     model.use(vae, text_encoder)
     model.classes = class_names
     if data and not vae:
@@ -124,9 +125,7 @@ def preset(
 
     arguments = {"name": name, "channels": channels, "classes": class_names, **architecture}
     if mimetic:
-        for block in model.denoiser.blocks:
-            assert isinstance(block, Block)
-            start_mimetic(block)
+        start_mimetic(sit)
         arguments["mimetic"] = True
     for role, encoder in encoders.items():
         arguments[role] = encoder.origin or encoder  # one that was built in memory has no origin

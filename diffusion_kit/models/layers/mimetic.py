@@ -9,7 +9,7 @@ __all__ = ['start_mimetic']
 import torch
 from torch import Tensor, nn
 
-from ..sit import Block
+from ..sit import Block, SiT
 
 # %% ../../../nbs/api/models/layers/mimetic.ipynb #4faa0647
 _GATE = 0.3  # at 1, a short run learns more slowly
@@ -22,8 +22,7 @@ def _orthogonal_like(weight: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def start_mimetic(block: Block) -> None:
-    """Make a fresh `block` subtract from each token the mean of those that are like it."""
+def _start_block(block: Block) -> None:
     attention = block.attn
     attention.to_q.weight.copy_(_orthogonal_like(attention.to_q.weight))
     attention.to_k.weight.copy_(attention.to_q.weight)
@@ -33,3 +32,10 @@ def start_mimetic(block: Block) -> None:
     _, _, gate, _, _, ff_gate = block.modulation.bias.chunk(6)
     gate.fill_(_GATE)
     ff_gate.fill_(_GATE)
+
+
+def start_mimetic(sit: SiT) -> None:
+    """Make each block of a fresh `sit` subtract from a token the mean of those that are like it."""
+    for block in sit.blocks:
+        assert isinstance(block, Block)
+        _start_block(block)
