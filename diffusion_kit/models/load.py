@@ -95,6 +95,26 @@ def _train_only(model: Family, patterns: list[str]) -> None:
         p.requires_grad_(name in chosen)
 
 
+def _store(model: Family, dtype: Storage) -> None:
+    if model.is_decoder and dtype != "fp32":
+        raise UserError(
+            "A VAE stays in fp32, so that its encoder is unchanged. Give `fit` a precision instead."
+        )
+    store_as(model, dtype)
+
+
+def _remember_files(
+    model: Family, source: dict[str, Any], dtype: Storage | None, has_adapter: bool
+) -> None:
+    """Note the files that `model` came from, so that a run can name them and need not copy them."""
+    if is_checkpoint(source["name"]) or "into" in source:  # a checkpoint may be deleted
+        return
+    if has_adapter:
+        remember_base(model, source)
+    else:
+        remember_start(model, source | {"dtype": dtype})
+
+
 def _swapped_in_training(folder: Path) -> int | None:
     """The `block_swap` of the run that wrote the export or the checkpoint in `folder`."""
     run = folder.parent if folder.name in ("final", "raw") else folder
@@ -178,25 +198,15 @@ def load(
         )
     if train_only is not None:
         _train_only(model, train_only)
-    if model.is_decoder and dtype not in (None, "fp32"):
-        raise UserError(
-            "A VAE stays in fp32, so that its encoder is unchanged. Give `fit` a precision instead."
-        )
     if dtype:
-        store_as(model, dtype)
+        _store(model, dtype)
     if block_swap is not None:
         swap_blocks(model, block_swap)
     if not source:
         return model
 
-    # No export can name these as its base: a preset's weights follow the version of torch, and a
-    # checkpoint may be deleted.
-    is_lasting = not is_preset and not is_checkpoint(source["name"])
-    if is_lasting and "into" not in source:
-        if adapters:
-            remember_base(model, source)
-        else:
-            remember_start(model, source | {"dtype": dtype})
+    if not is_preset:  # whose weights follow the version of torch
+        _remember_files(model, source, dtype, has_adapter=bool(adapters))
     trained_for = prediction_settings(model)
     recipe = source | {"seed": seed, "prediction": trained_for, "lora": None, "dtype": dtype}
     recipe |= adapters

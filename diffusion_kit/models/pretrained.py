@@ -46,7 +46,7 @@ from diffusion_kit.models.hub_files import (
     read_config,
 )
 from .reading.bases import read_with_base
-from .reading.layouts import read_stock
+from .reading.layouts import Reading, read_stock
 from .reading.starts import read_start
 from .recipe import custom_family
 from .sharing.public import hub_id
@@ -81,14 +81,14 @@ def _filled(into: Family, stored: nn.Module, name: str) -> Family:
     return into
 
 
-def _read_into_family(name: str, into: Family, revision: str | None, variant: str | None) -> Family:
+def _read_into_family(name: str, into: Family, how: Reading) -> Family:
     """The user's own family, with the weights of a stock denoiser."""
     if not isinstance(into.denoiser, ModelMixin):
         raise UserError(f"{name} builds its own network. Leave `into` out.")
     kind = type(into.denoiser)
     with loading(name, "a model"):
-        part = into.part if read_config(name, f"{into.part}/config.json", revision) else ""
-        stored = read_model(kind, name, part, variant, into.stale_keys, revision=revision)
+        part = into.part if read_config(name, f"{into.part}/config.json", how.revision) else ""
+        stored = read_model(kind, name, part, how.variant, into.stale_keys, revision=how.revision)
     return _filled(into, stored, name)
 
 # %% ../../nbs/api/models/pretrained.ipynb #a058cd2a
@@ -133,6 +133,43 @@ def _lighten_encoders(
         tile(model.vae, {} if tile_vae is True else tile_vae)
 
 
+def _cut_captions(model: Family, name: str, max_length: int) -> None:
+    if not isinstance(model, PipelineFamily) or not model.text_encoder or model.fixed_length:
+        raise UserError(
+            f"{name} has no pipeline that takes a length for captions. Leave `max_length` out."
+        )
+    model.text_encoder.cut(max_length)
+
+# %% ../../nbs/api/models/pretrained.ipynb #fc46cf76
+def _read_begun(name: str, start: dict[str, Any], into: Family | None, how: Reading) -> Family:
+    """The model that an unfinished run began with."""
+    model = read_start(Path(name), start, how.dtype, pretrained)
+    if any(how.choices.values()):
+        expert = how.choices["expert"] or start.get("expert")
+        model = as_chosen(model, how.choices["task"], expert, how.choices["other_lora"] or None)
+    return model if into is None else _filled(into, model.denoiser, name)
+
+
+def _read_whole(name: str, card: Card | None, into: object, how: Reading) -> Family:
+    """The model at `name`, which needs no base. It has a `card` if it is an export of ours."""
+    if how.from_files and (card or into is not None):
+        raise UserError(
+            "`from_files` replaces the weights of a stock model. Name one that is no run or export "
+            "of ours, and leave `into` out."
+        )
+    weights = str(weights_folder(Path(name), card)) if card else name
+    if card and "start" in card and (into is None or isinstance(into, Family)):
+        return _read_begun(name, card["start"], into, how)
+    if card and card["layout"] == "own":
+        return _read_into_own(Path(weights), into)
+    if isinstance(into, Family):
+        return _read_into_family(weights, into, how)
+    if into is not None:
+        raise UserError(f"{name} builds its own network. Leave `into` out.")
+    with loading(weights, "a model"):
+        return read_stock(weights, how)
+
+
 def pretrained(
     name: str,
     revision: str | None = None,  # of a Hub repository
@@ -165,7 +202,6 @@ def pretrained(
         name = downloaded(name, CARD_FILE, revision)
     folder = Path(name)
     card = None if subfolder else read_card(folder)
-    weights = name
     if from_scratch and (card or into is not None):
         raise UserError(
             "`from_scratch` builds a stock model anew. Name one that is no run or export of ours, "
@@ -178,12 +214,11 @@ def pretrained(
         into = into()
     if card:
         _check_card(name, card, into, quantize)
-        weights = str(weights_folder(folder, card))
-
     choices = {"task": task, "expert": expert, "other_lora": other_lora}
     if into is not None and any(choices.values()):
         raise UserError("`task`, `expert` and `other_lora` take no `into`. Leave them out.")
-    if card and "base" in card:
+
+    if card and "base" in card:  # the base takes the options, and gives the origin
         given = choices | {
             "from_files": from_files,
             "quantize_text": quantize_text,
@@ -192,54 +227,20 @@ def pretrained(
         base = card["base"] | {key: value for key, value in given.items() if value is not None}
         read = partial(pretrained, into=into, trust_code=trust_code)
         model = read_with_base(folder, card | {"base": base}, dtype, read)
-    elif from_files and (card or into is not None):
-        raise UserError(
-            "`from_files` replaces the weights of a stock model. Name one that is no run or export "
-            "of ours, and leave `into` out."
-        )
-    elif card and "start" in card and (into is None or isinstance(into, Family)):
-        model = read_start(folder, card["start"], dtype, pretrained)
-        if any(choices.values()):
-            model = as_chosen(
-                model, task, expert or card["start"].get("expert"), other_lora or None
-            )
-        if into is not None:
-            model = _filled(into, model.denoiser, name)
-    elif card and card["layout"] == "own":
-        model = _read_into_own(Path(weights), into)
-    elif isinstance(into, Family):
-        model = _read_into_family(weights, into, revision, variant)
-    elif into is not None:
-        raise UserError(f"{name} builds its own network. Leave `into` out.")
-    else:
-        with loading(weights, "a model"):
-            model = read_stock(
-                weights,
-                revision,
-                variant,
-                dtype,
-                subfolder,
-                quantize,
-                from_scratch,
-                from_files,
-                choices,
-            )
-
-    if from_scratch and model.is_decoder:
-        raise UserError(
-            "A VAE's encoder never trains, so it must be read. Leave `from_scratch` out."
-        )
-    if card:
         apply_card(model, card, folder, trust_code)
-        align_trainable(model.denoiser)
-    if origin and not (card and "base" in card):  # an adapter's origin is that of its base
-        note_origin(model, origin)
-    if not (card and "base" in card):  # or else its base was read with these
+    else:
+        how = Reading(
+            revision, variant, dtype, subfolder, quantize, from_scratch, from_files, choices
+        )
+        model = _read_whole(name, card, into, how)
+        if card:
+            apply_card(model, card, folder, trust_code)
+        if origin:
+            note_origin(model, origin)
         _lighten_encoders(model, name, quantize_text, tile_vae)
+
+    if card:
+        align_trainable(model.denoiser)
     if max_length:
-        if not isinstance(model, PipelineFamily) or not model.text_encoder or model.fixed_length:
-            raise UserError(
-                f"{name} has no pipeline that takes a length for captions. Leave `max_length` out."
-            )
-        model.text_encoder.cut(max_length)
+        _cut_captions(model, name, max_length)
     return model
