@@ -144,21 +144,13 @@ def _raw_column(present: Collection[str], taken: Collection[str], where: object)
     return free[0]
 
 
-def find_columns(
-    present: Collection[str], chosen: Columns, where: object, typed: Mapping[str, list[str]] = {}
-) -> dict[str, str]:
-    """Map each role to its column among `present`, if it has one.
-
-    The user's `chosen` columns come first, then the usual names. When no name fits, `typed` gives
-    the columns whose type suits each role. `where` names the data in error messages.
-    """
+def _by_choice(
+    present: Collection[str], chosen: Columns, where: object
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The `chosen` columns by role, and apart from them the extras, which may have a role too."""
     by_name = {column_name(column): column for column in present}
-    found: dict[str, str] = {}
-    extras: dict[str, str] = {}  # kept apart, since such a column may have another role too
-    if "raw" in chosen:
-        chosen = dict.fromkeys(("image", "latents", *PAIRED)) | dict(chosen)
-
-    # The user's choices.
+    found = {}
+    extras = {}
     for role, column in chosen.items():
         if column is None or (role, column) == ("raw", ANY_COLUMN):
             continue
@@ -170,16 +162,40 @@ def find_columns(
             found[role] = by_name[column_name(column)]
         else:
             raise UserError(f"{where} has no column {column!r}. {suggest(column, present)}")
+    return found, extras
+
+
+def _by_type(role: str, suitable: list[str], taken: Collection[str]) -> str | None:
+    """The one column of a `suitable` type that is free, if there is one."""
+    free = [column for column in suitable if column not in taken]
+    if len(free) > 1:
+        raise UserError(
+            f"The {role} could be any of {listing(free)}. "
+            f"Choose with {setting(f'data.columns.{role}')}."
+        )
+    return free[0] if free else None
+
+
+def find_columns(
+    present: Collection[str], chosen: Columns, where: object, typed: Mapping[str, list[str]] = {}
+) -> dict[str, str]:
+    """Map each role to its column among `present`, if it has one.
+
+    The user's `chosen` columns come first, then the usual names. When no name fits, `typed` gives
+    the columns whose type suits each role. `where` names the data in error messages.
+    """
+    if "raw" in chosen:
+        chosen = dict.fromkeys(("image", "latents", *PAIRED)) | dict(chosen)
+    found, extras = _by_choice(present, chosen, where)
 
     # The usual names. Among several, one of a suitable type wins.
+    by_name = {column_name(column): column for column in present}
     for role, names in NAMES.items():
         if role in chosen or (role in _MAIN_ROLES and not _MAIN_ROLES.isdisjoint(found)):
             continue
         named = [by_name[name] for name in names if name in by_name]
         if role in REFERENCES:  # an extra of that name is a citation or a number
             named = [column for column in named if column not in extras.values()]
-        if not named:
-            continue
         free = [column for column in named if column not in found.values()]
         if free:
             suitable = (column for column in free if column in typed.get(role, ()))
@@ -191,14 +207,9 @@ def find_columns(
             continue
         if role == "image" and "latents" in found:
             continue
-        free = [column for column in columns if column not in (found | extras).values()]
-        if len(free) > 1:
-            raise UserError(
-                f"The {role} could be any of {listing(free)}. "
-                f"Choose with {setting(f'data.columns.{role}')}."
-            )
-        if free:
-            found[role] = free[0]
+        column = _by_type(role, columns, (found | extras).values())
+        if column is not None:
+            found[role] = column
 
     found |= extras
     if chosen.get("raw") == ANY_COLUMN:

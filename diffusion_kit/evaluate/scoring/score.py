@@ -6,7 +6,7 @@
 __all__ = ['score']
 
 # %% ../../../nbs/api/evaluate/scoring/score.ipynb #f53848bf
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -53,6 +53,10 @@ def _drawn_elsewhere(given: Any, most: int | None, **for_models: Any) -> Picture
     if len(pictures) < (most or 2):
         raise UserError(f"There are only {len(pictures)} samples, and not {most or 2} or more.")
     return pictures
+
+
+def _name_of(pictures: object) -> str:
+    return public_address(str(pictures)) if isinstance(pictures, str | Path) else "given pictures"
 
 
 def _to_follow(
@@ -105,6 +109,15 @@ def _summary_of(
         pictures, f"Judging {words}", unit="picture", delay=2, disable=not progress
     ) as bar:
         return summarise(judge.stream(bar, device))
+
+
+def _real_summary(real: References, summary_of: Callable[[PictureSet, str], Summary]) -> Summary:
+    """The summary of the `real` side. Statistics that came with it stand for its pictures' own."""
+    if real.statistics is None:
+        return summary_of(real.pictures, "real pictures")
+    if not real.pictures:
+        return real.statistics
+    return real.statistics._replace(rows=summary_of(real.pictures, "real pictures").rows)
 
 
 def _notes(
@@ -171,11 +184,7 @@ def score(
         if is_pictures(subject):
             drawn = _drawn_elsewhere(subject, samples, sampling=sampling, ema=ema, prompts=prompts)
             sizing = {"resolution": min(drawn.sizes)} if len(drawn.sizes) == 1 else {}
-            name = (
-                public_address(str(subject))
-                if isinstance(subject, str | Path)
-                else "given pictures"
-            )
+            name = _name_of(subject)
         else:
             origin = stack.enter_context(opened(subject, ema, trust_code))
             sizing, name = origin.sizing, origin.name
@@ -209,11 +218,7 @@ def score(
             to_draw.draw(batch_size=batch_size, progress=progress)
 
     summary_of = partial(_summary_of, judge, device, progress)
-    summary = against.statistics
-    if summary is None:
-        summary = summary_of(against.pictures, "real pictures")
-    elif against.pictures:
-        summary = summary._replace(rows=summary_of(against.pictures, "real pictures").rows)
+    summary = _real_summary(against, summary_of)
     stand_ins = summary_of(spare, "the floor") if spare else None
     lowest = floor(summary_of(rest, "the floor") if rest else summary, len(drawn), stand_ins)
     figures = measure(summary_of(drawn, "samples"), summary)
