@@ -40,8 +40,6 @@ def decode_text(raw: bytes, name: object) -> str:
     """The text in `raw`, with `\\n` line ends. An error calls the file `name`."""
     if raw in _EMPTY_FILES:
         return ""
-    if raw.isascii() and b"\0" not in raw and b"\r" not in raw:  # as most captions are
-        return raw.decode()
     decoded = UnicodeDammit(raw, user_encodings=_UNMARKED_ENCODINGS)
     encoding = decoded.original_encoding
     text = (decoded.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n")
