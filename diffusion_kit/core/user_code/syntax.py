@@ -16,6 +16,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from types import CodeType
@@ -63,8 +64,8 @@ def _first_line(node: Definition) -> int:
     return min(each.lineno for each in [node, *decorators])
 
 
-def _node_of(code: CodeType, tree: ast.Module) -> Definition | None:
-    """The definition in `tree` that `code` was compiled from."""
+def _node_of(code: CodeType, definitions: list[Definition]) -> Definition | None:
+    """The one of `definitions` that `code` was compiled from."""
 
     def fit(node: Definition) -> tuple[int, int]:
         """Of the lambdas on a line, the best is the innermost that holds the most of the code."""
@@ -76,9 +77,8 @@ def _node_of(code: CodeType, tree: ast.Module) -> Definition | None:
 
     candidates = [
         node
-        for node in ast.walk(tree)
-        if isinstance(node, Definition)
-        and getattr(node, "name", "<lambda>") == code.co_name
+        for node in definitions
+        if getattr(node, "name", "<lambda>") == code.co_name
         and _first_line(node) == code.co_firstlineno
     ]
     return max(candidates, key=fit, default=None)
@@ -99,6 +99,10 @@ class Source:
             whole = compile(self.tree, "<source>", "exec", flags, dont_inherit=True)
             self.codes = list(with_nested(whole))
 
+    @cached_property
+    def _definitions(self) -> list[Definition]:
+        return [node for node in ast.walk(self.tree) if isinstance(node, Definition)]
+
     def definition_of(self, code: CodeType) -> Definition | None:
         """The definition that compiles to `code`, on whatever line it now stands."""
         running = bytecode_id(code)
@@ -106,7 +110,7 @@ class Source:
         namesakes.sort(key=lambda each: abs(each.co_firstlineno - code.co_firstlineno))
         for each in namesakes:
             if bytecode_id(each) == running:
-                return _node_of(each, self.tree)
+                return _node_of(each, self._definitions)
         return None
 
 # %% ../../../nbs/api/core/user_code/syntax.ipynb #cde08ba7
