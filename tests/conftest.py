@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 from functools import partial
@@ -12,6 +13,10 @@ def pytest_configure(config):
     home = TemporaryDirectory()
     config.add_cleanup(home.cleanup)
     os.environ["DIFFUSION_KIT_HOME"] = home.name
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would search all that the tests have imported
 
 
 @pytest.fixture(scope="session")

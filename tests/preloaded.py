@@ -2,6 +2,7 @@
 
 import gc
 
+import IPython.core.magics  # noqa: F401
 import matplotlib.pyplot  # noqa: F401
 import nbdev.test  # noqa: F401
 

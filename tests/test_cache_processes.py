@@ -62,7 +62,7 @@ def latent_model():
 
 
 @pytest.mark.slow
-def test_ranks_share_the_encoding_and_train_as_one(tmp_path):
+def test_ranks_share_the_encoding_and_train_as_one(tmp_path, quick_ranks):
     project(tmp_path, 12)
     data = dk.source(tmp_path / "photos", flip=True)
     options = {

@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import xxhash
-from parallel_cases import TORCHRUN
+from forked_ranks import TORCHRUN
 
 import diffusion_kit as dk
 from diffusion_kit.core.memory import digests

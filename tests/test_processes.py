@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -16,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from parallel_cases import TORCHRUN
+from forked_ranks import TORCHRUN, free_port
 from PIL import Image
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -144,7 +143,10 @@ def test_ranks_skip_together_and_one_process_goes_on_from_their_checkpoint(tmp_p
     ],
     ids=["bug", "mistake", "killed"],
 )
-def test_one_failing_rank_stops_all_with_its_error(tmp_path, fail, kind, message):
+def test_one_failing_rank_stops_all_with_its_error(tmp_path, fail, kind, message, request):
+    if kind is dk.UserError:  # the other cases start their processes as users' do
+        request.getfixturevalue("quick_ranks")
+
     class Fail(dk.Callback):
         def after_step(self, run):
             if run.rank == 1:
@@ -163,6 +165,7 @@ def test_one_failing_rank_stops_all_with_its_error(tmp_path, fail, kind, message
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_ranks")
 @pytest.mark.parametrize(
     ("parallel", "accumulate"), [("fsdp", 2), pytest.param("pipeline", 1, marks=pytest.mark.sweep)]
 )
@@ -414,8 +417,7 @@ def test_ranks_under_torchrun_train_together(project):
 
 @pytest.mark.slow
 def test_two_nodes_train_together(project):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     torchrun = [
         sys.executable,
         "-m",
@@ -444,8 +446,7 @@ def test_two_nodes_train_together(project):
 
 @pytest.mark.slow
 def test_accelerate_launch_forms_a_group_or_is_stopped(project):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     launch = [
         COMMAND.with_name("accelerate"),
         "launch",
