@@ -1,6 +1,7 @@
-"""The runs of test_parallel.py. `as_rank` does them all in one process group."""
+"""The runs of test_parallel.py. Under torchrun, this file does them all in one process group."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ def case(parallel, family="sit", devices=2, load=None, **options):
     }
 
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 LORA = {"lora": {"rank": 2}}
 PROMPTS = [{"num_inference_steps": steps, "height": 8, "width": 8} for steps in (2, 2, 2, 1)]
 FULL = dict(
@@ -219,10 +221,13 @@ def train(name, out, replicas=None, stop=None):
     return kept | vars(watch) | {"world_size": run.world_size, "replicas": run.plan.mesh.replicas}
 
 
-def as_rank(rank, environment, folder, names):
-    """Train each case, in one process of a group that has the `environment` of torchrun's."""
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+if __name__ == "__main__":
+    folder, *names = sys.argv[1:]
     for name in names:
+        print(name, file=sys.stderr)
         if name in RESUMED:
             train(name, Path(folder, f"{name}-half"), stop=2)
-        torch.save(train(name, Path(folder, name)), Path(folder, f"{name}.{rank}.pt"))
+        torch.save(
+            train(name, Path(folder, name)),
+            Path(folder, f"{name}.{torch.distributed.get_rank()}.pt"),
+        )

@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import xxhash
-from forked_ranks import TORCHRUN
+from parallel_cases import TORCHRUN
 
 import diffusion_kit as dk
 from diffusion_kit.core.memory import digests

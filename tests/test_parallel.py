@@ -1,15 +1,16 @@
 """Each parallel plan, in real processes over gloo, against one process."""
 
+import os
+import subprocess
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from forked_ranks import run_group
-from parallel_cases import ALL, CASES, LOOSE, RESUMED, SWEPT, as_rank, build, train
+from parallel_cases import ALL, CASES, LOOSE, RESUMED, SWEPT, TORCHRUN, build, train
 from PIL import Image
 from safetensors.torch import load_file
-from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from torch.testing import assert_close
 
 from diffusion_kit.tiny_pipelines import FAMILIES
@@ -32,7 +33,7 @@ def each(names):
 
 
 @pytest.fixture(scope="module")
-def results(request, tmp_path_factory, processes):
+def results(request, tmp_path_factory):
     """From a case's name to its folder, what each rank ended with, and what one process does."""
     folder = tmp_path_factory.mktemp("plans")
     chosen = [
@@ -47,11 +48,15 @@ def results(request, tmp_path_factory, processes):
         for name in set(names) & set(RESUMED):  # the ranks go on from one process's checkpoint
             pipeline = "pipeline" in name or "tensor" in name
             train(name, folder / name, replicas=devices // (2 if pipeline else 1), stop=2)
-        try:
-            run_group(processes, devices, as_rank, folder, names)
-        except (ProcessExitedException, ProcessRaisedException) as error:
-            return str(error)  # the cases before it still count
-        return ""
+        command = [
+            *TORCHRUN,
+            f"--nproc-per-node={devices}",
+            Path(__file__).with_name("parallel_cases.py"),
+            folder,
+        ]
+        return subprocess.run(
+            [*command, *names], capture_output=True, text=True, timeout=1800, env=os.environ
+        ).stderr
 
     def result(name):
         said, devices = together(ALL[name]["devices"]), ALL[name]["devices"]

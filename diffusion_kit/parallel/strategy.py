@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from ..core.family import Family
-from ..core.memory.aligned import align_trainable
 from ..core.shards import local_gradients
 from ..core.transfer import numbers_of
 
@@ -40,9 +39,7 @@ class Strategy:
         """Put `model` and the parts' `heads` on the device. Gives the model that trains."""
         for head in heads:
             head.to(self.device)
-        model.to(self.device)
-        align_trainable(model.denoiser)
-        return model
+        return model.to(self.device)
 
     def wrapping(self, learner: nn.Module) -> AbstractContextManager[nn.Module]:
         """A block with the module to call for a training pass of `learner`."""
