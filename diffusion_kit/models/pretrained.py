@@ -19,7 +19,6 @@ from torch import nn
 
 from ..core.errors import UserError, suggest
 from ..core.family import Family
-from ..core.memory.aligned import align_trainable
 from ..core.provenance import FRESH
 from diffusion_kit.models.card import (
     CARD_FILE,
@@ -239,8 +238,6 @@ def pretrained(
             note_origin(model, origin)
         _lighten_encoders(model, name, quantize_text, tile_vae)
 
-    if card:
-        align_trainable(model.denoiser)
     if max_length:
         _cut_captions(model, name, max_length)
     return model

@@ -20,6 +20,7 @@ from torch import nn
 from ...core.encoders import DTYPES
 from ...core.errors import UserError
 from ...core.family import Family
+from ...core.memory.aligned import align
 from ...core.memory.neighbours import build_once
 from diffusion_kit.models.card import (
     scheduler_from,
@@ -203,6 +204,7 @@ def read_stock(name: str, how: Reading) -> Family:
         model = adapt(pipeline)
     else:
         denoiser = read(name)
+        align(denoiser)
         scheduler = _read_scheduler(name, how.revision, is_listed="scheduler" in index)
         model = adapt(denoiser, scheduler)
     if tensors:
