@@ -149,7 +149,7 @@ def _read_begun(name: str, start: dict[str, Any], into: Family | None, how: Read
     return model if into is None else _filled(into, model.denoiser, name)
 
 
-def _read_whole(name: str, card: Card | None, into: object, how: Reading) -> Family:
+def _read_without_base(name: str, card: Card | None, into: object, how: Reading) -> Family:
     """The model at `name`, which needs no base. It has a `card` if it is an export of ours."""
     if how.from_files and (card or into is not None):
         raise UserError(
@@ -231,7 +231,7 @@ def pretrained(
         how = Reading(
             revision, variant, dtype, subfolder, quantize, from_scratch, from_files, choices
         )
-        model = _read_whole(name, card, into, how)
+        model = _read_without_base(name, card, into, how)
         if card:
             apply_card(model, card, folder, trust_code)
         if origin:

@@ -145,10 +145,9 @@ def _raw_column(present: Collection[str], taken: Collection[str], where: object)
 
 
 def _by_choice(
-    present: Collection[str], chosen: Columns, where: object
+    present: Collection[str], by_name: Mapping[str, str], chosen: Columns, where: object
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The `chosen` columns by role, and apart from them the extras, which may have a role too."""
-    by_name = {column_name(column): column for column in present}
     found = {}
     extras = {}
     for role, column in chosen.items():
@@ -186,10 +185,10 @@ def find_columns(
     """
     if "raw" in chosen:
         chosen = dict.fromkeys(("image", "latents", *PAIRED)) | dict(chosen)
-    found, extras = _by_choice(present, chosen, where)
+    by_name = {column_name(column): column for column in present}
+    found, extras = _by_choice(present, by_name, chosen, where)
 
     # The usual names. Among several, one of a suitable type wins.
-    by_name = {column_name(column): column for column in present}
     for role, names in NAMES.items():
         if role in chosen or (role in _MAIN_ROLES and not _MAIN_ROLES.isdisjoint(found)):
             continue

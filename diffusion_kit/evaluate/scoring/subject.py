@@ -150,6 +150,6 @@ def opened(given: Any, ema: Any = None, trust_code: bool = False) -> Iterator[Su
     if was_unfinished:
         assert model.provenance.loaded
         weights = Path(model.provenance.loaded.arguments["name"])
-        if weights.parent.name == "checkpoints":
+        if weights.parent.name == "checkpoints":  # by name, as the run may have pruned it since
             name += f", unfinished, at step {step_of(weights)}"
     yield Subject(model, f"{name}{_weights_in_words(ema)}", run, trust_code, sources)

@@ -149,6 +149,7 @@ def _read_denoiser(
     how: Reading,
     source: str,  # `name`, or the folder that it was downloaded to
 ) -> nn.Module:
+    assert found.family.built_as is not None
     kind: Any = found.family.built_as
     if how.from_scratch:
         return build_once([kind, found.config], lambda: kind.from_config(found.config).eval())
